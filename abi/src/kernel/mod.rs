@@ -1,0 +1,8 @@
+//! The kernel's uapi, from `<rdma/*.h>`.
+
+pub mod ioctl;
+pub mod netlink;
+pub mod rxe;
+pub mod siw;
+pub mod ucma;
+pub mod write;

@@ -1,0 +1,88 @@
+//! Builds the shared objects that `ibvrs` carries inside itself, and lists them in `embedded.rs`.
+//!
+//! `cargo run` and `cargo install` build no other package's `cdylib`, and stable Cargo cannot
+//! depend on one, so this script runs Cargo again.
+
+use std::collections::BTreeSet;
+use std::error::Error;
+use std::fmt::Write;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+struct SharedObject {
+    package: &'static str,
+    /// The name of Cargo's artifact, which is also the one that `-l` looks for.
+    link_name: &'static str,
+    soname: &'static str,
+}
+
+const SHARED_OBJECTS: &[SharedObject] = &[
+    SharedObject { package: "ibvrs-verbs", link_name: "libibverbs.so", soname: "libibverbs.so.1" },
+    SharedObject { package: "ibvrs-rdmacm", link_name: "librdmacm.so", soname: "librdmacm.so.1" },
+];
+
+fn main() -> Result<()> {
+    let package = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
+    let workspace = package.parent().ok_or("the package is not in its workspace")?;
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    let artifacts = build(workspace, &out_dir)?;
+
+    let mut digest = DefaultHasher::new();
+    let mut code = String::from("const LIBRARIES: &[Library] = &[\n");
+    for SharedObject { link_name, soname, .. } in SHARED_OBJECTS {
+        let (artifact, copy) = (artifacts.join(link_name), out_dir.join(soname));
+        let image = fs::read(&artifact)?;
+        fs::write(&copy, &image)?;
+        (soname, image).hash(&mut digest);
+        writeln!(code, "Library {{ soname: {soname:?}, link_name: {link_name:?},")?;
+        writeln!(code, "    image: include_bytes!({copy:?}) }},")?;
+        for input in inputs(&artifact, workspace)? {
+            println!("cargo::rerun-if-changed={}", input.display());
+        }
+    }
+    writeln!(code, "];\nconst DIGEST: &str = \"{:016x}\";", digest.finish())?;
+    Ok(fs::write(out_dir.join("embedded.rs"), code)?)
+}
+
+/// Builds every shared object, optimised whatever our own profile, and returns their folder.
+fn build(workspace: &Path, out_dir: &Path) -> Result<PathBuf> {
+    // The outer Cargo holds the lock on `TARGET/PROFILE`, which `OUT_DIR` is under. One folder
+    // beside it serves every profile, so that checking, testing and releasing share one build.
+    let profile_dir = out_dir.ancestors().find(|dir| dir.ends_with("build")).and_then(Path::parent);
+    let target_dir = profile_dir.ok_or("OUT_DIR has no `build` folder")?.with_file_name("embedded");
+    let target = env::var("TARGET")?;
+
+    let status = Command::new(env::var("CARGO")?)
+        .current_dir(workspace)
+        .args(["build", "--release", "--locked", "--target", &target])
+        .args(SHARED_OBJECTS.iter().flat_map(|object| ["--package", object.package]))
+        .env("CARGO_TARGET_DIR", &target_dir)
+        .env("CARGO_BUILD_BUILD_DIR", &target_dir)
+        // Clippy is such a wrapper. Under it, the objects would be linted and built once more.
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()?;
+    if !status.success() {
+        return Err(format!("building the shared objects failed ({status})").into());
+    }
+    Ok(target_dir.join(target).join("release"))
+}
+
+/// The files that `artifact` was made from: the sources in Cargo's dep-info file, the manifests
+/// above them, and the lock file.
+fn inputs(artifact: &Path, workspace: &Path) -> Result<BTreeSet<PathBuf>> {
+    // A Makefile rule, in which a backslash marks the spaces that belong to a name.
+    let rule = fs::read_to_string(artifact.with_extension("d"))?.replace("\\ ", "\0");
+    let sources = rule.split_whitespace().skip(1).map(|name| name.replace('\0', " "));
+
+    let mut inputs = BTreeSet::from([workspace.join("Cargo.lock")]);
+    for source in sources.map(|name| workspace.join(name)) {
+        let folders = source.ancestors().take_while(|folder| folder.starts_with(workspace));
+        inputs.extend(folders.map(|folder| folder.join("Cargo.toml")).filter(|path| path.exists()));
+        inputs.insert(source);
+    }
+    Ok(inputs)
+}

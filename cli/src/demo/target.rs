@@ -1,0 +1,61 @@
+//! The demo's passive side.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::Result;
+
+use super::protocol::{self, Channel, INBOX, LAST, OUTBOX, Request, WINDOW, blocks, word};
+use super::verbs::{Endpoint, Operation};
+
+/// Does as the initiator asks until it has finished.
+pub fn serve(mut channel: Channel) -> Result<()> {
+    let endpoint = channel.connect()?;
+    loop {
+        let request = channel.receive()?;
+        match request {
+            Request::EchoSends => endpoint.post_receive(word(INBOX))?,
+            Request::EchoWrites => endpoint.memory()[INBOX].store(0, Relaxed),
+            Request::PostReceives => blocks().try_for_each(|block| endpoint.post_receive(block))?,
+            Request::AwaitReceives => endpoint.await_receives(WINDOW)?,
+            Request::Fill(seed) => protocol::fill(endpoint.memory(), seed),
+            Request::Verify(seed) => protocol::verify(endpoint.memory(), seed)?,
+            Request::Finish => {}
+        }
+        channel.send(&())?;
+        match request {
+            Request::EchoSends => echo_sends(&endpoint)?,
+            Request::EchoWrites => echo_writes(&endpoint)?,
+            Request::Finish => return Ok(()),
+            _ => {}
+        }
+    }
+}
+
+fn echo_sends(endpoint: &Endpoint) -> Result<()> {
+    let mut value = 0;
+    while value != LAST {
+        endpoint.await_receives(1)?;
+        value = endpoint.memory()[INBOX].load(Relaxed);
+        if value != LAST {
+            endpoint.post_receive(word(INBOX))?;
+        }
+        reply(endpoint, Operation::Send, value)?;
+    }
+    Ok(())
+}
+
+fn echo_writes(endpoint: &Endpoint) -> Result<()> {
+    let mut value = 0;
+    while value != LAST {
+        // A write may land a byte at a time, so only a whole expected value counts.
+        let next = value + 1;
+        value = endpoint.await_word(INBOX, |found| found == next || found == LAST)?;
+        reply(endpoint, Operation::Write { to: INBOX }, value)?;
+    }
+    Ok(())
+}
+
+fn reply(endpoint: &Endpoint, operation: Operation, value: u64) -> Result<()> {
+    endpoint.memory()[OUTBOX].store(value, Relaxed);
+    endpoint.execute(operation, word(OUTBOX))
+}

@@ -1,0 +1,87 @@
+//! `ibvrs`: runs RDMA programs on libibverbs-rs, lists devices, and shows the library at work.
+//!
+//! This file is the command line. Each command has a module, and `docs/ibvrs.md` is the manual.
+
+mod demo;
+mod devices;
+mod libdir;
+mod private_folder;
+mod run;
+mod shm;
+mod table;
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(version, about)]
+enum Command {
+    /// Run a program and its children on libibverbs-rs
+    #[command(after_help = "By default, shm0 is on only where the machine has no RDMA device.")]
+    Run {
+        /// Offer the shared-memory device shm0
+        #[arg(long, overrides_with = "no_shm")]
+        shm: bool,
+        /// Do not offer shm0
+        #[arg(long)]
+        no_shm: bool,
+        /// Say on standard error why a verbs call fails
+        #[arg(long)]
+        explain: bool,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+        command: Vec<OsString>,
+    },
+    /// Print the folder that holds the libraries, for LD_LIBRARY_PATH
+    Libdir,
+    /// List the devices that a program sees under `ibvrs run`
+    Devices {
+        /// Print JSON, whose fields are stable, instead of a table
+        #[arg(long)]
+        json: bool,
+    },
+    /// Move checked data between two processes on shm0, and print latency and bandwidth
+    Demo,
+    /// One of the processes that `demo` starts
+    #[command(hide = true)]
+    DemoChild {
+        parent: i32,
+        #[command(subcommand)]
+        role: demo::Role,
+    },
+}
+
+impl Command {
+    fn execute(self, out: &mut impl Write) -> Result<()> {
+        match self {
+            Self::Run { shm, no_shm, explain, command } => {
+                match run::run((shm || no_shm).then_some(shm), explain, &command)? {}
+            }
+            Self::Libdir => {
+                out.write_all(libdir::unpack()?.path().as_os_str().as_bytes())?;
+                Ok(writeln!(out)?)
+            }
+            Self::Devices { json } => devices::print(json, out),
+            Self::Demo => demo::run(out),
+            Self::DemoChild { parent, role } => role.play(parent, out),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let runs_a_program = matches!(command, Command::Run { .. });
+    let Err(error) = command.execute(&mut io::stdout()) else { return ExitCode::SUCCESS };
+
+    // A reader such as `head` may leave early, which needs no remark.
+    let cause = error.chain().next().and_then(|cause| cause.downcast_ref::<io::Error>());
+    if cause.is_none_or(|cause| cause.kind() != ErrorKind::BrokenPipe) {
+        eprintln!("ibvrs: {error:#}");
+    }
+    if runs_a_program { run::exit_code(&error) } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,21 @@
+//! Whether programs are offered shm0.
+
+use std::env;
+
+use anyhow::{Context, Result};
+use libibverbs_rs::Discovery;
+
+/// The library lists shm0 when this variable is `1`.
+pub const VARIABLE: &str = "IBVRS_SHM";
+
+/// What [`VARIABLE`] says if it is set. Otherwise, yes only on a machine without RDMA.
+///
+/// A device that cannot be driven counts as RDMA: a job that was meant for an adapter must fail
+/// there, not carry on within one host.
+pub fn by_default() -> Result<bool> {
+    if let Some(value) = env::var_os(VARIABLE).filter(|value| !value.is_empty()) {
+        return Ok(value == "1");
+    }
+    let scan = Discovery::new().shm(false).scan().context("cannot look for RDMA devices")?;
+    Ok(scan.devices().is_empty() && scan.unusable().is_empty())
+}

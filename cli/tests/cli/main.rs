@@ -1,0 +1,10 @@
+//! `ibvrs` as its users meet it: each test runs the binary, in a home folder of its own.
+
+mod demo;
+mod devices;
+#[cfg(feature = "lab")]
+mod kernel_devices;
+mod libdir;
+mod run;
+mod sandbox;
+mod usage;

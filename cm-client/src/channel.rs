@@ -1,0 +1,71 @@
+//! Event channels.
+
+use std::{
+    collections::HashMap,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    sync::{Arc, Mutex, Weak},
+};
+
+use ibvrs_abi::{kernel::ucma::rdma_ucm_event_resp, rdmacm::*};
+use ibvrs_core::{Cookie, Result, cancellation_point, lock};
+
+use crate::{Event, Face, Id, transport::Transport, verbs::Device};
+
+/// Where the events of some ids arrive. Its descriptor is readable while there is one.
+#[repr(C)]
+pub struct Channel<F: Face> {
+    /// First, so that C can hold a pointer to the channel.
+    c: rdma_event_channel,
+    pub(crate) transport: Box<dyn Transport>,
+    /// An event names its id, or one of the id's groups, by a cookie that is never used again.
+    ids: Mutex<HashMap<Cookie, Weak<Id<F>>>>,
+}
+
+impl<F: Face> Channel<F> {
+    /// Opens a channel.
+    pub fn open() -> Result<Arc<Self>> {
+        let transport = F::Device::medium()?.open()?;
+        let c = rdma_event_channel { fd: transport.as_fd().as_raw_fd() };
+        Ok(Arc::new(Self { c, transport, ids: Mutex::default() }))
+    }
+
+    /// Waits for an event, unless the descriptor is `O_NONBLOCK`.
+    pub async fn next_event(self: &Arc<Self>) -> Result<Event<F>> {
+        loop {
+            if let Some(event) =
+                self.digest(&cancellation_point(|| self.transport.next_event()).await?)
+            {
+                return Ok(event);
+            }
+        }
+    }
+
+    fn digest(self: &Arc<Self>, raw: &rdma_ucm_event_resp) -> Option<Event<F>> {
+        let id = lock(&self.ids).get(&raw.uid).and_then(Weak::upgrade);
+        if id.is_none() && rdma_cm_event_type(raw.event) == RDMA_CM_EVENT_CONNECT_REQUEST {
+            // The listener is gone, and this rejects the request.
+            let _ = self.transport.destroy(raw.id);
+        }
+        id?.digest(self, raw)
+    }
+
+    /// Ends the ids that are still on the channel, as closing its descriptor would.
+    pub fn end_ids(&self) {
+        let ids = std::mem::take(&mut *lock(&self.ids));
+        ids.values().filter_map(Weak::upgrade).for_each(|id| _ = id.end());
+    }
+
+    pub(crate) fn register(&self, cookie: Cookie, id: &Arc<Id<F>>) {
+        lock(&self.ids).insert(cookie, Arc::downgrade(id));
+    }
+
+    pub(crate) fn unregister(&self, cookie: Cookie) {
+        lock(&self.ids).remove(&cookie);
+    }
+}
+
+impl<F: Face> AsFd for Channel<F> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.transport.as_fd()
+    }
+}

@@ -1,0 +1,145 @@
+//! Giving an id its addresses, its device and its path.
+
+use ibvrs_abi::rdmacm::*;
+use ibvrs_core::{Errno, Error, Result};
+use libc::AF_IB;
+
+use super::{Face, Id, State};
+use crate::{Address, addrinfo::AddrInfo, verbs::Device};
+
+/// How far the lookup of a name has come.
+pub enum Lookup {
+    None,
+    Pending,
+    Found(Vec<AddrInfo>),
+}
+
+impl<F: Face> Id<F> {
+    /// Takes a local address. Unless it is a wildcard, that chooses the device.
+    pub fn bind(&self, address: &Address) -> Result<()> {
+        let state = &mut *self.state();
+        state.transport().and_then(|(transport, id)| transport.bind(id, address))?;
+        self.locate(state)
+    }
+
+    /// Starts to accept requests.
+    pub fn listen(&self, backlog: i32) -> Result<()> {
+        let state = &mut *self.state();
+        state.transport().and_then(|(transport, id)| transport.listen(id, backlog))?;
+        // An id that was not bound has just been given a port.
+        if state.route.source.is_none() { self.locate(state) } else { Ok(()) }
+    }
+
+    /// Starts to find the device that reaches `to`, taking at most `ms` milliseconds.
+    pub fn resolve_address(&self, from: Option<&Address>, to: &Address, ms: u32) -> Result<()> {
+        let state = &mut *self.state();
+        state
+            .transport()
+            .and_then(|(transport, id)| transport.resolve_address(id, from, to, ms))?;
+        state.route.destination = Some(*to);
+        self.face.show_route(&state.route);
+        Ok(())
+    }
+
+    /// Starts to find the path.
+    pub fn resolve_route(&self, ms: u32) -> Result<()> {
+        let state = self.state();
+        state.device()?;
+        state.transport().and_then(|(transport, id)| transport.resolve_route(id, ms))
+    }
+
+    /// Starts to ask the subnet who provides `service`. The id must be bound to a GID.
+    pub fn resolve_service(&self, service: &str) -> Result<()> {
+        let state = &mut *self.state();
+        state.lookup.check_idle()?;
+        state.transport().and_then(|(transport, id)| transport.resolve_service(id, service))?;
+        state.lookup = Lookup::Pending;
+        Ok(())
+    }
+
+    /// Keeps what a lookup by name found, and raises the event that says so.
+    pub fn announce_lookup(&self, found: AddrInfo) -> Result<()> {
+        let state = &mut *self.state();
+        state.lookup.check_idle()?;
+        let (transport, id) = state.transport()?;
+        // The kernel lets a program raise only two kinds of event, so one carries the real kind.
+        transport.post_event(
+            id,
+            RDMA_CM_EVENT_INTERNAL,
+            0,
+            RDMA_CM_EVENT_ADDRINFO_RESOLVED.0.into(),
+        )?;
+        state.lookup = Lookup::Found(vec![found]);
+        Ok(())
+    }
+
+    /// Takes the result of either lookup.
+    pub fn take_lookup(&self) -> Result<Vec<AddrInfo>> {
+        let lookup = &mut self.state().lookup;
+        let Lookup::Found(found) = lookup else {
+            return Err(Error::new(Errno::ENOENT, "no lookup has finished on this id"));
+        };
+        let found = std::mem::take(found);
+        *lookup = Lookup::None;
+        Ok(found)
+    }
+
+    /// Learns the addresses, and the device and the GIDs once there is one.
+    pub(super) fn locate(&self, state: &mut State<F>) -> Result<()> {
+        let found = state.transport().and_then(|(transport, id)| transport.location(id))?;
+        if let (None, Some(key)) = (&state.device, found.device) {
+            self.face.show_device(state.device.insert(F::Device::find(key)?));
+            (state.route.port, state.route.pkey) = (found.port, found.pkey);
+        }
+        let roce = state.device.as_ref().map(|device| device.facts().is_roce(found.port));
+        [state.route.sgid, state.route.dgid] = match (roce, found.source, found.destination) {
+            (None, ..) => Default::default(),
+            (Some(true), Some(from), Some(to)) => [from.gid(), to.gid()],
+            _ => state.transport().and_then(|(transport, id)| transport.gids(id))?,
+        };
+        state.route.source = found.source;
+        state.route.destination = found.destination.or(state.route.destination);
+        self.face.show_route(&state.route);
+        Ok(())
+    }
+
+    pub(super) fn learn_paths(&self, state: &mut State<F>) -> Result<()> {
+        if !state.device()?.facts().is_iwarp() {
+            state.route.paths =
+                state.transport().and_then(|(transport, id)| transport.paths(id))?;
+            self.face.show_route(&state.route);
+        }
+        Ok(())
+    }
+
+    pub(super) fn learn_services(&self, state: &mut State<F>) -> Result<()> {
+        state.lookup = Lookup::None;
+        let services = state.transport().and_then(|(transport, id)| transport.services(id))?;
+        if services.is_empty() {
+            return Err(Error::new(Errno::ENOENT, "the subnet knows no such service"));
+        }
+        self.locate(state)?;
+        let found = services.iter().map(|service| AddrInfo {
+            flags: RAI_SA,
+            family: AF_IB,
+            space: RDMA_PS_IB,
+            destination: Some(Address::Ib(sockaddr_ib {
+                sib_pkey: service.pkey,
+                sib_sid: service.id,
+                sib_sid_mask: u64::MAX,
+                ..Address::service(service.gid, RDMA_PS_IB, 0)
+            })),
+            ..Default::default()
+        });
+        state.lookup = Lookup::Found(found.collect());
+        Ok(())
+    }
+}
+
+impl Lookup {
+    fn check_idle(&self) -> Result<()> {
+        let busy =
+            Error::new(Errno::EBUSY, "the result of the id's last lookup has not been taken");
+        matches!(self, Self::None).then_some(()).ok_or(busy)
+    }
+}

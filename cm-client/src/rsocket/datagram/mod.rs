@@ -1,0 +1,235 @@
+//! Datagram sockets. `wire` says how they work.
+
+mod peers;
+mod port;
+mod udp;
+pub mod wire;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    net::SocketAddr,
+    sync::Arc,
+};
+
+use ibvrs_abi::rdmacm::SOL_RDMA;
+use ibvrs_core::{Errno, Error, Result, block_on};
+use libc::{SO_TYPE, SOCK_DGRAM, SOL_SOCKET, c_int};
+use rustix::event::PollFlags;
+
+use self::{
+    peers::{Path, Peer},
+    port::Port,
+    udp::Udp,
+};
+use super::{
+    Patience,
+    buffer::{Gather, Scatter},
+    closed,
+    monitor::{Alarm, Monitor, Waitable},
+    options::{LOW_WATER, Options},
+    service::Service,
+};
+use crate::{Address, verbs::DataPath};
+
+/// A `SOCK_DGRAM` rsocket.
+pub struct Datagram<D: DataPath> {
+    pub(super) monitor: Monitor<State<D>>,
+    service: Arc<Service<D>>,
+}
+
+pub(super) struct State<D: DataPath> {
+    /// `None` once it is closed.
+    udp: Option<Udp>,
+    options: Options,
+    connected: Option<SocketAddr>,
+    /// What has come by UDP.
+    inbox: VecDeque<(SocketAddr, Vec<u8>)>,
+    ports: Vec<Port<D>>,
+    /// The port that is read first next time, so that a busy one starves no other.
+    turn: usize,
+    /// After the ports, so that no send is left when an address handle is destroyed.
+    peers: HashMap<SocketAddr, Peer<D>>,
+}
+
+impl<D: DataPath> Waitable for State<D> {
+    type Queues = D::Queues;
+    const ONLY_COMPLETIONS: bool = false;
+
+    fn progress(&mut self) {
+        self.ports.iter_mut().for_each(Port::progress);
+    }
+
+    fn readiness(&self) -> PollFlags {
+        let mut flags = PollFlags::empty();
+        flags.set(
+            PollFlags::IN,
+            !self.inbox.is_empty() || self.ports.iter().any(|port| !port.arrivals.is_empty()),
+        );
+        flags.set(PollFlags::OUT, self.ports.iter().all(Port::has_room));
+        flags.set(PollFlags::HUP, self.udp.is_none());
+        flags
+    }
+
+    fn alarms(&mut self) -> impl Iterator<Item = &mut Alarm<D::Queues>> {
+        self.ports.iter_mut().map(|port| &mut port.alarm)
+    }
+}
+
+impl<D: DataPath> State<D> {
+    fn udp(&self) -> Result<&Udp> {
+        self.udp.as_ref().ok_or_else(closed)
+    }
+}
+
+fn ip(address: &Address) -> Result<SocketAddr> {
+    match address {
+        Address::Ip(ip) => Ok(*ip),
+        Address::Ib(_) => {
+            Err(Error::new(Errno::EAFNOSUPPORT, "datagram rsockets take IP addresses"))
+        }
+    }
+}
+
+impl<D: DataPath> Datagram<D> {
+    pub(super) fn new(service: Arc<Service<D>>, any: Address) -> Result<Arc<Self>> {
+        let state = State {
+            udp: Some(Udp::new(ip(&any)?)?),
+            options: Options::configured(),
+            connected: None,
+            inbox: VecDeque::new(),
+            ports: Vec::new(),
+            turn: 0,
+            peers: HashMap::new(),
+        };
+        let datagram = Arc::new(Self { monitor: Monitor::new(state), service });
+        datagram
+            .monitor
+            .with(|state| datagram.service.add_datagram(&state.udp()?.fd, &datagram))?;
+        Ok(datagram)
+    }
+
+    /// `bind`.
+    pub fn bind(&self, address: &Address) -> Result<()> {
+        self.monitor.with(|state| state.udp()?.bind(ip(address)?))
+    }
+
+    /// `connect`, which sets where data goes by default.
+    pub fn connect(self: &Arc<Self>, to: &Address) -> Result<()> {
+        let to = ip(to)?;
+        self.monitor.change(|state| {
+            state.udp()?.connect(to)?;
+            self.port_for(state, to).map(|_| state.connected = Some(to))
+        })
+    }
+
+    /// `getsockname`.
+    pub fn local_address(&self) -> Result<Address> {
+        self.monitor.with(|state| state.udp()?.local_address().map(Address::Ip))
+    }
+
+    /// `getpeername`.
+    pub fn peer_address(&self) -> Result<Address> {
+        let peer = self.monitor.with(|state| state.connected).map(Address::Ip);
+        peer.ok_or(Error::new(Errno::ENOTCONN, "the rsocket is not connected"))
+    }
+
+    /// `sendmsg`.
+    pub async fn send(
+        self: &Arc<Self>,
+        pieces: &[&[u8]],
+        to: Option<&Address>,
+        patience: Patience,
+    ) -> Result<usize> {
+        let (mut data, to) = (Gather::new(pieces), to.map(ip).transpose()?);
+        let (to, is_new) = self.monitor.with(|state| {
+            let to = to.or(state.connected);
+            to.map(|to| (to, !state.peers.contains_key(&to)))
+                .ok_or(Error::new(Errno::EDESTADDRREQ, "the datagram has no address"))
+        })?;
+        if is_new {
+            // A new port is one more thing for sleepers to watch.
+            self.monitor.change(|state| self.port_for(state, to))?;
+        }
+        let length = data.left();
+        let attempt = |state: &mut State<D>| {
+            let port = self.port_for(state, to)?;
+            let via = &mut state.ports[port];
+            let most = via.capacity(LOW_WATER);
+            match state.peers.get(&to) {
+                _ if length > most => {
+                    Err(Error::new(Errno::EMSGSIZE, format!("a datagram holds {most} bytes")))
+                }
+                Some(Peer { qp_num, path: Path::Known { address, mtu }, .. })
+                    if length <= via.capacity(*mtu) =>
+                {
+                    via.send(&mut data, address, *qp_num)
+                }
+                _ => state.send_udp(port, Some(pieces), to).map(Some),
+            }
+        };
+        self.monitor.wait(patience, attempt).await.map(|()| length)
+    }
+
+    /// `recvmsg`. Returns the datagram's whole length, and its sender.
+    pub async fn receive(
+        &self,
+        pieces: &mut [&mut [u8]],
+        peek: bool,
+        patience: Patience,
+    ) -> Result<(usize, Address)> {
+        let mut room = Scatter::new(pieces);
+        self.monitor
+            .wait(patience, |state| {
+                state.udp()?;
+                if let Some((from, data)) = state.inbox.front() {
+                    let found = (data.len(), Address::Ip(*from));
+                    room.fill(data.len(), |at, piece| {
+                        piece.copy_from_slice(&data[at..][..piece.len()])
+                    });
+                    state.inbox.pop_front_if(|_| !peek);
+                    return Ok(Some(found));
+                }
+                let count = state.ports.len();
+                Ok((state.turn..state.turn + count).map(|turn| turn % count).find_map(|port| {
+                    let arrival = state.ports[port].read(&mut room, peek)?;
+                    state.turn = port + usize::from(!peek);
+                    Some((arrival.length, Address::Ip(arrival.from)))
+                }))
+            })
+            .await
+    }
+
+    /// `setsockopt`. What is not about RDMA is the UDP socket's to take or refuse.
+    pub fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
+        self.monitor.with(|state| {
+            let fixed = !state.ports.is_empty();
+            if level == SOL_RDMA {
+                return state.options.set(level, name, value, fixed);
+            }
+            state
+                .udp()?
+                .set_option(level, name, value)
+                .map(|()| _ = state.options.set(level, name, value, fixed))
+        })
+    }
+
+    /// `getsockopt`.
+    pub fn option(&self, level: c_int, name: c_int) -> Result<Vec<u8>> {
+        match (level, name) {
+            (SOL_SOCKET, SO_TYPE) => Ok(SOCK_DGRAM.to_ne_bytes().to_vec()),
+            _ => self.monitor.with(|state| state.options.get(level, name)),
+        }
+    }
+
+    pub(super) fn close(&self) {
+        let patience = Patience::of(self.monitor.with(|state| state.options.linger()));
+        // What is still queued after that is lost, as a datagram may be.
+        let _ = block_on(
+            self.monitor
+                .wait(patience, |state| Ok(state.ports.iter().all(Port::is_idle).then_some(()))),
+        );
+        self.monitor.change(|state| {
+            state.udp.take().iter().for_each(|udp| self.service.remove_datagram(&udp.fd))
+        });
+    }
+}

@@ -1,0 +1,193 @@
+//! `epoll`, for rsockets and ordinary descriptors together.
+//!
+//! The ordinary ones are in a real `epoll`, which counts as one more member. rsockets are
+//! level-triggered, and a wait takes time in proportion to their number.
+
+use std::{
+    collections::BTreeMap,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use ibvrs_core::{Errno, Error, Result, lock};
+use libc::{EPOLLONESHOT, c_int, pollfd};
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use super::{
+    Descriptor, Object, Patience, Sockets,
+    monitor::{Bell, Sleepers, Spin, readable},
+    poll::Round,
+};
+use crate::{
+    os::{Trying, epoll_wait},
+    verbs::DataPath,
+};
+
+/// C's `struct epoll_event`.
+#[derive(Clone, Copy, Debug)]
+pub struct Interest {
+    /// `EPOLL*` flags, of which the low ones are `poll`'s.
+    pub events: u32,
+    /// The caller's word.
+    pub data: u64,
+}
+
+/// What `epoll_ctl` does with a descriptor.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Change {
+    Add(Interest),
+    Modify(Interest),
+    Delete,
+}
+
+pub(super) struct Epoll<D: DataPath>(Mutex<Set<D>>);
+
+struct Set<D: DataPath> {
+    sockets: BTreeMap<RawFd, Member<D>>,
+    /// Where the next wait starts, so that a caller with little room starves no descriptor.
+    next: RawFd,
+    sleepers: Sleepers,
+}
+
+struct Member<D: DataPath> {
+    interest: Interest,
+    /// It is `EPOLLONESHOT`, and has been reported.
+    spent: bool,
+    socket: Weak<Descriptor<D>>,
+}
+
+impl<D: DataPath> Member<D> {
+    /// A closed one has left the set, and its word may point to freed memory.
+    fn is_open(&self) -> bool {
+        self.socket.upgrade().is_some_and(|socket| !socket.is_closed.load(Relaxed))
+    }
+}
+
+impl<D: DataPath> Set<D> {
+    fn queries(&mut self, kernels: &OwnedFd) -> Vec<pollfd> {
+        self.sockets.retain(|_, member| member.is_open());
+        let wanted = self.sockets.iter().filter(|(_, member)| !member.spent);
+        let query = |(&fd, member): (_, &Member<D>)| pollfd {
+            fd,
+            events: member.interest.events as i16,
+            revents: 0,
+        };
+        let mut queries: Vec<_> = wanted.map(query).chain([readable(kernels.as_fd())]).collect();
+        queries.sort_by_key(|query| (query.fd < self.next, query.fd));
+        queries
+    }
+
+    fn report(&mut self, kernels: &OwnedFd, answers: &[pollfd], most: usize) -> Vec<Interest> {
+        let mut ready = Vec::new();
+        for &pollfd { fd, revents, .. } in answers.iter().filter(|answer| answer.revents != 0) {
+            if ready.len() == most {
+                break;
+            } else if fd == kernels.as_raw_fd() {
+                let events = epoll_wait(kernels, most - ready.len(), Some(Duration::ZERO));
+                ready.extend(
+                    events.iter().map(|event| Interest { events: event.events, data: event.u64 }),
+                );
+            } else if let Some(member) =
+                self.sockets.get_mut(&fd).filter(|member| !member.spent && member.is_open())
+            {
+                member.spent = member.interest.events & EPOLLONESHOT as u32 != 0;
+                ready.push(Interest { events: revents.cast_unsigned().into(), ..member.interest });
+            }
+            self.next = fd.saturating_add(1);
+        }
+        ready
+    }
+}
+
+#[allow(unsafe_code)]
+fn change_kernels(kernels: &OwnedFd, fd: RawFd, change: Change) -> Result<()> {
+    if fd < 0 {
+        return Err(super::not_ours(fd));
+    }
+    // SAFETY: it goes only to `epoll_ctl`, which refuses one that is not open.
+    let member = unsafe { BorrowedFd::borrow_raw(fd) };
+    let parts = |Interest { events, data }| {
+        (EventData::new_u64(data), EventFlags::from_bits_retain(events))
+    };
+    let changed = match change {
+        Change::Add(interest) => epoll::add(kernels, member, parts(interest).0, parts(interest).1),
+        Change::Modify(interest) => {
+            epoll::modify(kernels, member, parts(interest).0, parts(interest).1)
+        }
+        Change::Delete => epoll::delete(kernels, member),
+    };
+    changed.trying(format_args!("change descriptor {fd} in the set"))
+}
+
+impl<D: DataPath> Descriptor<D> {
+    fn set(&self) -> Result<&Mutex<Set<D>>> {
+        match &self.object {
+            Object::Epoll(Epoll(set)) => Ok(set),
+            Object::Socket(_) => Err(Error::invalid("the descriptor is not a repoll set")),
+        }
+    }
+}
+
+impl<D: DataPath> Sockets<D> {
+    /// `epoll_create1`.
+    pub fn create_set(&self, flags: c_int) -> Result<RawFd> {
+        let set = Set { sockets: BTreeMap::new(), next: 0, sleepers: Sleepers::default() };
+        let kernels = epoll::create(epoll::CreateFlags::CLOEXEC).trying("make an epoll")?;
+        Ok(self.insert(kernels, Object::Epoll(Epoll(set.into())), flags))
+    }
+
+    /// `epoll_ctl`.
+    pub fn change_set(&self, set: &Descriptor<D>, fd: RawFd, change: Change) -> Result<()> {
+        let members = set.set()?;
+        let Some(socket) = self.find(fd) else { return change_kernels(&set.fd, fd, change) };
+        if socket.set().is_ok() {
+            return Err(Error::invalid("a repoll set cannot be a member of one"));
+        }
+        let mut set = lock(members);
+        match (change, set.sockets.get(&fd).is_some_and(Member::is_open)) {
+            (Change::Add(_), true) => {
+                return Err(Error::new(Errno::EEXIST, format!("the set has {fd} already")));
+            }
+            (Change::Modify(_) | Change::Delete, false) => {
+                return Err(Error::new(Errno::ENOENT, format!("the set does not have {fd}")));
+            }
+            (Change::Delete, true) => set.sockets.remove(&fd),
+            (Change::Add(interest) | Change::Modify(interest), _) => set
+                .sockets
+                .insert(fd, Member { interest, spent: false, socket: Arc::downgrade(&socket) }),
+        };
+        set.sleepers.wake();
+        Ok(())
+    }
+
+    /// `epoll_wait`.
+    pub async fn wait_for_set(
+        &self,
+        set: &Descriptor<D>,
+        most: usize,
+        patience: Patience,
+    ) -> Result<Vec<Interest>> {
+        let (set, kernels, mut spin) = (set.set()?, &set.fd, Spin::default());
+        loop {
+            let mut queries = lock(set).queries(kernels);
+            if Round::new(self, &mut queries).look().await? == 0
+                && !patience.is_over()
+                && !spin.goes_on()
+            {
+                let bell = Bell::take()?;
+                // A change after the first of these rings the bell.
+                lock(set).sleepers.add(&bell);
+                queries = lock(set).queries(kernels);
+                let slept = Round::new(self, &mut queries).sleep(&bell, patience).await;
+                lock(set).sleepers.remove(&bell);
+                bell.give_back().and(slept)?;
+            }
+            let ready = lock(set).report(kernels, &queries, most);
+            if !ready.is_empty() || patience.is_over() {
+                return Ok(ready);
+            }
+        }
+    }
+}

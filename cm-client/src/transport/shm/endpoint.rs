@@ -1,0 +1,265 @@
+//! An id on shm0, up to the moment it listens or connects: its options, addresses and port.
+
+use std::{
+    os::fd::OwnedFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use ibvrs_abi::{kernel::ucma::rdma_ucm_event_resp, rdmacm::*, verbs::*};
+use ibvrs_core::{Cookie, Errno, Error, Events, Result};
+use ibvrs_shm::Fabric;
+
+use super::{
+    connection::{Connection, notice},
+    message::Message,
+    path::{PORT, PRIMARY, is_local},
+    ports::{Claim, Ports, Span},
+};
+use crate::{Address, Setting, transport::Handle};
+
+/// A channel's events, each under the handle of the id that counts it.
+pub type Queue = Arc<Events<rdma_ucm_event_resp>>;
+
+pub enum Role {
+    Idle,
+    Bound,
+    Resolved,
+    Routed,
+    Listening(Span),
+    /// A socket that this listener took, on which no request has come yet.
+    Caller(Handle),
+    Connected(Box<Connection>),
+}
+
+/// A request that has found no listener yet.
+pub struct Call {
+    pub request: Message,
+    pub spans: Vec<Span>,
+    /// Before the next try.
+    pub pause: Duration,
+}
+
+pub struct Endpoint {
+    pub handle: Handle,
+    /// Zero for an id from a request, until that is accepted.
+    pub cookie: Cookie,
+    pub queue: Queue,
+    /// How many events it had on earlier channels.
+    pub reported: u32,
+    pub role: Role,
+    pub space: rdma_port_space,
+    pub datagram: bool,
+    pub source: Option<Address>,
+    pub destination: Option<Address>,
+    pub claim: Option<Claim>,
+    pub socket: Option<OwnedFd>,
+    pub call: Option<Box<Call>>,
+    pub deadline: Option<Instant>,
+    pub timeout: Option<u8>,
+    /// The path that the application gave, if it did.
+    pub path: Option<ibv_path_data>,
+    reuse: bool,
+    family_only: bool,
+}
+
+impl Endpoint {
+    pub fn new(
+        handle: Handle,
+        cookie: Cookie,
+        queue: Queue,
+        space: rdma_port_space,
+        datagram: bool,
+    ) -> Self {
+        Self {
+            handle,
+            cookie,
+            queue,
+            reported: 0,
+            role: Role::Idle,
+            space,
+            datagram,
+            source: None,
+            destination: None,
+            claim: None,
+            socket: None,
+            call: None,
+            deadline: None,
+            timeout: None,
+            path: None,
+            reuse: false,
+            family_only: false,
+        }
+    }
+
+    pub fn raise(&self, event: rdma_ucm_event_resp) {
+        let event = rdma_ucm_event_resp { uid: self.cookie, id: self.handle, ..event };
+        if self.cookie != 0 {
+            self.queue.raise(self.handle.into(), event);
+        }
+    }
+
+    pub fn connection(&mut self) -> Result<&mut Connection> {
+        match &mut self.role {
+            Role::Connected(connection) => Ok(connection),
+            _ => Err(Error::invalid("the id has no connection")),
+        }
+    }
+
+    /// Whether it has the device. One that is bound to a wildcard has not.
+    pub fn is_placed(&self) -> bool {
+        self.source.is_some_and(|source| !source.host().is_unspecified())
+    }
+
+    pub fn set(&mut self, setting: Setting<'_>) -> Result<()> {
+        match (setting, &self.role) {
+            // There are no packets to mark.
+            (Setting::Tos(_), _) => {}
+            (Setting::ReuseAddress(on), role)
+                if matches!(role, Role::Idle) || on && !matches!(role, Role::Listening(_)) =>
+            {
+                self.reuse = on;
+            }
+            (Setting::FamilyOnly(on), Role::Idle | Role::Bound) => self.family_only = on,
+            (Setting::AckTimeout(timeout), _) if !self.datagram => self.timeout = Some(timeout),
+            (Setting::Path(paths), _) => {
+                let path = paths.iter().find(|path| path.flags == PRIMARY);
+                let path =
+                    path.ok_or(Error::invalid("no path is a primary one for both directions"))?;
+                self.resolve_route()?;
+                self.path = Some(*path);
+            }
+            _ => return Err(Error::invalid(format!("the id cannot take {setting:?} now"))),
+        }
+        Ok(())
+    }
+
+    pub fn bind(&mut self, fabric: &Fabric, ports: &mut Ports, address: &Address) -> Result<()> {
+        if !matches!(self.role, Role::Idle) {
+            return Err(Error::invalid("the id is bound already"));
+        }
+        if !is_local(fabric, address)? {
+            return Err(Error::new(Errno::EADDRNOTAVAIL, format!("{address} is not this host's")));
+        }
+        let (space, address) = self.qualify(address)?;
+        let (address, claim) = ports.claim(space, address, self.family_only, self.reuse)?;
+        (self.role, self.source, self.claim) = (Role::Bound, Some(address), Some(claim));
+        Ok(())
+    }
+
+    /// The port space of an address, and the address in full. A service id names its own space, of
+    /// which its mask may leave bits open.
+    pub fn qualify(&self, address: &Address) -> Result<(rdma_port_space, Address)> {
+        let Address::Ib(ib) = *address else { return Ok((self.space, *address)) };
+        let (id, mask) = (u64::from_be(ib.sib_sid), u64::from_be(ib.sib_sid_mask));
+        let fits = |space: &rdma_port_space| {
+            [*space, RDMA_PS_IB].contains(&self.space)
+                && (u64::from(space.0) << 16 ^ id) & mask & RDMA_IB_IP_PS_MASK == 0
+        };
+        let space =
+            [RDMA_PS_IB, RDMA_PS_TCP, RDMA_PS_UDP].into_iter().find(fits).ok_or_else(|| {
+                Error::new(
+                    Errno::EPROTONOSUPPORT,
+                    format!("{address} is not in the id's port space"),
+                )
+            })?;
+        let sib_sid = (u64::from(space.0) << 16 | id & mask & RDMA_IB_IP_PORT_MASK).to_be();
+        Ok((space, Address::Ib(sockaddr_ib { sib_sid, sib_sid_mask: u64::MAX, ..ib })))
+    }
+
+    /// Makes the port this id's alone, and returns the addresses that it will listen at.
+    pub fn reserve(&mut self, fabric: &Fabric, ports: &mut Ports) -> Result<Span> {
+        if matches!(self.role, Role::Idle) {
+            self.bind(fabric, ports, &Address::Ip(([0; 4], 0).into()))?;
+        }
+        let (Role::Bound, Some(source), Some(claim)) = (&self.role, &self.source, &self.claim)
+        else {
+            return Err(Error::invalid("the id listens already, or has resolved an address"));
+        };
+        claim.lock(source, false)?;
+        Span::of(self.qualify(source)?.0, source, self.family_only)
+    }
+
+    pub fn resolve_address(
+        &mut self,
+        fabric: &Fabric,
+        ports: &mut Ports,
+        from: Option<&Address>,
+        to: &Address,
+    ) -> Result<()> {
+        if let (Role::Idle, Some(from)) = (&self.role, from.copied().or(Address::any(to.family())))
+        {
+            self.bind(fabric, ports, &from)?;
+        }
+        let source = match (&self.role, self.source) {
+            (Role::Bound, Some(source)) if source.family() == to.family() => source,
+            (Role::Bound, _) => {
+                return Err(Error::invalid("the two addresses are of different families"));
+            }
+            _ => return Err(Error::invalid("the id listens, or has resolved an address already")),
+        };
+        if !is_local(fabric, to)? {
+            self.raise(notice(RDMA_CM_EVENT_ADDR_ERROR, -(Errno::ENODEV as i32)));
+            return Ok(());
+        }
+        let to = to.or_loopback();
+        if !self.is_placed() {
+            self.source = Some(to.with_port(source.port()));
+        }
+        (self.role, self.destination) = (Role::Resolved, Some(to));
+        self.raise(notice(RDMA_CM_EVENT_ADDR_RESOLVED, 0));
+        Ok(())
+    }
+
+    pub fn resolve_route(&mut self) -> Result<()> {
+        if !matches!(self.role, Role::Resolved) {
+            return Err(Error::invalid("the id has no resolved address, or has a route already"));
+        }
+        self.role = Role::Routed;
+        self.raise(notice(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
+        Ok(())
+    }
+
+    pub fn qp_attributes(
+        &mut self,
+        qp_state: ibv_qp_state,
+    ) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)> {
+        if !self.is_placed() {
+            return Err(Error::invalid("the id has no device yet"));
+        }
+        let (datagram, timeout) = (self.datagram, self.timeout);
+        let place = ibv_qp_attr { port_num: PORT, ..Default::default() };
+        let placed = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+        let (attributes, mask) = match (self.connection(), qp_state) {
+            _ if datagram => (ibv_qp_attr { qkey: RDMA_UDP_QKEY, ..place }, placed | IBV_QP_QKEY),
+            (Err(_), _) => (place, placed | IBV_QP_ACCESS_FLAGS),
+            (Ok(connection), IBV_QPS_INIT) => (
+                ibv_qp_attr { qp_access_flags: connection.access(), ..place },
+                placed | IBV_QP_ACCESS_FLAGS,
+            ),
+            (Ok(connection), IBV_QPS_RTR) => (
+                connection.attributes(timeout)?,
+                IBV_QP_AV
+                    | IBV_QP_PATH_MTU
+                    | IBV_QP_DEST_QPN
+                    | IBV_QP_RQ_PSN
+                    | IBV_QP_MAX_DEST_RD_ATOMIC
+                    | IBV_QP_MIN_RNR_TIMER,
+            ),
+            (Ok(connection), IBV_QPS_RTS) => (
+                connection.attributes(timeout)?,
+                IBV_QP_SQ_PSN
+                    | IBV_QP_TIMEOUT
+                    | IBV_QP_RETRY_CNT
+                    | IBV_QP_RNR_RETRY
+                    | IBV_QP_MAX_QP_RD_ATOMIC,
+            ),
+            _ => {
+                return Err(Error::invalid(format!(
+                    "a connection has no attributes for {qp_state:?}"
+                )));
+            }
+        };
+        Ok((ibv_qp_attr { qp_state, ..attributes }, mask | IBV_QP_STATE))
+    }
+}

@@ -1,0 +1,151 @@
+//! `struct rdma_cm_id` and `struct rdma_event_channel`, each the start of a `cm-client` object.
+//!
+//! Programs write to an id's fields, the QP above all. So the struct is the only record of them.
+
+#![allow(unsafe_code)]
+
+use std::{
+    cell::UnsafeCell,
+    ffi::c_void,
+    ptr::{NonNull, null_mut},
+    sync::{Arc, Mutex},
+};
+
+use cm_client::{Face, PrivateData, Route, verbs::QueuePair};
+use ibvrs_abi::{rdmacm::*, verbs::*};
+use ibvrs_boundary::args::{Handle, Live};
+use ibvrs_core::{Result, lock};
+
+use crate::verbs::{Qp, Verbs};
+
+pub type Id = cm_client::Id<CId>;
+pub type Channel = cm_client::Channel<CId>;
+
+#[repr(C)]
+pub struct CId {
+    c: UnsafeCell<rdma_cm_id>,
+    /// What `route.path_rec` points to.
+    paths: Mutex<Vec<ibv_sa_path_rec>>,
+    pub endpoint: Mutex<Endpoint>,
+}
+
+/// What `rdma_create_ep` leaves for later calls.
+#[derive(Default)]
+pub struct Endpoint {
+    /// For the QP of each request to a listener.
+    pub qp: Option<ibv_qp_init_attr>,
+    /// To go before the caller's private data in a request.
+    pub preamble: PrivateData,
+}
+
+// SAFETY: the struct is shared with C, whose rules say which thread writes which field and when.
+unsafe impl Send for CId {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for CId {}
+
+impl CId {
+    pub fn new(context: *mut c_void, ps: rdma_port_space, qp_type: ibv_qp_type) -> Self {
+        let c = rdma_cm_id { context, ps, qp_type, ..Default::default() }.into();
+        Self { c, paths: Mutex::default(), endpoint: Mutex::default() }
+    }
+
+    /// The struct, for as long as `self` is borrowed.
+    pub fn c(&self) -> Live<rdma_cm_id> {
+        // SAFETY: it is part of `self`.
+        unsafe { Live::at(NonNull::from(&self.c).cast()) }
+    }
+}
+
+impl Face for CId {
+    type Device = Verbs;
+
+    fn qp(&self) -> Option<impl QueuePair> {
+        let id = self.c();
+        // SAFETY: `rdma_destroy_qp` takes the QP out of the id under the lock that the caller holds.
+        NonNull::new(get!(id.qp)).map(|qp| unsafe { Qp::new(qp) })
+    }
+
+    fn offspring(&self) -> Self {
+        let id = self.c();
+        Self::new(get!(id.context), get!(id.ps), get!(id.qp_type))
+    }
+
+    fn show_channel(&self, channel: &Arc<Channel>) {
+        let id = self.c();
+        set!(id.channel = Arc::as_ptr(channel).cast_mut().cast());
+    }
+
+    fn show_device(&self, device: &Verbs) {
+        let id = self.c();
+        set!(id.verbs = device.context.as_ptr());
+        set!(id.pd = device.pd.as_ptr());
+    }
+
+    fn show_route(&self, route: &Route) {
+        let (id, mut paths) = (self.c(), lock(&self.paths));
+        // An id's route is resolved once, and C may keep the pointer.
+        if paths.is_empty() {
+            paths.extend(route.records());
+        }
+        let [src_addr, dst_addr] = [route.source, route.destination]
+            .map(|end| end.map(|end| end.storage()).unwrap_or_default());
+        let path_rec = if paths.is_empty() { null_mut() } else { paths.as_mut_ptr() };
+        let (Route { sgid, dgid, pkey, port, .. }, num_paths) = (route, paths.len() as i32);
+        set!(
+            id.route = rdma_route {
+                src_addr,
+                dst_addr,
+                sgid: *sgid,
+                dgid: *dgid,
+                pkey: *pkey,
+                path_rec,
+                num_paths
+            }
+        );
+        set!(id.port_num = *port);
+    }
+}
+
+/// A C struct that starts an object in an `Arc`, of which C holds one reference.
+///
+/// # Safety
+///
+/// Every such struct that C passes in came from `lend`, and `Whole` is `repr(C)` and starts with it.
+pub unsafe trait Shared: Sized {
+    type Whole;
+
+    /// Gives C its reference.
+    fn lend(whole: Arc<Self::Whole>) -> *mut Self {
+        Arc::into_raw(whole).cast_mut().cast()
+    }
+
+    /// Another reference.
+    fn share(handle: &Handle<Self>) -> Result<Arc<Self::Whole>> {
+        let whole = handle.get()?.as_ptr().cast_const().cast::<Self::Whole>();
+        // SAFETY: C's reference keeps it alive.
+        unsafe {
+            Arc::increment_strong_count(whole);
+            Ok(Arc::from_raw(whole))
+        }
+    }
+
+    /// Takes C's reference back.
+    ///
+    /// # Safety
+    ///
+    /// C does not use it again.
+    unsafe fn reclaim(handle: &Handle<Self>) -> Result<Arc<Self::Whole>> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Arc::from_raw(handle.get()?.as_ptr().cast_const().cast()) })
+    }
+}
+
+// SAFETY: an `Id` starts with its face, and that with the struct.
+unsafe impl Shared for rdma_cm_id {
+    type Whole = Id;
+}
+
+// SAFETY: a `Channel` starts with the struct.
+unsafe impl Shared for rdma_event_channel {
+    type Whole = Channel;
+}

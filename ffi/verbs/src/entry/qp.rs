@@ -1,0 +1,188 @@
+//! Queue pairs.
+
+use std::ffi::c_int;
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{Error, Result, convert, rules::merge_attributes};
+
+use super::destroyed;
+use crate::{
+    acks::HasEvents,
+    args::{Handle, In, InOut, Live, Out},
+    context::InContext,
+    native::{AnyObject, QpRequest},
+};
+
+/// # Safety
+///
+/// The queues that `attr` names are NULL or live.
+unsafe fn create(
+    pd: Live<ibv_pd>,
+    attr: &mut ibv_qp_init_attr,
+    operations: Option<ibv_qp_create_send_ops_flags>,
+) -> Result<Live<ibv_qp>> {
+    let kind = attr.qp_type;
+    let offered = pd.backend().send_operations(kind);
+    if offered.is_empty() {
+        let exists = [IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_RAW_PACKET, IBV_QPT_XRC_SEND, IBV_QPT_DRIVER];
+        return Err(match exists.contains(&kind) {
+            true => Error::unsupported(format_args!("QPs of type {kind:?}")),
+            false => Error::invalid(format!("{kind:?} is no type of QP that a PD can have")),
+        });
+    }
+    let lacking = operations.unwrap_or_default() - offered;
+    if !lacking.is_empty() {
+        return Err(Error::unsupported(format_args!("{lacking:?} on an {kind:?}")));
+    }
+    // SAFETY: the caller's promise.
+    let (send_cq, recv_cq, srq) =
+        unsafe { (Handle::new(attr.send_cq), Handle::new(attr.recv_cq), Handle::new(attr.srq)) };
+    pd.backend().create_qp(QpRequest {
+        pd,
+        send_cq: pd.beside(send_cq.get()?)?,
+        recv_cq: pd.beside(recv_cq.get()?)?,
+        srq: srq.optional().map(|srq| pd.beside(srq)).transpose()?,
+        attr,
+        extended: operations.is_some(),
+    })
+}
+
+/// # Safety
+///
+/// The queues that `attr` names are NULL or live.
+pub unsafe extern "C" fn ibv_create_qp(
+    pd: Handle<ibv_pd>,
+    attr: InOut<'_, ibv_qp_init_attr>,
+) -> *mut ibv_qp {
+    // SAFETY: the caller's promise.
+    call!(ibv_create_qp(pd, attr)).or_null(|| unsafe { create(pd.get()?, attr.get()?, None) })
+}
+
+/// # Safety
+///
+/// The PD and the queues that `attr` names are NULL or live. The struct may be an older, shorter
+/// one, which has the fields that its `comp_mask` names.
+pub unsafe extern "C" fn create_qp_ex(
+    context: Handle<ibv_context>,
+    attr: Handle<ibv_qp_init_attr_ex>,
+) -> *mut ibv_qp {
+    // SAFETY: the struct starts with the classic one.
+    let mut classic =
+        attr.optional().map(|attr| unsafe { *attr.as_ptr().cast::<ibv_qp_init_attr>() });
+    call!(ibv_create_qp_ex(context, classic)).or_null(|| {
+        let (attr, classic) = (attr.get()?, classic.get_or_insert_default());
+        let mask = get!(attr.comp_mask);
+        let mut lacking = mask - IBV_QP_INIT_ATTR_PD - IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        if mask.contains(IBV_QP_INIT_ATTR_CREATE_FLAGS) && get!(attr.create_flags) == 0 {
+            lacking -= IBV_QP_INIT_ATTR_CREATE_FLAGS;
+        }
+        if !lacking.is_empty() {
+            return Err(Error::unsupported(format_args!("{lacking:?}")));
+        }
+        if !mask.contains(IBV_QP_INIT_ATTR_PD) {
+            return Err(Error::invalid("comp_mask is missing IBV_QP_INIT_ATTR_PD"));
+        }
+        let operations =
+            mask.contains(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| get!(attr.send_ops_flags));
+        // SAFETY: the caller's promise.
+        let qp = unsafe {
+            create(context.get()?.beside(Handle::new(get!(attr.pd)).get()?)?, classic, operations)
+        }?;
+        set!(attr.cap = classic.cap);
+        Ok(qp)
+    })
+}
+
+pub extern "C" fn ibv_qp_to_qp_ex(qp: Handle<ibv_qp>) -> *mut ibv_qp_ex {
+    let extended = qp.optional().map(|qp| qp.as_ptr().cast::<ibv_qp_ex>());
+    // SAFETY: every QP starts an `ibv_qp_ex`, whose functions are set if they were asked for.
+    extended.filter(|&qp| unsafe { (*qp).wr_start }.is_some()).unwrap_or_default()
+}
+
+pub extern "C" fn ibv_modify_qp(
+    qp: Handle<ibv_qp>,
+    attr: In<'_, ibv_qp_attr>,
+    mask: ibv_qp_attr_mask,
+) -> c_int {
+    // Callers leave the attributes outside the mask uninitialised.
+    let attr = attr.optional().map(|attr| merge_attributes(ibv_qp_attr::default(), attr, mask));
+    call!(ibv_modify_qp(qp, mask, attr)).or_errno(|| {
+        let (qp, attr) = (qp.get()?, attr.ok_or(Error::invalid("the attributes are NULL"))?);
+        qp.backend().modify_qp(qp, &attr, mask)?;
+        if mask.contains(IBV_QP_STATE) {
+            set!(qp.state = attr.qp_state);
+        }
+        Ok(())
+    })
+}
+
+pub extern "C" fn ibv_query_qp(
+    qp: Handle<ibv_qp>,
+    attr: Out<'_, ibv_qp_attr>,
+    mask: ibv_qp_attr_mask,
+    mut init: Out<'_, ibv_qp_init_attr>,
+) -> c_int {
+    call!(ibv_query_qp(qp, mask)).or_errno(|| {
+        attr.fill(|| {
+            let qp = qp.get()?;
+            let (attr, signal_all) = qp.backend().query_qp(qp, mask)?;
+            if mask.contains(IBV_QP_STATE) {
+                set!(qp.state = attr.qp_state);
+            }
+            init.offer(convert!(attr => ibv_qp_init_attr {
+                cap;
+                qp_context: get!(qp.qp_context),
+                send_cq: get!(qp.send_cq),
+                recv_cq: get!(qp.recv_cq),
+                srq: get!(qp.srq),
+                qp_type: get!(qp.qp_type),
+                sq_sig_all: signal_all.into(),
+            }));
+            Ok(attr)
+        })
+    })
+}
+
+/// No native device promises the order in which a message's bytes land: they all copy with
+/// instructions that may store out of order.
+pub extern "C" fn ibv_query_qp_data_in_order(
+    qp: Handle<ibv_qp>,
+    op: ibv_wr_opcode,
+    flags: u32,
+) -> c_int {
+    call!(ibv_query_qp_data_in_order(qp, op, flags)).or_else(|_| 0, || Ok(0))
+}
+
+pub extern "C" fn ibv_attach_mcast(qp: Handle<ibv_qp>, gid: In<'_, [u8; 16]>, lid: u16) -> c_int {
+    call!(ibv_attach_mcast(qp, gid, lid)).or_errno(|| set_multicast(&qp, &gid, lid, true))
+}
+
+pub extern "C" fn ibv_detach_mcast(qp: Handle<ibv_qp>, gid: In<'_, [u8; 16]>, lid: u16) -> c_int {
+    call!(ibv_detach_mcast(qp, gid, lid))
+        .or_errno(|| destroyed(set_multicast(&qp, &gid, lid, false)))
+}
+
+fn set_multicast(
+    qp: &Handle<ibv_qp>,
+    gid: &In<'_, [u8; 16]>,
+    lid: u16,
+    member: bool,
+) -> Result<()> {
+    let qp = qp.get()?;
+    qp.backend().set_multicast(qp, &ibv_gid { raw: *gid.get()? }, lid, member)
+}
+
+/// # Safety
+///
+/// The QP is not used again, if this succeeds, except to acknowledge its events meanwhile.
+pub unsafe extern "C" fn ibv_destroy_qp(qp: Handle<ibv_qp>) -> c_int {
+    call!(ibv_destroy_qp(qp)).or_errno(|| {
+        let qp = qp.get()?;
+        let events = destroyed(qp.backend().destroy_qp(qp))?;
+        let name = format_args!("QP {:#x}", get!(qp.qp_num));
+        ibv_qp::async_acks(qp).wait(events.asynchronous, name, &mut false);
+        // SAFETY: the caller's promise.
+        unsafe { qp.backend().free(AnyObject::Qp(qp)) };
+        Ok(())
+    })
+}

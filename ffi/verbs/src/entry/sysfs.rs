@@ -1,0 +1,61 @@
+//! Access to sysfs, which librdmacm and rdma-core's tools call.
+
+use std::{
+    ffi::{CStr, CString, OsStr, c_char, c_int},
+    fs::File,
+    io::Read,
+    os::unix::ffi::OsStrExt,
+    sync::LazyLock,
+};
+
+use ibvrs_core::{Doing, Errno, Error};
+use libibverbs_rs::internal::sysfs_root;
+
+pub extern "C" fn ibv_get_sysfs_path() -> *const c_char {
+    // The path came from the environment or is a literal, so it holds no NUL.
+    static PATH: LazyLock<CString> =
+        LazyLock::new(|| CString::new(sysfs_root().as_os_str().as_bytes()).unwrap_or_default());
+    PATH.as_ptr()
+}
+
+/// Reads a file into `buffer` as a C string without its newline, and returns its length.
+///
+/// # Safety
+///
+/// `folder` and `file` are NULL or C strings, and `buffer` is NULL or has room for `size` bytes.
+pub unsafe extern "C" fn ibv_read_sysfs_file(
+    folder: *const c_char,
+    file: *const c_char,
+    buffer: *mut u8,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let [folder, file] =
+        [folder, file].map(|text| (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }));
+    call!(ibv_read_sysfs_file(folder, file, size)).or_else(
+        |_| -1,
+        || {
+            let (Some(folder), Some(file), false) = (folder, file, buffer.is_null()) else {
+                return Err(Error::invalid("an argument is NULL"));
+            };
+            let path = [folder.to_bytes(), file.to_bytes()].join(&b'/');
+            let (path, mut text) = (OsStr::from_bytes(&path), Vec::new());
+            // A device outside the kernel has no folder, and nothing is to be read from the root.
+            if folder.is_empty() {
+                return Err(Error::new(Errno::ENOENT, "the device has no folder in sysfs"));
+            }
+            File::open(path)
+                .and_then(|file| file.take(size as u64).read_to_end(&mut text))
+                .doing(format_args!("read {}", path.display()))?;
+            text.pop_if(|last| *last == b'\n');
+            if text.len() >= size {
+                let cause = format!("{} does not fit in {size} bytes", path.display());
+                return Err(Error::new(Errno::EOVERFLOW, cause));
+            }
+            text.push(0);
+            // SAFETY: the text and its terminator fit in the caller's `size` bytes.
+            unsafe { buffer.copy_from_nonoverlapping(text.as_ptr(), text.len()) };
+            Ok(text.len() as c_int - 1)
+        },
+    )
+}

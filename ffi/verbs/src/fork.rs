@@ -1,0 +1,179 @@
+//! Keeping registered pages out of forked children, on kernels that would share them.
+//!
+//! Before Linux 5.12, a parent that writes a pinned page after `fork` gets a new copy, and the
+//! device keeps the old one. `MADV_DONTFORK` prevents that. Regions may share pages, so each page's
+//! regions are counted.
+
+use std::{
+    ffi::c_int,
+    ops::Range,
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{Doing, Errno, Error, Result, lock};
+use libibverbs_rs::internal::copies_on_fork;
+use rangemap::RangeMap;
+
+/// Set once protection is on.
+static PROTECTION: OnceLock<Protection> = OnceLock::new();
+/// Whether memory was registered without protection, after which it cannot be turned on.
+static TOO_LATE: AtomicBool = AtomicBool::new(false);
+
+struct Protection {
+    huge_pages: bool,
+    counts: Mutex<Counts>,
+}
+
+pub fn status() -> ibv_fork_status {
+    match PROTECTION.get() {
+        Some(_) => IBV_FORK_ENABLED,
+        None if copies_on_fork() => IBV_FORK_UNNEEDED,
+        None => IBV_FORK_DISABLED,
+    }
+}
+
+pub fn enable() -> Result<()> {
+    if status() == IBV_FORK_DISABLED {
+        if TOO_LATE.load(Relaxed) {
+            return Err(Error::invalid("fork protection must be on before memory is registered"));
+        }
+        let huge_pages = std::env::var_os("RDMAV_HUGEPAGES_SAFE").is_some();
+        PROTECTION.get_or_init(|| Protection { huge_pages, counts: Mutex::default() });
+    }
+    Ok(())
+}
+
+/// Keeps the pages of these bytes out of children, until each such call is [`release`]d.
+pub fn protect(start: usize, length: usize) -> Result<()> {
+    with_pages(start, length, |counts, pages, page| {
+        // All of them, counted or not: a counted page may have been unmapped and mapped anew.
+        let advised = advise(&pages, libc::MADV_DONTFORK);
+        match advised {
+            Ok(()) => counts.add(pages),
+            Err(_) => counts.0.gaps(&pages).for_each(|gap| let_fork(gap, page)),
+        }
+        advised.doing(format_args!("keep the {length} bytes at {start:#x} from forked children"))
+    })
+}
+
+pub fn release(start: usize, length: usize) -> Result<()> {
+    with_pages(start, length, |counts, pages, page| {
+        counts.remove(pages).into_iter().for_each(|unused| let_fork(unused, page));
+        Ok(())
+    })
+}
+
+fn with_pages(
+    start: usize,
+    length: usize,
+    change: impl FnOnce(&mut Counts, Range<usize>, usize) -> Result<()>,
+) -> Result<()> {
+    let Some(protection) = PROTECTION.get() else {
+        TOO_LATE.store(true, Relaxed);
+        return Ok(());
+    };
+    if start == 0 || length == 0 {
+        return Ok(());
+    }
+    let page = protection.huge_pages.then(|| mapped_page_size(start)).flatten();
+    let page = page.unwrap_or_else(base_page_size);
+    let end = start.checked_add(length).and_then(|end| end.checked_next_multiple_of(page));
+    let end = end.ok_or(Error::invalid("the range wraps the address space"))?;
+    let mut counts = lock(&protection.counts);
+    change(&mut counts, start / page * page..end, page)
+}
+
+fn let_fork(pages: Range<usize>, page: usize) {
+    // The kernel steps over holes, and reports them as ENOMEM. It stops at a mapping that refuses.
+    if advise(&pages, libc::MADV_DOFORK).is_err_and(|errno| errno != Errno::ENOMEM) {
+        pages.step_by(page).for_each(|at| _ = advise(&(at..at + page), libc::MADV_DOFORK));
+    }
+}
+
+#[allow(unsafe_code)]
+fn advise(pages: &Range<usize>, advice: c_int) -> Result<(), Errno> {
+    // SAFETY: the two kinds of advice given here change nothing in this process's memory.
+    Errno::result(unsafe { libc::madvise(pages.start as _, pages.len(), advice) }).map(drop)
+}
+
+#[allow(unsafe_code)]
+fn base_page_size() -> usize {
+    // SAFETY: it only reads a value.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// The size of the pages of the mapping that holds `address`.
+fn mapped_page_size(address: usize) -> Option<usize> {
+    let holds = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        range.contains(&address).then_some(())
+    };
+    let smaps = std::fs::read("/proc/self/smaps").ok()?;
+    let smaps = String::from_utf8_lossy(&smaps);
+    let mut mapping = smaps.lines().skip_while(|line| holds(line).is_none());
+    let size = mapping.find_map(|line| line.strip_prefix("KernelPageSize:"))?;
+    Some(size.trim_end_matches("kB").trim().parse::<usize>().ok()? << 10)
+}
+
+/// For each range of addresses, how many regions cover it.
+#[derive(Default)]
+struct Counts(RangeMap<usize, u32>);
+
+impl Counts {
+    fn within(&self, range: &Range<usize>) -> Vec<(Range<usize>, u32)> {
+        let clip = |part: &Range<usize>| part.start.max(range.start)..part.end.min(range.end);
+        self.0.overlapping(range).map(|(part, &count)| (clip(part), count)).collect()
+    }
+
+    fn add(&mut self, range: Range<usize>) {
+        let before = self.within(&range);
+        self.0.insert(range, 1);
+        self.0.extend(before.into_iter().map(|(part, count)| (part, count + 1)));
+    }
+
+    /// Returns the parts that no region covers any more.
+    fn remove(&mut self, range: Range<usize>) -> Vec<Range<usize>> {
+        let (last, shared): (Vec<_>, Vec<_>) =
+            self.within(&range).into_iter().partition(|&(_, count)| count == 1);
+        self.0.remove(range);
+        self.0.extend(shared.into_iter().map(|(part, count)| (part, count - 1)));
+        last.into_iter().map(|(part, _)| part).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_is_let_go_with_its_last_region() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let (mut counts, mut model, mut regions) = (Counts::default(), [0u32; 64], Vec::new());
+        for _ in 0..5000 {
+            if regions.len() < random.usize(1..12) {
+                let start = random.usize(0..63);
+                let region = start..random.usize(start + 1..=64);
+                model[region.clone()].iter_mut().for_each(|count| *count += 1);
+                counts.add(region.clone());
+                regions.push(region);
+            } else {
+                let region = regions.swap_remove(random.usize(..regions.len()));
+                model[region.clone()].iter_mut().for_each(|count| *count -= 1);
+                let freed = counts.remove(region.clone()).into_iter().flatten();
+                assert!(freed.eq(region.filter(|&page| model[page] == 0)));
+            }
+        }
+    }
+
+    #[test]
+    fn the_stack_has_base_pages_and_null_has_none() {
+        let local = 0u8;
+        assert_eq!(mapped_page_size(&raw const local as usize), Some(base_page_size()));
+        assert_eq!(mapped_page_size(0), None);
+    }
+}

@@ -1,0 +1,48 @@
+//! The adapter from any [`Provider`] to C.
+//!
+//! Control calls reach it through one `dyn` [`Backend`]. The data path does not: each provider has
+//! its own copy of those functions, which C calls straight from a table.
+//!
+//! The data path has no panic barrier. A panic there may leave a queue half written, and carrying
+//! on could corrupt memory, so it ends the process at the C boundary.
+
+#![allow(unsafe_code)]
+
+mod backend;
+mod builder;
+mod object;
+mod poll;
+mod post;
+
+use std::ffi::c_int;
+
+use ibvrs_abi::verbs::ibv_context_ops;
+use ibvrs_core::{Errno, Provider, WorkError, log};
+
+pub use self::{
+    backend::{AnyObject, Backend, CqRequest, QpRequest},
+    poll::CqHead,
+};
+
+/// Puts the data path of `P` in the table.
+pub fn fill_data_path<P: Provider>(ops: &mut ibv_context_ops) {
+    ops.post_send = Some(post::post_send::<P>);
+    ops.post_recv = Some(post::post_recv::<P>);
+    ops.post_srq_recv = Some(post::post_srq_recv::<P>);
+    ops.bind_mw = Some(post::bind_mw::<P>);
+    ops.poll_cq = Some(poll::poll_cq::<P>);
+    ops.req_notify_cq = Some(poll::req_notify_cq::<P>);
+}
+
+/// Explains a failure of the data path, and returns its errno.
+#[cold]
+#[inline(never)]
+fn refuse(function: &str, error: WorkError) -> c_int {
+    refuse_as(error.errno(), function, error)
+}
+
+fn refuse_as(errno: Errno, function: &str, error: WorkError) -> c_int {
+    log::warn(format_args!("{function}: {error} ({errno:?})"));
+    errno.set();
+    errno as c_int
+}

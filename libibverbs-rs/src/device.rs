@@ -1,0 +1,97 @@
+//! A device before it is opened.
+
+use std::fmt;
+
+use ibvrs_abi::verbs::*;
+use ibvrs_uverbs::Node;
+
+use crate::{Context, Result, driver::Driver};
+
+/// An RDMA device that a provider can drive.
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub(crate) driver: Driver,
+}
+
+impl Device {
+    /// Such as `rxe0` or `shm0`.
+    pub fn name(&self) -> &str {
+        self.driver.device_name()
+    }
+
+    /// The node GUID.
+    pub fn guid(&self) -> Guid {
+        Guid(self.driver.guid())
+    }
+
+    /// The provider that drives it: `rxe`, `siw`, `generic` or `shm`.
+    pub fn provider(&self) -> &'static str {
+        self.driver.name()
+    }
+
+    /// The family of its protocols.
+    pub fn transport(&self) -> Transport {
+        match kernel_node(self).map_or(IBV_NODE_CA, |node| node.kind) {
+            IBV_NODE_CA | IBV_NODE_SWITCH | IBV_NODE_ROUTER => Transport::InfiniBand,
+            IBV_NODE_RNIC => Transport::Iwarp,
+            _ => Transport::Other,
+        }
+    }
+
+    /// Opens the device.
+    pub fn open(&self) -> Result<Context> {
+        Context::open(self)
+    }
+}
+
+/// How the kernel lists `device`, if it does.
+pub fn kernel_node(device: &Device) -> Option<&Node> {
+    device.driver.node()
+}
+
+/// Whether two scans have found one device.
+pub fn same_device(one: &Device, other: &Device) -> bool {
+    match (&one.driver, &other.driver) {
+        (Driver::Shm(one), Driver::Shm(other)) => one == other,
+        (one, other) => one.node().zip(other.node()).is_some_and(|(one, other)| one.is(other)),
+    }
+}
+
+/// A globally unique identifier, shown as `0002:c903:0001:2345`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Guid(u64);
+
+impl From<Guid> for u64 {
+    fn from(guid: Guid) -> Self {
+        guid.0
+    }
+}
+
+impl fmt::Display for Guid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [a, b, c, d] = [48, 32, 16, 0].map(|shift| (self.0 >> shift) as u16);
+        write!(f, "{a:04x}:{b:04x}:{c:04x}:{d:04x}")
+    }
+}
+
+/// The family of a device's protocols.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// InfiniBand's transports, over its own links or over Ethernet (RoCE).
+    InfiniBand,
+    /// RDMA over TCP.
+    Iwarp,
+    /// A vendor's own.
+    Other,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Iwarp => "iWARP",
+            Self::Other => "other",
+        })
+    }
+}

@@ -1,0 +1,52 @@
+//! RDMA devices for Rust programs, with no C library underneath.
+//!
+//! [`Discovery`] finds the devices, a [`Device`] opens to a [`Context`], and that gives each
+//! [`Port`] with its GID and P_Key tables, and the device's [`Event`]s.
+//!
+//! ```
+//! use libibverbs_rs::{Discovery, GidFilter};
+//!
+//! // shm0 needs no adapter, so this finds a device on any machine.
+//! for device in Discovery::new().shm(true).scan()?.devices() {
+//!     let port = device.open()?.port(1)?;
+//!     let gid = port.find_gid(&GidFilter::new()).map(|entry| entry.gid());
+//!     println!("{} is {}, with GID {gid:?}", device.name(), port.state());
+//! }
+//! # Ok::<(), libibverbs_rs::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod context;
+mod device;
+mod discovery;
+mod driver;
+mod error;
+mod event;
+mod gid;
+mod netlink;
+mod pkey;
+mod port;
+mod route;
+
+pub use self::{
+    context::Context,
+    device::{Device, Guid, Transport},
+    discovery::{Discovery, Scan, Unusable},
+    error::{Error, Result},
+    event::Event,
+    gid::{Gid, GidEntry, GidFilter, GidKind},
+    pkey::PKey,
+    port::{LinkLayer, Port, PortState},
+};
+
+/// What the shared objects need beyond the public API. Not a stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        device::{kernel_node, same_device},
+        discovery::{copies_on_fork, kernel_has_rdma, scan, sysfs_root},
+        driver::{Opener, open},
+        route::{reply_address, resolve_ethernet},
+    };
+}

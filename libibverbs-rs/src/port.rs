@@ -1,0 +1,159 @@
+//! A view of a port.
+
+use std::{fmt, sync::Arc};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{Device, Result};
+
+use crate::{GidEntry, GidFilter, PKey};
+
+/// A port and its tables, as they were when [`Context::port`](crate::Context::port) gave this.
+#[derive(Clone, Debug)]
+pub struct Port {
+    number: u8,
+    attr: ibv_port_attr,
+    gids: Vec<GidEntry>,
+    tables: Arc<Tables>,
+}
+
+/// The part of a port that is slow to read, and that changes only with an event.
+#[derive(Debug)]
+pub(crate) struct Tables {
+    /// `None` on InfiniBand, where the kernel changes the table without telling user space.
+    gids: Option<Vec<ibv_gid_entry>>,
+    pkeys: Vec<PKey>,
+}
+
+impl Tables {
+    pub fn query(device: &dyn Device, number: u8, attr: &ibv_port_attr) -> Result<Self> {
+        let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
+        let gids = ethernet.then(|| query_gids(device, number)).transpose()?;
+        let pkeys =
+            (0..attr.pkey_tbl_len.into()).map(|at| device.query_pkey(number, at).map(PKey::from));
+        Ok(Self { gids, pkeys: pkeys.collect::<Result<_>>()? })
+    }
+}
+
+fn query_gids(device: &dyn Device, number: u8) -> Result<Vec<ibv_gid_entry>> {
+    let mut gids = device.query_gids()?;
+    gids.retain(|entry| entry.port_num == number.into());
+    Ok(gids)
+}
+
+impl Port {
+    pub(crate) fn query(
+        device: &dyn Device,
+        number: u8,
+        attr: ibv_port_attr,
+        tables: Arc<Tables>,
+    ) -> Result<Self> {
+        let gids = match &tables.gids {
+            Some(cached) => cached.iter().filter_map(GidEntry::from_raw).collect(),
+            // InfiniBand adapters report a GUID that is not assigned as the prefix alone.
+            None => (query_gids(device, number)?.iter())
+                .filter(|entry| entry.gid.raw[8..] != [0; 8])
+                .filter_map(GidEntry::from_raw)
+                .collect(),
+        };
+        Ok(Self { number, attr, gids, tables })
+    }
+
+    /// Its number, from 1.
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// Its logical state.
+    pub fn state(&self) -> PortState {
+        match self.attr.state {
+            IBV_PORT_INIT => PortState::Init,
+            IBV_PORT_ARMED => PortState::Armed,
+            IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => PortState::Active,
+            _ => PortState::Down,
+        }
+    }
+
+    /// The kind of its link.
+    pub fn link_layer(&self) -> LinkLayer {
+        match self.attr.link_layer {
+            IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
+            _ => LinkLayer::InfiniBand,
+        }
+    }
+
+    /// Its base LID; 0 on Ethernet, and before a subnet manager has given it one.
+    pub fn lid(&self) -> u16 {
+        self.attr.lid
+    }
+
+    /// Its active MTU, in bytes.
+    pub fn mtu(&self) -> u32 {
+        128 << self.attr.active_mtu.0.min(IBV_MTU_4096.0)
+    }
+
+    /// Its GIDs in the order of their indices. Holes in the table are left out, as is an
+    /// InfiniBand subnet prefix without a GUID.
+    pub fn gids(&self) -> &[GidEntry] {
+        &self.gids
+    }
+
+    /// The first GID that `filter` matches.
+    pub fn find_gid(&self, filter: &GidFilter) -> Option<&GidEntry> {
+        self.gids().iter().find(|entry| filter.matches(entry))
+    }
+
+    /// Its P_Key table by index, holes included. iWARP has none.
+    pub fn pkeys(&self) -> &[PKey] {
+        &self.tables.pkeys
+    }
+
+    /// The index and the entry to use for the partition of `key`, whose membership bit is ignored.
+    /// A full member is preferred to a limited one.
+    pub fn find_pkey(&self, key: impl Into<PKey>) -> Option<(u16, PKey)> {
+        key.into().find_in(self.pkeys())
+    }
+}
+
+/// The logical state of a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PortState {
+    /// There is no link.
+    Down,
+    /// There is a link, and no subnet manager has configured it.
+    Init,
+    /// Configured, and about to be active.
+    Armed,
+    /// It carries traffic.
+    Active,
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Down => "down",
+            Self::Init => "init",
+            Self::Armed => "armed",
+            Self::Active => "active",
+        })
+    }
+}
+
+/// The kind of a port's link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    /// Addressed by LID.
+    InfiniBand,
+    /// RoCE or iWARP.
+    Ethernet,
+}
+
+impl fmt::Display for LinkLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Ethernet => "Ethernet",
+        })
+    }
+}

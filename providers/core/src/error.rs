@@ -1,0 +1,126 @@
+//! Failures: an errno for C, and a sentence for people.
+
+use std::{borrow::Cow, fmt::Display, io};
+
+use ibvrs_abi::verbs::{ibv_qp_state, ibv_wr_opcode};
+
+use crate::Errno;
+
+/// The result of a control call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a control call failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause} ({errno:?})")]
+pub struct Error {
+    errno: Errno,
+    cause: Cow<'static, str>,
+}
+
+impl Error {
+    /// A failure that C sees as `errno`.
+    pub fn new(errno: Errno, cause: impl Into<Cow<'static, str>>) -> Self {
+        Self { errno, cause: cause.into() }
+    }
+
+    /// `EINVAL`: the caller asked for something wrong.
+    pub fn invalid(cause: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(Errno::EINVAL, cause)
+    }
+
+    /// `EOPNOTSUPP`: the device lacks `feature`.
+    pub fn unsupported(feature: impl Display) -> Self {
+        Self::new(Errno::EOPNOTSUPP, format!("the device does not support {feature}"))
+    }
+
+    /// What C sees.
+    pub fn errno(&self) -> Errno {
+        self.errno
+    }
+
+    /// What people see, without the errno.
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+
+    /// Keeps the errno, and takes the cause from `diagnosis` if that found a fault.
+    ///
+    /// The kernel answers with a bare errno, so after it refuses a call, the [rules](crate::rules)
+    /// are run to learn why. After `EIO` the device is gone, which is the whole story.
+    pub fn explained_by<T>(self, diagnosis: impl FnOnce() -> Result<T>) -> Self {
+        match self.errno {
+            Errno::EIO => self,
+            errno => diagnosis().err().map_or(self, |found| Self { errno, ..found }),
+        }
+    }
+}
+
+/// Turns a system call's failure into an [`Error`].
+pub trait Doing<T> {
+    /// `what` completes the sentence "cannot ...".
+    fn doing(self, what: impl Display) -> Result<T>;
+}
+
+impl<T> Doing<T> for Result<T, Errno> {
+    fn doing(self, what: impl Display) -> Result<T> {
+        self.map_err(|errno| Error::new(errno, format!("cannot {what}: {}", errno.desc())))
+    }
+}
+
+impl<T> Doing<T> for io::Result<T> {
+    fn doing(self, what: impl Display) -> Result<T> {
+        self.map_err(|error| match error.raw_os_error() {
+            Some(code) => Errno::from_raw(code),
+            None if error.kind() == io::ErrorKind::InvalidInput => Errno::EINVAL,
+            None => Errno::EIO,
+        })
+        .doing(what)
+    }
+}
+
+/// Why a post or a poll failed. Making one allocates nothing.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum WorkError {
+    #[error("the queue is full: all its {0} entries are outstanding")]
+    QueueFull(u32),
+    #[error("the request has more SGEs than the queue's limit of {0}")]
+    TooManySges(u32),
+    #[error("the inline data is longer than the QP's max_inline_data of {0}")]
+    InlineTooLong(u32),
+    #[error("the message is longer than the limit of {0} bytes")]
+    MessageTooLong(u32),
+    #[error("this QP cannot carry {0:?}")]
+    Opcode(ibv_wr_opcode),
+    #[error("the QP cannot take this request in state {0:?}")]
+    State(ibv_qp_state),
+    #[error("the QP takes its receives from an SRQ")]
+    HasSrq,
+    #[error("{0}")]
+    Invalid(&'static &'static str),
+    #[error("the CQ has overrun: more completions arrived than its {0} entries hold")]
+    Overrun(u32),
+    #[error("the context was opened before fork(), and belongs to the parent")]
+    Forked,
+    #[error("the kernel refused: {}", .0.desc())]
+    Kernel(Errno),
+}
+
+impl WorkError {
+    /// What C sees.
+    pub fn errno(self) -> Errno {
+        match self {
+            Self::QueueFull(_) => Errno::ENOMEM,
+            Self::Overrun(_) => Errno::EOVERFLOW,
+            Self::Forked => Errno::EACCES,
+            Self::Kernel(errno) => errno,
+            _ => Errno::EINVAL,
+        }
+    }
+}
+
+impl From<WorkError> for Error {
+    fn from(error: WorkError) -> Self {
+        Self::new(error.errno(), error.to_string())
+    }
+}

@@ -1,0 +1,40 @@
+//! What a provider implements ([`Device`] and [`Provider`]), and the [`rules`] that all share.
+//!
+//! Internal to libibverbs-rs; nothing here is a stable interface.
+
+mod cancel;
+mod convert;
+mod device;
+mod error;
+mod event;
+mod event_queue;
+pub mod log;
+mod provider;
+pub mod rules;
+mod threads;
+mod waiting;
+mod work;
+
+pub use nix::errno::Errno;
+use nix::unistd::{getegid, geteuid, getgid, getuid};
+
+pub use self::{
+    cancel::*, convert::*, device::*, error::*, event::*, event_queue::Events, provider::*,
+    threads::*, waiting::*, work::*,
+};
+
+/// The lock of a queue. It is seldom contended, so it costs one atomic instruction. A waiter
+/// yields the processor, since the holder may have lost its own or be in a long copy.
+pub type SpinLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;
+/// A held [`SpinLock`].
+pub type SpinGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::relax::Yield>;
+
+/// Whether the environment variable `name` is set to anything but `0`, as rdma-core reads its own.
+pub fn env_flag(name: &str) -> bool {
+    std::env::var_os(name).is_some_and(|value| value != "0")
+}
+
+/// An environment variable that names a path, which a set-user-ID program does not obey.
+pub fn secure_env(name: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(name).filter(|_| getuid() == geteuid() && getgid() == getegid())
+}

@@ -1,0 +1,174 @@
+//! Other members, as this one reaches them.
+
+#![allow(unsafe_code)]
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::IoSliceMut,
+    mem::MaybeUninit,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use ibvrs_core::{Doing, Errno, Result};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::socket::{
+        AddressFamily, SockFlag, SockType, UnixAddr, connect, getsockopt, socket, sockopt,
+    },
+};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
+use zerocopy::IntoBytes;
+
+use super::{Fabric, Member, greeter::Hello};
+use crate::{
+    lock,
+    os::{Direction, Remote, Span},
+    shared::Segment,
+};
+
+/// A member that has introduced itself. All the QPs that are connected to it share this.
+pub struct Peer {
+    pub segment: Segment,
+    memory: Remote,
+}
+
+impl Peer {
+    /// [`Remote::copy`], unless the peer has ended: its process id may be another's by now.
+    ///
+    /// # Safety
+    ///
+    /// As for that.
+    #[inline]
+    pub unsafe fn copy(
+        &self,
+        way: Direction,
+        local: &[Span],
+        remote: &[Span],
+    ) -> Result<usize, Errno> {
+        if !self.segment.pulse.beats() {
+            return Err(Errno::ESRCH);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.memory.copy(way, local, remote) }
+    }
+}
+
+/// The peers that are in use, by slot.
+#[derive(Default)]
+pub struct Peers(Mutex<HashMap<u32, Weak<Peer>>>);
+
+/// A connection to a member that has not answered yet, perhaps because it is stopped.
+#[derive(Default)]
+pub struct Dial(Option<OwnedFd>);
+
+impl Peers {
+    /// The member now in `slot`. If it has not answered within `wait`, the error is `EAGAIN`, and
+    /// the next call with the same `dial` goes on from there.
+    pub fn reach(
+        &self,
+        me: &Member,
+        slot: u32,
+        dial: &mut Dial,
+        wait: Duration,
+    ) -> Result<Arc<Peer>> {
+        let (known, pending) = (lock(&self.0).get(&slot).and_then(Weak::upgrade), dial.0.take());
+        if let Some(peer) = known.filter(|peer| peer.segment.pulse.beats()) {
+            return Ok(peer);
+        }
+        let doing = format_args!("reach the member in slot {slot}");
+        let socket = pending.map_or_else(|| call(me.fabric(), slot), Ok).doing(doing)?;
+        let wait = PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX);
+        if poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], wait) != Ok(1) {
+            dial.0 = Some(socket);
+            return Err(Errno::EAGAIN).doing(doing);
+        }
+        let (hello, mut files) = listen(&socket).doing(doing)?;
+        // It would be taken for dead in the middle of a copy. That is so if the fabric's folder was
+        // deleted and made anew since one of us joined.
+        if me.is_gone(hello.id) {
+            return Err(Errno::ESTALE).doing(doing);
+        }
+        // The id is as this PID namespace sees it, or 0 if it does not.
+        let process = getsockopt(&socket, sockopt::PeerCredentials).doing(doing)?.pid();
+        let segment = Segment::open(files.next().ok_or(Errno::EPROTO).doing(doing)?)?;
+        // The id of the thread that keeps the pulse is the better one: it ends with the pulse, at
+        // `exec` too, and outlives a main thread. But it is right only in the peer's own namespace.
+        let by_id = [segment.pulse.thread(), process].map(|id| Some(Remote::Process(id)));
+        let ways = by_id.into_iter().chain([files.next().map(Remote::File)]);
+        let memory = ways.flatten().find(|way| works(way, &hello, &segment));
+
+        let peer = Arc::new(Peer { segment, memory: memory.unwrap_or(Remote::Denied) });
+        lock(&self.0).insert(slot, Arc::downgrade(&peer));
+        Ok(peer)
+    }
+}
+
+fn call(fabric: &Fabric, slot: u32) -> Result<OwnedFd, Errno> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let socket = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+    connect(socket.as_raw_fd(), &UnixAddr::new(&fabric.socket(slot))?)?;
+    Ok(socket)
+}
+
+/// Through rustix, which owns the descriptors that arrive even if there was no room for them all.
+fn listen(socket: &OwnedFd) -> Result<(Hello, impl Iterator<Item = File> + use<>), Errno> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let (mut hello, mut control) = (Hello::default(), RecvAncillaryBuffer::new(&mut space));
+    let mut data = [IoSliceMut::new(hello.as_mut_bytes())];
+    let message = recvmsg(socket, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC)
+        .map_err(|errno| Errno::from_raw(errno.raw_os_error()))?;
+    let files: Vec<File> = match control.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(fds)) => fds.map(File::from).collect(),
+        _ => Vec::new(),
+    };
+    if message.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(Errno::EMFILE);
+    }
+    (message.bytes == size_of::<Hello>())
+        .then_some((hello, files.into_iter()))
+        .ok_or(Errno::ECONNRESET)
+}
+
+/// Whether `way` leads to the member that said `hello`, for reading and for writing.
+fn works(way: &Remote, hello: &Hello, segment: &Segment) -> bool {
+    let mut word = 0u64;
+    let (ours, theirs) =
+        ([Span::of(&raw mut word, 8)], [Span { address: hello.sample as usize, length: 8 }]);
+    // SAFETY: the first copy fills `word`. The second stores what it read where it read it, and only
+    // once that has shown the process to be the member, which offers that word for this.
+    unsafe {
+        way.copy(Direction::FromPeer, &ours, &theirs) == Ok(8)
+            && word == hello.id
+            && segment.pulse.beats()
+            && way.copy(Direction::ToPeer, &ours, &theirs) == Ok(8)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{IoSlice, Read, pipe},
+        os::unix::net::UnixStream,
+    };
+
+    use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+
+    use super::*;
+
+    #[test]
+    fn descriptors_of_a_truncated_greeting_are_closed() {
+        let ((theirs, ours), (mut reader, writer)) = (UnixStream::pair().unwrap(), pipe().unwrap());
+        let (hello, too_many) = (Hello::default(), [writer.as_raw_fd(); 32]);
+        let (data, rights) =
+            ([IoSlice::new(hello.as_bytes())], [ControlMessage::ScmRights(&too_many)]);
+        sendmsg::<()>(theirs.as_raw_fd(), &data, &rights, MsgFlags::empty(), None).unwrap();
+        drop(writer);
+
+        assert_eq!(listen(&ours.into()).err(), Some(Errno::EMFILE));
+        assert_eq!(poll(&mut [PollFd::new(reader.as_fd(), PollFlags::POLLIN)], 5000_u16), Ok(1));
+        assert_eq!(reader.read(&mut [0]).unwrap(), 0);
+    }
+}

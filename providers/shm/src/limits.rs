@@ -1,0 +1,26 @@
+//! What the device offers. The layout of shared memory follows from these.
+
+/// The version of everything that members share. Members of two versions refuse each other.
+pub const VERSION: u64 = 1;
+
+/// A QP number is a member's slot in the fabric, above the QP's index in that member.
+pub const QP_INDEX_BITS: u32 = 14;
+pub const SLOT_BITS: u32 = 24 - QP_INDEX_BITS;
+/// The first and the last slot would give the QP numbers that the specification reserves.
+pub const SLOTS: std::ops::Range<u32> = 1..(1 << SLOT_BITS) - 1;
+
+// For each member.
+pub const MAX_QP: usize = 1 << QP_INDEX_BITS;
+pub const MAX_CQ: usize = 1 << 14;
+pub const MAX_MR: usize = 1 << 18;
+pub const MAX_PD: usize = 1 << 16;
+
+pub const MAX_WR: u32 = 1 << 15;
+pub const MAX_SGE: u32 = 30;
+pub const MAX_INLINE: u32 = 1024;
+pub const MAX_CQE: u32 = (1 << 22) - 1;
+pub const MAX_MESSAGE: u32 = 1 << 30;
+pub const MAX_RD_ATOMIC: i32 = 16;
+
+/// All members share the one port, as the processes of a machine share an adapter.
+pub const LID: u16 = 1;

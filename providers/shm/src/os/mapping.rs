@@ -1,0 +1,113 @@
+//! Views of memory that other processes change.
+
+use std::{
+    fs::File,
+    marker::PhantomData,
+    ops::Deref,
+    sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+};
+
+use ibvrs_core::{Doing, Result};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
+
+/// A type that can be referred to while another process writes anything to it.
+///
+/// # Safety
+///
+/// It consists of atomic integers, `UnsafeCell`s of bytes and padding, and is aligned to no more
+/// than a page. Declare structs with [`shared_struct!`](crate::shared_struct), which checks that.
+pub unsafe trait Shared: Sync {}
+
+// SAFETY: an atomic integer.
+unsafe impl Shared for AtomicU32 {}
+// SAFETY: an atomic integer.
+unsafe impl Shared for AtomicU64 {}
+// SAFETY: it consists of its elements.
+unsafe impl<T: Shared, const N: usize> Shared for [T; N] {}
+
+/// Declares `repr(C)` structs whose fields are all [`Shared`], and which therefore are too.
+#[macro_export]
+#[doc(hidden)]
+macro_rules! shared_struct {
+    ($(
+        $(#[$meta:meta])*
+        pub struct $name:ident { $($(#[$doc:meta])* $visibility:vis $field:ident: $type:ty,)* }
+    )*) => {$(
+        $(#[$meta])*
+        #[repr(C)]
+        pub struct $name { $($(#[$doc])* $visibility $field: $type,)* }
+
+        #[allow(unsafe_code)]
+        // SAFETY: the bounds require it of each field.
+        unsafe impl $crate::os::Shared for $name where $($type: $crate::os::Shared),* {}
+    )*};
+}
+
+/// Maps part of a file that is never cut short, so that no access can fault.
+pub fn map(file: &File, offset: u64, length: usize) -> Result<MmapRaw> {
+    MmapOptions::new()
+        .offset(offset)
+        .len(length)
+        .map_raw(file)
+        .doing(format_args!("map {length} bytes of shared memory"))
+}
+
+/// A `T` at the start of a shared file.
+pub struct Mapped<T>(MmapRaw, PhantomData<T>);
+
+impl<T: Shared> Mapped<T> {
+    pub fn new(file: &File) -> Result<Self> {
+        let mapping = map(file, 0, size_of::<T>())?;
+        // It is mostly holes, which a core dump would fill in.
+        mapping.advise(Advice::DontDump).doing("advise on shared memory")?;
+        Ok(Self(mapping, PhantomData))
+    }
+
+    /// Leaves the mapping out of forked children, in which it must then not be used or dropped.
+    pub fn keep_from_children(&self) -> Result<()> {
+        self.0.advise(Advice::DontFork).doing("advise on shared memory")
+    }
+}
+
+impl<T: Shared> Deref for Mapped<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned and as long as a `T`, which any bytes are.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+/// Tells the process that made it from a forked child, without a system call.
+pub struct Home(MmapRaw);
+
+impl Home {
+    pub fn new() -> Result<Self> {
+        let mut page = MmapMut::map_anon(1).doing("map a page")?;
+        page[0] = 1;
+        // SAFETY: it changes only what a child sees, and nothing else is in this page.
+        let status = unsafe { libc::madvise(page.as_mut_ptr().cast(), 1, libc::MADV_WIPEONFORK) };
+        nix::Error::result(status).doing("mark a page to be wiped on fork")?;
+        Ok(Self(page.into()))
+    }
+
+    #[inline(always)]
+    pub fn is_here(&self) -> bool {
+        // SAFETY: the byte is 1, or 0 in a child.
+        unsafe { AtomicBool::from_ptr(self.0.as_mut_ptr().cast()) }.load(Relaxed)
+    }
+}
+
+/// Starts to fetch a cache line that another processor has written, or is about to read.
+#[inline(always)]
+pub fn prefetch<T>(at: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(at).cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = at;
+}

@@ -1,0 +1,156 @@
+//! A ring shared with the kernel.
+//!
+//! There are no shared indices. The producer sets `SIW_WQE_VALID` in an entry's flags once the rest
+//! is written, and the consumer clears the flags when it is done with the entry.
+
+#![allow(unsafe_code)]
+
+use std::{
+    marker::PhantomData,
+    mem::offset_of,
+    sync::atomic::{AtomicU8, AtomicU16, AtomicU32, Ordering::*, fence},
+};
+
+use ibvrs_abi::kernel::siw::*;
+use ibvrs_core::{Errno, Error, Result, SpinGuard, SpinLock, WorkError};
+use ibvrs_uverbs::{Mapping, Uverbs};
+
+/// Where the flags are, in all three kinds of entry.
+const FLAGS: usize = offset_of!(siw_sqe, flags);
+const _: () = assert!(FLAGS == offset_of!(siw_rqe, flags) && FLAGS == offset_of!(siw_cqe, flags));
+
+/// A ring of `T`s.
+#[derive(Debug)]
+pub struct Ring<T> {
+    /// `None` for a ring of no entries.
+    mapping: Option<Mapping>,
+    /// Zero or a power of two.
+    count: u32,
+    cursor: SpinLock<Cursor>,
+    entries: PhantomData<fn(T) -> T>,
+}
+
+#[derive(Debug)]
+struct Cursor {
+    /// The next entry that this side uses, before it is reduced modulo `count`.
+    next: u32,
+    /// The flags of the entries written since `next`. They are stored on commit, since the kernel
+    /// takes any flags at all to mean that an entry is there.
+    staged: Vec<u16>,
+}
+
+impl<T> Ring<T> {
+    /// Maps `count` entries and `trailer` more bytes.
+    pub fn map(uverbs: &Uverbs, key: u64, count: u32, trailer: usize) -> Result<Self> {
+        if count != 0 && !count.is_power_of_two() {
+            return Err(Error::new(Errno::EPROTO, "the kernel's ring has an unexpected size"));
+        }
+        let length = count as usize * size_of::<T>() + trailer;
+        let mapping = (length != 0).then(|| uverbs.map(key, length)).transpose()?;
+        let cursor = Cursor { next: 0, staged: Vec::with_capacity(count as usize) }.into();
+        Ok(Self { mapping, count, cursor, entries: PhantomData })
+    }
+
+    #[inline(always)]
+    fn start(&self) -> *mut T {
+        self.mapping.as_ref().map_or(std::ptr::null_mut(), |mapping| mapping.as_mut_ptr().cast())
+    }
+
+    /// The entry at `position`, in a ring that has entries.
+    #[inline(always)]
+    fn entry(&self, position: u32) -> *mut T {
+        self.start().wrapping_add((position & (self.count - 1)) as usize)
+    }
+
+    /// Locks a ring of work requests.
+    #[inline(always)]
+    pub fn producer(&self) -> Producer<'_, T> {
+        let mut cursor = self.cursor.lock();
+        cursor.staged.clear();
+        Producer { ring: self, cursor }
+    }
+}
+
+impl Ring<siw_cqe> {
+    /// Passes up to `most` completions to `take`, with their ordinals, and returns how many.
+    #[inline(always)]
+    pub fn consume(&self, most: usize, mut take: impl FnMut(usize, &siw_cqe)) -> usize {
+        let mut cursor = self.cursor.lock();
+        let most = if self.count == 0 { 0 } else { most };
+        for taken in 0..most {
+            let entry = self.entry(cursor.next);
+            // SAFETY: the flags are in the mapping, and both sides access them atomically.
+            let flags = unsafe { AtomicU8::from_ptr(&raw mut (*entry).flags) };
+            if u16::from(flags.load(Acquire)) & SIW_WQE_VALID == 0 {
+                return taken;
+            }
+            // SAFETY: a valid entry is ours until its flags are cleared.
+            take(taken, &unsafe { entry.read() });
+            flags.store(0, Release);
+            cursor.next = cursor.next.wrapping_add(1);
+        }
+        most
+    }
+
+    /// The word after the entries, if the ring was mapped with that trailer.
+    #[inline(always)]
+    pub fn control(&self) -> &AtomicU32 {
+        let entries = self.count as usize;
+        let length = self.mapping.as_ref().map_or(0, Mapping::len);
+        assert!(length >= entries * size_of::<siw_cqe>() + size_of::<siw_cq_ctrl>());
+        // SAFETY: it is in the mapping, as just checked, and both sides access it atomically.
+        unsafe { AtomicU32::from_ptr(self.start().add(entries).cast()) }
+    }
+}
+
+/// Writes work requests that the kernel does not see until they are published.
+pub struct Producer<'a, T> {
+    ring: &'a Ring<T>,
+    cursor: SpinGuard<'a, Cursor>,
+}
+
+impl<T> Producer<'_, T> {
+    /// The flags of the entry `offset` past the cursor, in a ring that has entries.
+    #[inline(always)]
+    fn flags(&self, offset: u32) -> &AtomicU16 {
+        let entry = self.ring.entry(self.cursor.next.wrapping_add(offset));
+        // SAFETY: the flags are in the mapping, and both sides access them atomically.
+        unsafe { AtomicU16::from_ptr(entry.byte_add(FLAGS).cast()) }
+    }
+
+    /// Takes the next entry, which is to have `flags`. The caller writes all its other fields.
+    #[inline(always)]
+    pub fn claim(&mut self, flags: u16) -> Result<*mut T, WorkError> {
+        let offset = self.cursor.staged.len() as u32;
+        if offset == self.ring.count || self.flags(offset).load(Acquire) != 0 {
+            return Err(WorkError::QueueFull(self.ring.count));
+        }
+        self.cursor.staged.push(flags | SIW_WQE_VALID);
+        Ok(self.ring.entry(self.cursor.next.wrapping_add(offset)))
+    }
+
+    /// How many entries have been claimed.
+    #[inline(always)]
+    pub fn staged(&self) -> usize {
+        self.cursor.staged.len()
+    }
+
+    /// Hands the entries to the kernel, and unlocks.
+    ///
+    /// Returns whether the kernel may miss them: it will not while it still has the entry before.
+    #[inline(always)]
+    pub fn publish(mut self) -> bool {
+        let count = self.cursor.staged.len() as u32;
+        if count == 0 {
+            return false;
+        }
+        for (offset, &flags) in (0..).zip(&self.cursor.staged) {
+            self.flags(offset).store(flags, Release);
+        }
+        // Pairs with the kernel's barrier between clearing an entry and looking at the next.
+        fence(SeqCst);
+        let idle = count == self.ring.count || self.flags(u32::MAX).load(Relaxed) == 0;
+        self.cursor.next = self.cursor.next.wrapping_add(count);
+        idle
+    }
+}

@@ -1,0 +1,22 @@
+//! The kernel's uverbs commands, each encoded once.
+//!
+//! Internal to libibverbs-rs; nothing here is a stable interface.
+//!
+//! - `transport` carries a command: as a native ioctl method, through `INVOKE_WRITE`, or by
+//!   `write()`, whichever the kernel has.
+//! - `object` has a file for each kind of kernel object, whose commands are methods of [`Uverbs`].
+//! - `provider` makes a whole provider, [`Kernel`], of those commands and a [`Driver`]'s rings.
+
+mod mapping;
+mod node;
+mod object;
+mod provider;
+mod transport;
+
+pub use self::{
+    mapping::Mapping,
+    node::{Node, read_attribute},
+    object::{Doorbell, RecvQueue},
+    provider::{Driver, Kernel, Object, Qp},
+    transport::{Udata, Uverbs, Wire, refused},
+};

@@ -1,0 +1,70 @@
+//! A device as the kernel lists it, before it is opened.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use ibvrs_abi::{kernel::ioctl::rdma_driver_id, verbs::ibv_node_type};
+use ibvrs_core::{Doing, Errno, Error, Result};
+
+/// A uverbs character device, and what discovery learned about it.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// The device's name, such as `rxe0`.
+    pub name: String,
+    /// The character device's name, such as `uverbs0`.
+    pub file_name: String,
+    /// The character device's number.
+    pub number: u64,
+    /// The kernel's index of the device. Only netlink tells it.
+    pub index: Option<u32>,
+    /// When its folder in sysfs was made, if there is no index to tell it from its predecessors.
+    pub created: Option<SystemTime>,
+    /// The kernel driver. Only netlink tells it; otherwise it is `RDMA_DRIVER_UNKNOWN`.
+    pub driver: rdma_driver_id,
+    /// The version of the driver's private data.
+    pub abi: u64,
+    /// The node GUID, in host byte order.
+    pub guid: u64,
+    /// Channel adapter, iWARP NIC and so on.
+    pub kind: ibv_node_type,
+    /// The device's folder in sysfs.
+    pub sysfs: PathBuf,
+}
+
+impl Node {
+    /// Whether both describe one device, which may have been renamed in between.
+    pub fn is(&self, other: &Self) -> bool {
+        (&self.file_name, self.index, self.created)
+            == (&other.file_name, other.index, other.created)
+    }
+
+    /// Where the character device should be.
+    pub fn path(&self) -> PathBuf {
+        Path::new("/dev/infiniband").join(&self.file_name)
+    }
+
+    /// Opens the character device, and checks that the file is this device and not another.
+    pub(crate) fn open(&self) -> Result<File> {
+        let path = self.path();
+        let opening = format_args!("open {}", path.display());
+        let file = File::options().read(true).write(true).open(&path).doing(opening)?;
+        let found = file.metadata().doing(opening)?;
+        if !found.file_type().is_char_device() || found.rdev() != self.number {
+            let cause = format!("{} is not the character device of {}", path.display(), self.name);
+            return Err(Error::new(Errno::ENODEV, cause));
+        }
+        Ok(file)
+    }
+}
+
+/// Reads a one-line sysfs file, without its newline.
+pub fn read_attribute(path: impl AsRef<Path>) -> io::Result<String> {
+    let mut text = fs::read_to_string(path)?;
+    text.truncate(text.trim_end().len());
+    Ok(text)
+}

@@ -1,0 +1,148 @@
+//! Completion queues.
+
+use std::{
+    mem::MaybeUninit,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+};
+
+use ibvrs_abi::{
+    kernel::{ioctl::*, write::*},
+    verbs::*,
+};
+use ibvrs_core::{CqSpec, Errno, EventCounts, convert};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Destroy;
+use crate::{Udata, Uverbs, transport::Method};
+
+/// How many completions one `POLL_CQ` asks for, at most.
+const POLL_BATCH: usize = 8;
+
+impl Uverbs {
+    /// `CQ_CREATE`. Its asynchronous events go to `events`.
+    pub fn create_cq(
+        &self,
+        spec: &CqSpec<'_, OwnedFd>,
+        events: BorrowedFd<'_>,
+        mut udata: Udata<'_>,
+    ) -> Result<ib_uverbs_create_cq_resp, Errno> {
+        let flags = if spec.ignore_overrun { IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN } else { 0 };
+        let mut cqe = 0u32;
+        let mut method = Method::<10>::new(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE);
+        method
+            .creates(UVERBS_ATTR_CREATE_CQ_HANDLE)
+            .output(UVERBS_ATTR_CREATE_CQ_RESP_CQE, &mut cqe)
+            .value(UVERBS_ATTR_CREATE_CQ_CQE, spec.entries)
+            .value(UVERBS_ATTR_CREATE_CQ_USER_HANDLE, spec.cookie)
+            .value(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, spec.vector)
+            .fd(UVERBS_ATTR_CREATE_CQ_EVENT_FD, events)
+            .optional();
+        if let Some(channel) = spec.channel {
+            method.fd(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, channel.as_fd());
+        }
+        if flags != 0 {
+            method.value(UVERBS_ATTR_CREATE_CQ_FLAGS, flags);
+        }
+        if self.try_method(method.udata(&mut udata))? {
+            return Ok(ib_uverbs_create_cq_resp { cq_handle: method.created(), cqe });
+        }
+
+        let request = ib_uverbs_create_cq {
+            user_handle: spec.cookie,
+            cqe: spec.entries,
+            comp_vector: spec.vector,
+            comp_channel: spec.channel.map_or(-1, AsRawFd::as_raw_fd),
+            ..Default::default()
+        };
+        if flags == 0 {
+            return self.command(IB_USER_VERBS_CMD_CREATE_CQ, &request, udata);
+        }
+        let request = convert!(request => ib_uverbs_ex_create_cq {
+            user_handle, cqe, comp_vector, comp_channel;
+            flags: flags,
+        });
+        let code = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_CQ;
+        self.command(code, &request, udata).map(|reply: ib_uverbs_ex_create_cq_resp| reply.base)
+    }
+
+    /// `RESIZE_CQ`. Returns the entries granted.
+    pub fn resize_cq(&self, cq_handle: u32, cqe: u32, udata: Udata<'_>) -> Result<u32, Errno> {
+        let request = ib_uverbs_resize_cq { response: 0, cq_handle, cqe };
+        self.command(IB_USER_VERBS_CMD_RESIZE_CQ, &request, udata)
+            .map(|reply: ib_uverbs_resize_cq_resp| reply.cqe)
+    }
+
+    /// `EX_MODIFY_CQ`.
+    pub fn modify_cq(&self, handle: u32, attr: &ibv_modify_cq_attr) -> Result<(), Errno> {
+        let request = convert!(attr => ib_uverbs_ex_modify_cq {
+            cq_count, cq_period;
+            cq_handle: handle,
+            attr_mask: attr.attr_mask.0,
+        });
+        let code = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_MODIFY_CQ;
+        self.command(code, &request, Udata::default())
+    }
+
+    /// `REQ_NOTIFY_CQ`.
+    pub fn arm_cq(&self, cq_handle: u32, solicited_only: bool) -> Result<(), Errno> {
+        let request = ib_uverbs_req_notify_cq { cq_handle, solicited_only: solicited_only.into() };
+        self.command(IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, &request, Udata::default())
+    }
+
+    /// `POLL_CQ`, repeated until `out` is full or the queue is empty. Returns the number polled.
+    pub fn poll_cq(&self, cq_handle: u32, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, Errno> {
+        #[derive(Default, FromBytes, IntoBytes)]
+        #[repr(C)]
+        struct Reply(ib_uverbs_poll_cq_resp, [ib_uverbs_wc; POLL_BATCH]);
+
+        let mut polled = 0;
+        for out in out.chunks_mut(POLL_BATCH) {
+            let request = ib_uverbs_poll_cq { response: 0, cq_handle, ne: out.len() as u32 };
+            let mut reply = Reply::default();
+            let (request, bytes) = (request.as_bytes(), reply.as_mut_bytes());
+            match self.command_bytes(
+                IB_USER_VERBS_CMD_POLL_CQ,
+                request,
+                bytes,
+                &mut Udata::default(),
+            ) {
+                Ok(()) => {}
+                // Completions already taken must not be lost. The next poll meets the error again.
+                Err(_) if polled > 0 => break,
+                Err(errno) => return Err(errno),
+            }
+            let count = out.len().min(reply.0.count as usize);
+            for (to, wc) in out.iter_mut().zip(&reply.1[..count]) {
+                to.write(convert!(wc => ibv_wc {
+                    wr_id, vendor_err, byte_len, imm_data, qp_num, src_qp, pkey_index, slid, sl,
+                    dlid_path_bits;
+                    status: ibv_wc_status(wc.status),
+                    opcode: ibv_wc_opcode(wc.opcode),
+                    wc_flags: ibv_wc_flags(wc.wc_flags),
+                }));
+            }
+            polled += count;
+            if count < POLL_BATCH {
+                break;
+            }
+        }
+        Ok(polled)
+    }
+
+    /// `CQ_DESTROY`.
+    pub fn destroy_cq(&self, cq_handle: u32) -> Result<EventCounts, Errno> {
+        let ids = Destroy {
+            object: UVERBS_OBJECT_CQ,
+            method: UVERBS_METHOD_CQ_DESTROY,
+            handle_attribute: UVERBS_ATTR_DESTROY_CQ_HANDLE,
+            reply_attribute: Some(UVERBS_ATTR_DESTROY_CQ_RESP),
+            command: IB_USER_VERBS_CMD_DESTROY_CQ,
+        };
+        let request = ib_uverbs_destroy_cq { cq_handle, ..Default::default() };
+        let reply: ib_uverbs_destroy_cq_resp = self.destroy(ids, cq_handle, &request)?;
+        Ok(EventCounts {
+            completion: reply.comp_events_reported,
+            asynchronous: reply.async_events_reported,
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! [`Device`] for a kernel device.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{AsyncEvent, Device, Doing, Error, Keys, Pd, Region, Result};
+
+use super::{Driver, Kernel, explain};
+use crate::{Udata, object::read_async_event, transport::refused};
+
+impl<D: Driver> Kernel<D> {
+    /// Drops the optional access flags for a kernel that would refuse them.
+    fn acceptable(&self, region: &Region) -> Region {
+        let mut region = *region;
+        if !self.context.optional_access {
+            region.access -= IBV_ACCESS_OPTIONAL_RANGE;
+        }
+        region
+    }
+}
+
+#[allow(unsafe_code)]
+impl<D: Driver> Device for Kernel<D> {
+    fn command_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.uverbs.as_fd())
+    }
+
+    fn async_fd(&self) -> BorrowedFd<'_> {
+        self.context.async_fd.as_fd()
+    }
+
+    fn async_event(&self) -> Result<AsyncEvent> {
+        read_async_event(self.async_fd()).map_err(refused)
+    }
+
+    fn completion_vectors(&self) -> u32 {
+        self.context.vectors
+    }
+
+    fn query_device(&self) -> Result<ibv_device_attr_ex> {
+        self.uverbs.query_device().map_err(refused)
+    }
+
+    fn query_port(&self, port: u8) -> Result<ibv_port_attr> {
+        self.uverbs.query_port(port).map_err(explain::by(|_| self.check_port(port.into())))
+    }
+
+    fn query_port_speed(&self, port: u32) -> Result<u64> {
+        self.uverbs.query_port_speed(port).map_err(refused)
+    }
+
+    fn query_gid(&self, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
+        self.uverbs.query_gid(port, index).map_err(explain::by(|_| self.check_gid(port, index)))
+    }
+
+    fn query_gids(&self) -> Result<Vec<ibv_gid_entry>> {
+        self.uverbs.query_gids().map_err(refused)
+    }
+
+    fn query_pkey(&self, port: u8, index: u32) -> Result<u16> {
+        self.uverbs.query_pkey(port, index).doing(format_args!("read P_Key {index} of port {port}"))
+    }
+
+    fn alloc_pd(&self) -> Result<Pd> {
+        self.uverbs
+            .alloc_pd(Udata::default())
+            .map_err(self.creating(|it| ("max_pd", it.max_pd), |_, _| Ok(())))
+    }
+
+    fn dealloc_pd(&self, pd: Pd) -> Result<()> {
+        self.uverbs.dealloc_pd(pd).map_err(refused)
+    }
+
+    unsafe fn reg_mr(&self, pd: Pd, region: &Region) -> Result<Keys> {
+        if !D::HAS_IOVA && region.iova != region.start {
+            return Err(Error::unsupported("an iova other than the region's address"));
+        }
+        let (request, mut reply) = (D::MrRequest::default(), D::MrReply::default());
+        let udata = Udata::new(&request, &mut reply);
+        // SAFETY: the caller's promise.
+        unsafe { self.uverbs.reg_mr(pd, &self.acceptable(region), udata) }.map_err(self.creating(
+            |it| ("max_mr", it.max_mr),
+            |it, errno| explain::check_region(it, region, errno),
+        ))
+    }
+
+    fn reg_dmabuf_mr(&self, pd: Pd, dmabuf: i32, region: &Region) -> Result<Keys> {
+        self.uverbs.reg_dmabuf_mr(pd, dmabuf, &self.acceptable(region)).map_err(refused)
+    }
+
+    unsafe fn rereg_mr(
+        &self,
+        handle: u32,
+        change: ibv_rereg_mr_flags,
+        pd: Pd,
+        region: &Region,
+    ) -> Result<Keys> {
+        // SAFETY: the caller's promise.
+        unsafe { self.uverbs.rereg_mr(handle, change, pd, &self.acceptable(region)) }
+            .map_err(refused)
+    }
+
+    fn advise_mr(&self, pd: Pd, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
+        self.uverbs.advise_mr(pd, advice, flags, ranges).map_err(refused)
+    }
+
+    fn dereg_mr(&self, handle: u32) -> Result<()> {
+        self.uverbs.dereg_mr(handle).map_err(refused)
+    }
+
+    fn alloc_mw(&self, pd: Pd, kind: ibv_mw_type) -> Result<Keys> {
+        self.uverbs.alloc_mw(pd, kind).map_err(self.creating(
+            |it| ("max_mw", it.max_mw),
+            |_, _| match kind {
+                IBV_MW_TYPE_1 | IBV_MW_TYPE_2 => Ok(()),
+                _ => Err(Error::invalid(format!("{kind:?} is no type of window"))),
+            },
+        ))
+    }
+
+    fn dealloc_mw(&self, handle: u32) -> Result<()> {
+        self.uverbs.dealloc_mw(handle).map_err(refused)
+    }
+}

@@ -1,0 +1,67 @@
+//! A provider for any device that the kernel drives.
+//!
+//! The control path is the same for all such devices, and lives here. What differs is a
+//! [`Driver`]: its private data, its rings, and how requests are written to them.
+
+mod device;
+mod driver;
+mod explain;
+mod queues;
+
+use std::{
+    marker::PhantomData,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::Result;
+
+pub use self::driver::Driver;
+use crate::{Node, Udata, Uverbs, object::Context, transport::refused};
+
+/// An open kernel device, with the driver `D`.
+#[derive(Debug)]
+pub struct Kernel<D> {
+    uverbs: Uverbs,
+    context: Context,
+    driver: PhantomData<D>,
+}
+
+impl<D: Driver> Kernel<D> {
+    /// Opens `node` and makes a context on it.
+    pub fn open(node: &Node) -> Result<Self> {
+        let uverbs = Uverbs::open(node, D::ID)?;
+        let mut reply = D::ContextReply::default();
+        let context = uverbs.get_context(Udata::reply(&mut reply)).map_err(refused)?;
+        Ok(Self { uverbs, context, driver: PhantomData })
+    }
+}
+
+/// A kernel object, with what its driver keeps for it.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct Object<T> {
+    pub handle: u32,
+    pub inner: T,
+}
+
+/// A kernel QP, with what its driver keeps for it.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct Qp<T> {
+    pub handle: u32,
+    pub kind: ibv_qp_type,
+    pub cap: ibv_qp_cap,
+    pub signal_all: bool,
+    pub inner: T,
+    state: AtomicU32,
+}
+
+impl<T> Qp<T> {
+    /// The state that this process last set. The kernel may have moved the QP since: to an error
+    /// state, and on iWARP through a connection's states too.
+    #[inline(always)]
+    pub fn last_state(&self) -> ibv_qp_state {
+        ibv_qp_state(self.state.load(Relaxed))
+    }
+}

@@ -1,0 +1,189 @@
+//! [`Provider`] for a kernel device.
+
+use std::{
+    mem::MaybeUninit,
+    os::fd::{AsFd, OwnedFd},
+    sync::atomic::Ordering::Relaxed,
+};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{
+    Cookie, CqSpec, Created, Device, EventCounts, Pd, Provider, QpGrant, QpSpec, Result, WorkError,
+    rules,
+};
+
+use super::{Driver, Kernel, Object, Qp, explain};
+use crate::{Udata, object::read_cq_event, transport::refused};
+
+impl<D: Driver> Provider for Kernel<D> {
+    type Channel = OwnedFd;
+    type Cq = Object<D::Cq>;
+    type Qp = Qp<D::Qp>;
+    type Srq = Object<D::Srq>;
+    type Ah = Object<D::Ah>;
+    type Sends<'a> = D::Sends<'a>;
+    type Recvs<'a> = D::Recvs<'a>;
+
+    fn create_channel(&self) -> Result<OwnedFd> {
+        self.uverbs.create_channel().map_err(refused)
+    }
+
+    fn cq_event(&self, channel: &OwnedFd) -> Result<Cookie> {
+        read_cq_event(channel.as_fd()).map_err(refused)
+    }
+
+    fn create_cq(&self, spec: &CqSpec<'_, OwnedFd>) -> Result<Created<Self::Cq, u32>> {
+        let mut reply = D::CqReply::default();
+        let made = self.uverbs.create_cq(spec, self.async_fd(), Udata::reply(&mut reply));
+        let made = made.map_err(self.creating(
+            |it| ("max_cq", it.max_cq),
+            |limits, _| {
+                rules::check_cq(limits, spec.entries)?;
+                rules::check_vector(spec.vector, self.context.vectors)
+            },
+        ))?;
+        let handle = made.cq_handle;
+        let inner = D::attach_cq(&self.uverbs, reply)
+            .inspect_err(|_| _ = self.uverbs.destroy_cq(handle))?;
+        Ok(Created { object: Object { handle, inner }, handle, granted: made.cqe })
+    }
+
+    fn resize_cq(&self, cq: &Self::Cq, entries: u32) -> Result<u32> {
+        D::resize_cq(&self.uverbs, cq, entries)
+            .map_err(|error| error.explained_by(|| rules::check_cq(&self.limits()?, entries)))
+    }
+
+    fn modify_cq(&self, cq: &Self::Cq, attr: &ibv_modify_cq_attr) -> Result<()> {
+        self.uverbs.modify_cq(cq.handle, attr).map_err(refused)
+    }
+
+    #[inline(always)]
+    fn arm_cq(&self, cq: &Self::Cq, solicited_only: bool) -> Result<(), WorkError> {
+        D::arm_cq(&self.uverbs, cq, solicited_only).map_err(WorkError::Kernel)
+    }
+
+    #[inline(always)]
+    fn poll_cq(&self, cq: &Self::Cq, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
+        D::poll_cq(&self.uverbs, cq, out)
+    }
+
+    fn destroy_cq(&self, cq: &Self::Cq) -> Result<EventCounts> {
+        self.uverbs.destroy_cq(cq.handle).map_err(refused)
+    }
+
+    fn send_operations(&self, kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags {
+        D::send_operations(kind)
+    }
+
+    fn create_qp(
+        &self,
+        spec: &QpSpec<'_, Self::Cq, Self::Srq>,
+    ) -> Result<Created<Self::Qp, QpGrant>> {
+        let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie } = *spec;
+        let (send_cq, recv_cq, srq) =
+            (&send_cq.handle, &recv_cq.handle, srq.map(|srq| &srq.handle));
+        let spec = QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie };
+        let mut reply = D::QpReply::default();
+        let (handle, mut granted) = self
+            .uverbs
+            .create_qp(&spec, self.async_fd(), Udata::reply(&mut reply))
+            .map_err(self.creating(
+                |it| ("max_qp", it.max_qp),
+                |it, _| self.check_qp(it, &cap, srq.is_some()),
+            ))?;
+
+        granted.cap.max_inline_data = granted.cap.max_inline_data.max(D::MIN_INLINE);
+        let (cap, state) = (granted.cap, IBV_QPS_RESET.0.into());
+        let made = Qp { handle, kind, cap, signal_all, state, inner: reply };
+        let inner = D::attach_qp(&self.uverbs, &made, srq.is_some())
+            .inspect_err(|_| _ = self.uverbs.destroy_qp(handle))?;
+        let object = Qp { handle, kind, cap, signal_all, state: made.state, inner };
+        Ok(Created { object, handle, granted })
+    }
+
+    fn modify_qp(&self, qp: &Self::Qp, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
+        self.uverbs
+            .modify_qp(qp.handle, attr, mask)
+            .map_err(explain::by(|errno| self.check_modify(qp, attr, mask, errno)))?;
+        if mask.contains(IBV_QP_STATE) {
+            qp.state.store(attr.qp_state.0, Relaxed);
+        }
+        Ok(())
+    }
+
+    fn query_qp(&self, qp: &Self::Qp, mask: ibv_qp_attr_mask) -> Result<(ibv_qp_attr, bool)> {
+        self.uverbs.query_qp(qp.handle, mask).map_err(refused)
+    }
+
+    fn set_multicast(&self, qp: &Self::Qp, gid: &ibv_gid, lid: u16, member: bool) -> Result<()> {
+        self.uverbs.set_multicast(qp.handle, gid, lid, member).map_err(refused)
+    }
+
+    #[inline(always)]
+    fn begin_sends<'a>(&'a self, qp: &'a Self::Qp) -> Self::Sends<'a> {
+        D::begin_sends(&self.uverbs, qp)
+    }
+
+    #[inline(always)]
+    fn begin_recvs<'a>(&'a self, qp: &'a Self::Qp) -> Result<Self::Recvs<'a>, WorkError> {
+        D::begin_recvs(&self.uverbs, qp)
+    }
+
+    fn destroy_qp(&self, qp: &Self::Qp) -> Result<EventCounts> {
+        self.uverbs.destroy_qp(qp.handle).map_err(refused)
+    }
+
+    fn create_srq(
+        &self,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        cookie: Cookie,
+    ) -> Result<Created<Self::Srq, ibv_srq_attr>> {
+        let mut reply = D::SrqReply::default();
+        let (handle, granted) = self
+            .uverbs
+            .create_srq(pd, attr, cookie, self.async_fd(), Udata::reply(&mut reply))
+            .map_err(
+                self.creating(|it| ("max_srq", it.max_srq), |it, _| rules::check_srq(it, attr)),
+            )?;
+        let inner = D::attach_srq(&self.uverbs, reply, &granted)
+            .inspect_err(|_| _ = self.uverbs.destroy_srq(handle))?;
+        Ok(Created { object: Object { handle, inner }, handle, granted })
+    }
+
+    fn modify_srq(
+        &self,
+        srq: &Self::Srq,
+        attr: &ibv_srq_attr,
+        mask: ibv_srq_attr_mask,
+    ) -> Result<()> {
+        D::modify_srq(&self.uverbs, srq, attr, mask)
+            .map_err(|error| error.explained_by(|| self.check_srq_change(srq, attr, mask)))
+    }
+
+    fn query_srq(&self, srq: &Self::Srq) -> Result<ibv_srq_attr> {
+        self.uverbs.query_srq(srq.handle).map_err(refused)
+    }
+
+    #[inline(always)]
+    fn begin_srq_recvs<'a>(&'a self, srq: &'a Self::Srq) -> Self::Recvs<'a> {
+        D::begin_srq_recvs(&self.uverbs, srq)
+    }
+
+    fn destroy_srq(&self, srq: &Self::Srq) -> Result<EventCounts> {
+        self.uverbs.destroy_srq(srq.handle).map_err(refused)
+    }
+
+    fn create_ah(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Created<Self::Ah>> {
+        let mut reply = D::AhReply::default();
+        let handle = self.uverbs.create_ah(pd, attr, Udata::reply(&mut reply)).map_err(
+            self.creating(|it| ("max_ah", it.max_ah), |_, errno| self.check_address(attr, errno)),
+        )?;
+        let inner = D::attach_ah(reply).inspect_err(|_| _ = self.uverbs.destroy_ah(handle))?;
+        Ok(Created { object: Object { handle, inner }, handle, granted: () })
+    }
+
+    fn destroy_ah(&self, ah: &Self::Ah) -> Result<()> {
+        self.uverbs.destroy_ah(ah.handle).map_err(refused)
+    }
+}

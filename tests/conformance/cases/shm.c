@@ -1,0 +1,62 @@
+/* What shm0 promises beyond an adapter. */
+#include "fixture/work.h"
+
+#include <time.h>
+
+static void need_shm0(void)
+{
+	NEED(!is_kernel_device(), "needs shm0");
+}
+
+CASE(forked_child_cannot_use_the_context)
+{
+	struct end *a;
+	struct ibv_send_wr *bad;
+
+	need_shm0();
+	a = connected_pair((struct shape){});
+	if (!split_process()) {
+		CHECK_EQ(try_post(a, request(a, IBV_WR_RDMA_WRITE, 0, 0, 100), &bad), EACCES);
+		for (struct end *end = a; end; end = end == a ? a->peer : NULL) {
+			release(end->qp);
+			release(end->mr);
+			release(end->send_cq);
+			release(end->recv_cq);
+			release(end->pd);
+		}
+		release(context());
+		meet();
+		pause();
+	}
+	meet();
+	kill_child();
+	FOR_EACH_OPCODE(opcode, a)
+		move(a, opcode, 1000 * opcode, 1000 * opcode, 1000);
+}
+
+CASE(closing_leaves_no_thread_or_descriptor)
+{
+	struct ibv_device *device = find_device(options.device);
+	size_t descriptors = count_files("/proc/self/fd/*");
+
+	need_shm0();
+	for (int round = 0; round < 200; round++)
+		release(OWN(ibv_open_device(device)));
+	EVENTUALLY(count_files("/proc/self/task/*") == 1);
+	CHECK_EQ(count_files("/proc/self/fd/*"), descriptors);
+}
+
+CASE(idle_device_uses_no_processor_time)
+{
+	struct end *a;
+	clock_t before;
+
+	need_shm0();
+	a = connected_pair((struct shape){ .channel = true });
+	move(a, IBV_WR_SEND, 0, 0, 100);
+	OK(ibv_req_notify_cq(a->peer->recv_cq, false));
+	sleep_ms(200);
+	before = clock();
+	sleep_ms(400);
+	CHECK(clock() - before < CLOCKS_PER_SEC / 100);
+}

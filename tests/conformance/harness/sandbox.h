@@ -1,0 +1,9 @@
+/* Makes the kernel look older to this process, so that the library takes its fallbacks. */
+#pragma once
+
+/* RDMA_VERBS_IOCTL fails with this error. ENOTTY leaves write() and sysfs. */
+void refuse_rdma_ioctls(int error);
+/* There are no RDMA netlink sockets, which leaves sysfs and hides copy-on-fork. */
+void refuse_rdma_netlink(void);
+/* process_vm_readv and process_vm_writev fail with EPERM, as in many containers. */
+void refuse_process_vm(void);

@@ -1,0 +1,7 @@
+//! rsockets' greetings, messages and headers.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    cm_client::fuzzing::rsocket(bytes);
+});

@@ -1,0 +1,7 @@
+//! The messages of shm0's connection manager.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    cm_client::fuzzing::shm(bytes);
+});

@@ -1,0 +1,157 @@
+//! The files in `tests/conformance/expected`, which list every case that does not pass.
+//!
+//! ```text
+//! # Why.
+//! fail on rdma-core: part of the reason that the table gives
+//!     topic.case/variant topic.other/*
+//! ```
+//!
+//! A group begins with `skip` or `fail`, and holds for both libraries unless it names `rdma-core`
+//! or `ours`. A listed case that passes is as much a surprise as an unlisted one that does not,
+//! except under `may fail on rdma-core`, which is for its races and its reads of stray memory.
+
+use std::fs;
+
+use ibvrs_tests::{Library, Outcome};
+
+use crate::suite::{self, Row, Verdict};
+
+#[derive(Debug)]
+struct Group {
+    verdict: Verdict,
+    may_pass: bool,
+    library: Option<Library>,
+    reason: String,
+    patterns: Vec<String>,
+}
+
+impl Group {
+    fn new(heading: &str) -> Option<Self> {
+        let (kind, reason) = heading.split_once(": ")?;
+        let (verdict, library) = match kind.split_once(" on ") {
+            None => (kind, None),
+            Some((verdict, "ours")) => (verdict, Some(Library::Ours)),
+            Some((verdict, "rdma-core")) => (verdict, Some(Library::RdmaCore)),
+            Some(_) => return None,
+        };
+        let (verdict, may_pass) = match verdict {
+            "skip" => (Verdict::Skip, false),
+            "fail" => (Verdict::Fail, false),
+            "may fail" if library == Some(Library::RdmaCore) => (Verdict::Fail, true),
+            _ => return None,
+        };
+        Some(Self { verdict, may_pass, library, reason: reason.to_owned(), patterns: Vec::new() })
+    }
+
+    fn lists(&self, case: &str) -> bool {
+        self.patterns.iter().any(|pattern| matches(pattern, case))
+    }
+
+    fn explains(&self, row: &Row) -> bool {
+        self.lists(&row.case) && self.verdict == row.verdict && row.reason.contains(&self.reason)
+    }
+}
+
+/// Whether `name` matches a pattern in which `*` stands for any text.
+fn matches(pattern: &str, name: &str) -> bool {
+    let Some((head, tail)) = pattern.split_once('*') else {
+        return pattern == name;
+    };
+    name.strip_prefix(head)
+        .is_some_and(|rest| (0..=rest.len()).any(|at| matches(tail, &rest[at..])))
+}
+
+/// What one library does on one device.
+#[derive(Debug)]
+pub struct Expected(Vec<Group>);
+
+impl Expected {
+    pub fn load(device: &str, library: Library) -> Self {
+        let path = suite::source(&format!("expected/{device}.txt"));
+        Self::parse(&fs::read_to_string(path).expect("the device has a file"), library)
+    }
+
+    fn parse(text: &str, library: Library) -> Self {
+        let mut groups = Vec::<Group>::new();
+        for line in text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+            if line.starts_with(' ') {
+                let group = groups.last_mut().expect("a heading comes before its cases");
+                group.patterns.extend(line.split_whitespace().map(str::to_owned));
+            } else {
+                groups.push(Group::new(line).unwrap_or_else(|| panic!("bad heading: {line}")));
+            }
+        }
+        groups.retain(|group| group.library.is_none_or(|only| only == library));
+        Self(groups)
+    }
+
+    fn allows(&self, row: &Row) -> bool {
+        match row.verdict {
+            Verdict::Pass => !self.0.iter().any(|group| group.lists(&row.case) && !group.may_pass),
+            _ => self.0.iter().any(|group| group.explains(row)),
+        }
+    }
+
+    #[cfg(feature = "lab")]
+    pub fn lists(&self, case: &str) -> bool {
+        self.0.iter().any(|group| group.lists(case))
+    }
+
+    /// One variant that should pass of every `nth` case, and a different one from case to case.
+    #[cfg(feature = "lab")]
+    pub fn sample(&self, names: Vec<String>, nth: usize) -> Vec<String> {
+        let passing: Vec<_> = names.into_iter().filter(|name| !self.lists(name)).collect();
+        let cases =
+            passing.chunk_by(|a, b| a.split('/').next() == b.split('/').next()).step_by(nth);
+        cases.enumerate().map(|(turn, variants)| variants[turn % variants.len()].clone()).collect()
+    }
+
+    /// Asserts that each case that ran ended as listed, and that nothing was printed beside.
+    #[track_caller]
+    pub fn check_part(&self, run: &Outcome) -> Vec<Row> {
+        let rows = suite::rows(run);
+        let surprises: Vec<_> = (rows.iter().filter(|row| !self.allows(row)))
+            .map(|row| format!("{:?}  {}  {}", row.verdict, row.case, row.reason))
+            .collect();
+        assert!(
+            surprises.is_empty() && run.stderr.is_empty(),
+            "not as tests/conformance/expected says:\n{}\n{}",
+            surprises.join("\n"),
+            run.stderr
+        );
+        rows
+    }
+
+    /// The same for a run of the whole suite, in which every pattern must find a case.
+    #[track_caller]
+    pub fn check(&self, run: &Outcome) {
+        let rows = self.check_part(run);
+        for pattern in self.0.iter().flat_map(|group| &group.patterns) {
+            assert!(rows.iter().any(|row| matches(pattern, &row.case)), "no case is {pattern}");
+        }
+    }
+}
+
+#[test]
+fn only_the_listed_outcome_is_allowed() {
+    let text = "# Why.\nskip: no SRQs\n    a.*-srq\nfail on rdma-core: Segmentation\n    b.busy\n\
+        may fail on rdma-core: Aborted\n    c.race\n";
+    for (library, line, allowed) in [
+        (Library::Ours, "pass  a.send/rc 1 ms", true),
+        (Library::Ours, "skip  a.send/rc 1 ms  no SRQs", false),
+        (Library::Ours, "skip  a.send/rc-srq 1 ms  no SRQs", true),
+        (Library::Ours, "skip  a.send/rc-srq 1 ms  no QPs", false),
+        (Library::Ours, "FAIL  a.send/rc-srq 1 ms  no SRQs", false),
+        (Library::Ours, "pass  a.send/rc-srq 1 ms", false),
+        (Library::Ours, "FAIL  b.busy 1 ms  Segmentation fault", false),
+        (Library::RdmaCore, "FAIL  b.busy 1 ms  Segmentation fault", true),
+        (Library::RdmaCore, "pass  b.busy 1 ms", false),
+        (Library::RdmaCore, "pass  c.race 1 ms", true),
+        (Library::RdmaCore, "FAIL  c.race 1 ms  Aborted", true),
+        (Library::RdmaCore, "FAIL  c.race 1 ms  out of time", false),
+        (Library::Ours, "FAIL  c.race 1 ms  Aborted", false),
+    ] {
+        let row = Row::parse(line).expect("a row");
+        assert_eq!(Expected::parse(text, library).allows(&row), allowed, "{library:?}: {line}");
+    }
+}

@@ -1,0 +1,46 @@
+//! The suite on shm0, as an ordinary user on the bare host.
+
+use ibvrs_tests::{Library, OrdinaryUser, Outcome};
+
+use crate::expected::Expected;
+use crate::suite;
+
+/// That case runs or skips as the host's kernel has RDMA or not.
+const LEFT_OUT: &str = "--exclude fork.copy_on_fork_needs_nothing";
+
+/// Runs the suite on a fabric of its own, under the command in `wrapper`, if any.
+fn run(wrapper: &str, cases: &str) -> Outcome {
+    let user = OrdinaryUser::new();
+    let binary = user.install(&suite::binary());
+    let program = user.ibvrs_run("env").options(wrapper).arg(binary).options("--device shm0");
+    program.options(cases).limit_seconds(1200).start().wait()
+}
+
+#[test]
+fn conforms() {
+    Expected::load("shm", Library::Ours).check(&run("", LEFT_OUT));
+}
+
+#[cfg(feature = "lab")]
+#[test]
+fn valgrind_finds_nothing() {
+    /// Only Valgrind is sure to see what goes wrong in these, so the sample has them all.
+    const ALWAYS: [&str; 3] = [
+        "cm_qp.destroyed_while_its_event_is_read/*",
+        "cm_cycles.leave_nothing/200",
+        "rsocket_peer.message_is_malformed/*",
+    ];
+
+    let (expected, binary) = (Expected::load("shm", Library::Ours), suite::binary());
+    let mut cases = suite::names(&binary, &format!("{LEFT_OUT} --exclude cm_cycles.*/10000"));
+    if !suite::EVERY_CASE {
+        cases = expected.sample(cases, 2);
+    }
+    for pattern in ALWAYS {
+        let names = suite::names(&binary, pattern);
+        assert!(!names.is_empty(), "no case is {pattern}");
+        cases.retain(|case| !names.contains(case));
+        cases.extend(names);
+    }
+    assert_eq!(expected.check_part(&run(suite::VALGRIND, &cases.join(" "))).len(), cases.len());
+}
