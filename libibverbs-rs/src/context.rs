@@ -10,7 +10,7 @@ use std::{
 use ibvrs_core::Provider;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::{Device, Error, Event, Port, Result, driver, port::Tables};
+use crate::{Device, Error, Event, Port, Result, native::Opener, port::Tables};
 
 /// An open device. Clones share it, and the last one closes it.
 ///
@@ -28,7 +28,7 @@ struct Shared {
 
 struct Erase;
 
-impl driver::Opener for Erase {
+impl Opener for Erase {
     type Output = Box<dyn ibvrs_core::Device>;
 
     fn take<P: Provider>(self, provider: P) -> Self::Output {
@@ -38,7 +38,7 @@ impl driver::Opener for Erase {
 
 impl Context {
     pub(crate) fn open(device: &Device) -> Result<Self> {
-        let provider = driver::open(device, Erase).map_err(Error::of("open device"))?;
+        let provider = device.driver.open(Erase).map_err(Error::of("open device"))?;
         let attr = provider.query_device().map_err(Error::of("query device"))?;
         let (device, port_count) = (device.clone(), attr.orig_attr.phys_port_cnt);
         Ok(Self(Arc::new(Shared { device, provider, port_count, ports: Mutex::default() })))

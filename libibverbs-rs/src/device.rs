@@ -3,14 +3,13 @@
 use std::fmt;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_uverbs::Node;
 
-use crate::{Context, Result, driver::Driver};
+use crate::{Context, Result, native::Native};
 
 /// An RDMA device that a provider can drive.
 #[derive(Clone, Debug)]
 pub struct Device {
-    pub(crate) driver: Driver,
+    pub(crate) driver: Native,
 }
 
 impl Device {
@@ -31,7 +30,7 @@ impl Device {
 
     /// The family of its protocols.
     pub fn transport(&self) -> Transport {
-        match kernel_node(self).map_or(IBV_NODE_CA, |node| node.kind) {
+        match self.driver.node().map_or(IBV_NODE_CA, |node| node.kind) {
             IBV_NODE_CA | IBV_NODE_SWITCH | IBV_NODE_ROUTER => Transport::InfiniBand,
             IBV_NODE_RNIC => Transport::Iwarp,
             _ => Transport::Other,
@@ -41,19 +40,6 @@ impl Device {
     /// Opens the device.
     pub fn open(&self) -> Result<Context> {
         Context::open(self)
-    }
-}
-
-/// How the kernel lists `device`, if it does.
-pub fn kernel_node(device: &Device) -> Option<&Node> {
-    device.driver.node()
-}
-
-/// Whether two scans have found one device.
-pub fn same_device(one: &Device, other: &Device) -> bool {
-    match (&one.driver, &other.driver) {
-        (Driver::Shm(one), Driver::Shm(other)) => one == other,
-        (one, other) => one.node().zip(other.node()).is_some_and(|(one, other)| one.is(other)),
     }
 }
 

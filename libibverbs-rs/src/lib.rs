@@ -20,10 +20,10 @@
 mod context;
 mod device;
 mod discovery;
-mod driver;
 mod error;
 mod event;
 mod gid;
+mod native;
 mod netlink;
 mod pkey;
 mod port;
@@ -44,9 +44,8 @@ pub use self::{
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
-        device::{kernel_node, same_device},
-        discovery::{copies_on_fork, kernel_has_rdma, scan, sysfs_root},
-        driver::{Opener, open},
+        discovery::{Choice, copies_on_fork, search, sysfs_root},
+        native::{Native, Opener},
         route::{reply_address, resolve_ethernet},
     };
 }

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Device, Result};
+use ibvrs_core::{Queries, Result};
 
 use crate::{GidEntry, GidFilter, PKey};
 
@@ -25,7 +25,7 @@ pub(crate) struct Tables {
 }
 
 impl Tables {
-    pub fn query(device: &dyn Device, number: u8, attr: &ibv_port_attr) -> Result<Self> {
+    pub fn query(device: &dyn Queries, number: u8, attr: &ibv_port_attr) -> Result<Self> {
         let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
         let gids = ethernet.then(|| query_gids(device, number)).transpose()?;
         let pkeys =
@@ -34,7 +34,7 @@ impl Tables {
     }
 }
 
-fn query_gids(device: &dyn Device, number: u8) -> Result<Vec<ibv_gid_entry>> {
+fn query_gids(device: &dyn Queries, number: u8) -> Result<Vec<ibv_gid_entry>> {
     let mut gids = device.query_gids()?;
     gids.retain(|entry| entry.port_num == number.into());
     Ok(gids)
@@ -42,7 +42,7 @@ fn query_gids(device: &dyn Device, number: u8) -> Result<Vec<ibv_gid_entry>> {
 
 impl Port {
     pub(crate) fn query(
-        device: &dyn Device,
+        device: &dyn Queries,
         number: u8,
         attr: ibv_port_attr,
         tables: Arc<Tables>,

@@ -47,7 +47,7 @@ impl internal::Opener for Wrap {
 }
 
 pub fn open(device: Arc<CDevice>) -> Result<Live<ibv_context>> {
-    let context = Box::into_raw(internal::open(&device.device, Wrap(device.clone()))?);
+    let context = Box::into_raw(device.device.open(Wrap(device.clone()))?);
     // SAFETY: the context was just made, and its `ibv_context` is at that offset.
     unsafe { Handle::new(context.byte_add(HEAD).cast()) }.get()
 }

@@ -10,7 +10,10 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, Result, c_text, lock, log};
-use libibverbs_rs::{Device, Discovery, Transport, internal};
+use libibverbs_rs::{
+    Discovery,
+    internal::{self, Choice, Native},
+};
 
 use crate::args::Live;
 
@@ -20,7 +23,7 @@ pub struct CDevice {
     c: ibv_device,
     /// Vendors' libraries compare this word with their own table to recognise their devices.
     provider_ops: *const c_void,
-    pub device: Device,
+    pub device: Native,
 }
 
 // SAFETY: the pointers are null, and nothing changes after construction.
@@ -29,19 +32,19 @@ unsafe impl Send for CDevice {}
 unsafe impl Sync for CDevice {}
 
 impl CDevice {
-    fn new(device: &Device) -> Self {
+    fn new(device: &Native) -> Self {
         let mut c = ibv_device {
-            name: c_text(device.name().as_bytes()),
-            dev_name: c_text(device.name().as_bytes()),
+            name: c_text(device.device_name().as_bytes()),
+            dev_name: c_text(device.device_name().as_bytes()),
             node_type: IBV_NODE_CA,
-            transport_type: match device.transport() {
-                Transport::InfiniBand => IBV_TRANSPORT_IB,
-                Transport::Iwarp => IBV_TRANSPORT_IWARP,
-                _ => IBV_TRANSPORT_UNSPECIFIED,
+            transport_type: if device.node().is_some_and(|node| node.kind == IBV_NODE_RNIC) {
+                IBV_TRANSPORT_IWARP
+            } else {
+                IBV_TRANSPORT_IB
             },
             ..Default::default()
         };
-        if let Some(node) = internal::kernel_node(device) {
+        if let Some(node) = device.node() {
             let path = internal::sysfs_root().join("class/infiniband_verbs").join(&node.file_name);
             c.node_type = node.kind;
             c.dev_name = c_text(node.file_name.as_bytes());
@@ -67,17 +70,17 @@ pub fn list() -> Result<Vec<Arc<CDevice>>> {
     static KNOWN: Mutex<Vec<Arc<CDevice>>> = Mutex::new(Vec::new());
 
     let mut known = lock(&KNOWN);
-    let scan = internal::scan(&Discovery::new())?;
+    let scan = internal::search::<Native>(&Discovery::new(), |_| Ok(None))?;
     let report = if std::env::var_os("IBV_SHOW_WARNINGS").is_some() { log::say } else { log::warn };
-    for device in scan.unusable() {
+    for device in &scan.unusable {
         report(format_args!("{} is not listed: {}", device.name(), device.reason()));
     }
-    let current = scan.devices().iter().map(|device| {
-        let same = known.iter().find(|known| internal::same_device(&known.device, device));
+    let current = scan.devices.iter().map(|(Choice::Native(device) | Choice::Foreign(device))| {
+        let same = known.iter().find(|known| known.device.is(device));
         same.cloned().unwrap_or_else(|| Arc::new(CDevice::new(device)))
     });
     *known = current.collect();
-    if known.is_empty() && !internal::kernel_has_rdma(&scan) {
+    if known.is_empty() && !scan.kernel {
         let cause = "the kernel has no RDMA support loaded; IBVRS_SHM=1 gives a device without it";
         return Err(Error::new(Errno::ENOSYS, cause));
     }

@@ -1,5 +1,6 @@
 //! Finding devices: by RDMA netlink, or in sysfs where that is not to be had.
 
+mod choice;
 mod nldev;
 mod sysfs;
 
@@ -8,12 +9,13 @@ use std::{
     sync::LazyLock,
 };
 
-use ibvrs_core::{Doing, secure_env};
-use ibvrs_shm::Fabric;
-use ibvrs_uverbs::Node;
+use ibvrs_core::secure_env;
 
-pub use self::nldev::copies_on_fork;
-use crate::{Device, Error, Result, driver::Driver};
+pub use self::{
+    choice::{Choice, search},
+    nldev::copies_on_fork,
+};
+use crate::{Device, Error, Result};
 
 /// A search for devices.
 #[derive(Clone, Debug)]
@@ -39,7 +41,12 @@ impl Discovery {
     /// It fails if neither netlink nor sysfs can be read, or if `shm0` would be the one device and
     /// `IBVRS_FABRIC` is not valid.
     pub fn scan(&self) -> Result<Scan> {
-        scan(self).map_err(Error::of("list devices"))
+        let found = search::<Device>(self, |_| Ok(None)).map_err(Error::of("list devices"))?;
+        let devices = found.devices.into_iter().map(|choice| match choice {
+            Choice::Native(driver) => Device { driver },
+            Choice::Foreign(device) => device,
+        });
+        Ok(Scan { devices: devices.collect(), unusable: found.unusable })
     }
 }
 
@@ -49,46 +56,11 @@ impl Default for Discovery {
     }
 }
 
-/// [`Discovery::scan`], with the error that C is given.
-pub fn scan(discovery: &Discovery) -> ibvrs_core::Result<Scan> {
-    let found = match nldev::list(sysfs_root()) {
-        None => sysfs::list(sysfs_root()).doing("list the devices in sysfs")?,
-        found => found,
-    };
-    let mut scan = Scan { devices: Vec::new(), unusable: Vec::new(), kernel: found.is_some() };
-    for node in found.into_iter().flatten() {
-        match node.and_then(usable) {
-            Ok(driver) => scan.devices.push(Device { driver }),
-            Err(unusable) => scan.unusable.push(unusable),
-        }
-    }
-    if discovery.shm {
-        match Fabric::from_env() {
-            Ok(fabric) => scan.devices.push(Device { driver: Driver::Shm(fabric) }),
-            Err(error) if scan.devices.is_empty() => return Err(error),
-            Err(error) => scan
-                .unusable
-                .push(Unusable { name: "shm0".to_owned(), reason: error.cause().to_owned() }),
-        }
-    }
-    Ok(scan)
-}
-
-fn usable(node: Node) -> Result<Driver, Unusable> {
-    let path = node.path();
-    let driver = match path.metadata() {
-        Ok(_) => Driver::bind(&node),
-        Err(error) => Err(format!("{}: {error}", path.display())),
-    };
-    driver.map_err(|reason| Unusable { name: node.name, reason })
-}
-
 /// What a search found.
 #[derive(Clone, Debug)]
 pub struct Scan {
     devices: Vec<Device>,
     unusable: Vec<Unusable>,
-    kernel: bool,
 }
 
 impl Scan {
@@ -101,11 +73,6 @@ impl Scan {
     pub fn unusable(&self) -> &[Unusable] {
         &self.unusable
     }
-}
-
-/// Whether the kernel had RDMA support loaded, with or without devices.
-pub fn kernel_has_rdma(scan: &Scan) -> bool {
-    scan.kernel
 }
 
 /// A device that exists and cannot be used.

@@ -50,6 +50,7 @@ fn node(netlink: &mut Netlink, root: &Path, name: &str, device: Attributes<'_>) 
         abi: file.get(RDMA_NLDEV_ATTR_CHARDEV_ABI)?,
         guid: device.get(RDMA_NLDEV_ATTR_NODE_GUID)?,
         kind: ibv_node_type(device.get::<u8>(RDMA_NLDEV_ATTR_DEV_NODE_TYPE)?.into()),
+        ports: device.get(RDMA_NLDEV_ATTR_PORT_INDEX),
         sysfs: sysfs::device_folder(root, name),
     })
 }

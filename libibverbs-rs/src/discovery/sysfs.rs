@@ -72,6 +72,7 @@ fn node(root: &Path, class: &Path, file: &str, name: &str) -> Result<Node, Box<d
         kind: read(sysfs.join("node_type"), |text| {
             text.split(':').next()?.parse().ok().map(ibv_node_type)
         })?,
+        ports: None,
         sysfs,
     })
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::ibv_ah_attr;
-use ibvrs_core::{Device, Doing, Errno, Error, Result};
+use ibvrs_core::{Doing, Errno, Error, Queries, Result};
 use libc::{
     IFLA_ADDRESS, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO, NDA_DST, NDA_LLADDR, RTA_DST,
     RTA_GATEWAY, RTA_OIF, RTA_SRC, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTN_LOCAL,
@@ -26,7 +26,7 @@ const ROUTE_HEAD: usize = 12;
 type Mac = [u8; 6];
 
 /// The MAC address that packets to `address` go to, and the VLAN that they leave on.
-pub fn resolve_ethernet(device: &dyn Device, address: &ibv_ah_attr) -> Result<(Mac, Option<u16>)> {
+pub fn resolve_ethernet(device: &dyn Queries, address: &ibv_ah_attr) -> Result<(Mac, Option<u16>)> {
     let (port, index) = (address.port_num, address.grh.sgid_index);
     let entry = device.query_gid(port.into(), index.into())?.filter(|e| e.ndev_ifindex != 0);
     let entry = entry.ok_or_else(|| {

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Device, Errno, Error, Result};
+use ibvrs_core::{Errno, Error, Queries, Result};
 use zerocopy::IntoBytes;
 
 /// The "next header" of InfiniBand's own transport, as opposed to RoCE v2's UDP.
@@ -66,7 +66,7 @@ fn checksum(bytes: &[u8]) -> u16 {
 ///
 /// `grh` is what came before the data; it is needed only if `wc` says that it is valid.
 pub fn reply_address(
-    device: &dyn Device,
+    device: &dyn Queries,
     port: u8,
     wc: &ibv_wc,
     grh: Option<&ibv_grh>,

@@ -32,21 +32,9 @@ pub struct Region {
     pub access: ibv_access_flags,
 }
 
-/// An open device. Dropping it closes it, and ends every object that it made.
-///
-/// Verbs that only some devices have fail with `EOPNOTSUPP` by default.
-#[allow(unsafe_code, unused_variables)]
-pub trait Device: Send + Sync + 'static {
-    /// The descriptor of the kernel's commands, if the kernel drives this device.
-    fn command_fd(&self) -> Option<BorrowedFd<'_>>;
-    /// Readable while [`async_event`](Self::async_event) has something to return.
-    fn async_fd(&self) -> BorrowedFd<'_>;
-    /// Takes the next event. Blocks unless the descriptor is `O_NONBLOCK`, and the thread may be
-    /// cancelled there.
-    fn async_event(&self) -> Result<AsyncEvent>;
-    /// How many completion vectors a CQ can choose from.
-    fn completion_vectors(&self) -> u32;
-
+/// What a device says of itself and its ports.
+#[allow(unused_variables)]
+pub trait Queries {
     /// `ibv_query_device_ex`.
     fn query_device(&self) -> Result<ibv_device_attr_ex>;
     /// `ibv_query_port`.
@@ -61,6 +49,22 @@ pub trait Device: Send + Sync + 'static {
     fn query_gids(&self) -> Result<Vec<ibv_gid_entry>>;
     /// One entry of a port's P_Key table, in host byte order.
     fn query_pkey(&self, port: u8, index: u32) -> Result<u16>;
+}
+
+/// An open device. Dropping it closes it, and ends every object that it made.
+///
+/// Verbs that only some devices have fail with `EOPNOTSUPP` by default.
+#[allow(unsafe_code, unused_variables)]
+pub trait Device: Queries + Send + Sync + 'static {
+    /// The descriptor of the kernel's commands, if the kernel drives this device.
+    fn command_fd(&self) -> Option<BorrowedFd<'_>>;
+    /// Readable while [`async_event`](Self::async_event) has something to return.
+    fn async_fd(&self) -> BorrowedFd<'_>;
+    /// Takes the next event. Blocks unless the descriptor is `O_NONBLOCK`, and the thread may be
+    /// cancelled there.
+    fn async_event(&self) -> Result<AsyncEvent>;
+    /// How many completion vectors a CQ can choose from.
+    fn completion_vectors(&self) -> u32;
 
     /// `ibv_alloc_pd`.
     fn alloc_pd(&self) -> Result<Pd>;

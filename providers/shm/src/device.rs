@@ -8,7 +8,7 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    AsyncEvent, Device, Errno, Error, Keys, Pd, Region, Result, WorkError, c_text, rules,
+    AsyncEvent, Device, Errno, Error, Keys, Pd, Queries, Region, Result, WorkError, c_text, rules,
 };
 
 use crate::{
@@ -93,25 +93,7 @@ impl Drop for Shm {
     }
 }
 
-#[allow(unsafe_code)]
-impl Device for Shm {
-    fn command_fd(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
-    fn async_fd(&self) -> BorrowedFd<'_> {
-        self.node.events.as_fd()
-    }
-
-    fn async_event(&self) -> Result<AsyncEvent> {
-        let (element, kind) = self.node()?.events.next()?;
-        Ok(AsyncEvent { kind, element })
-    }
-
-    fn completion_vectors(&self) -> u32 {
-        1
-    }
-
+impl Queries for Shm {
     fn query_device(&self) -> Result<ibv_device_attr_ex> {
         let orig_attr = self.limits();
         let device_cap_flags_ex = orig_attr.device_cap_flags.0.into();
@@ -164,6 +146,26 @@ impl Device for Shm {
             (1, 0) => Ok(0xffff),
             _ => Err(Error::new(Errno::ENOENT, format!("port {port} has no P_Key index {index}"))),
         }
+    }
+}
+
+#[allow(unsafe_code)]
+impl Device for Shm {
+    fn command_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn async_fd(&self) -> BorrowedFd<'_> {
+        self.node.events.as_fd()
+    }
+
+    fn async_event(&self) -> Result<AsyncEvent> {
+        let (element, kind) = self.node()?.events.next()?;
+        Ok(AsyncEvent { kind, element })
+    }
+
+    fn completion_vectors(&self) -> u32 {
+        1
     }
 
     fn alloc_pd(&self) -> Result<Pd> {

@@ -5,8 +5,10 @@
 //! - `transport` carries a command: as a native ioctl method, through `INVOKE_WRITE`, or by
 //!   `write()`, whichever the kernel has.
 //! - `object` has a file for each kind of kernel object, whose commands are methods of [`Uverbs`].
+//! - `inquiry` finds out why the kernel refused a command.
 //! - `provider` makes a whole provider, [`Kernel`], of those commands and a [`Driver`]'s rings.
 
+mod inquiry;
 mod mapping;
 mod node;
 mod object;
@@ -14,6 +16,7 @@ mod provider;
 mod transport;
 
 pub use self::{
+    inquiry::Inquiry,
     mapping::Mapping,
     node::{Node, read_attribute},
     object::{Doorbell, RecvQueue},

@@ -32,6 +32,8 @@ pub struct Node {
     pub guid: u64,
     /// Channel adapter, iWARP NIC and so on.
     pub kind: ibv_node_type,
+    /// How many ports it has, which may be more than a query can tell. Only netlink says.
+    pub ports: Option<u32>,
     /// The device's folder in sysfs.
     pub sysfs: PathBuf,
 }
@@ -49,7 +51,7 @@ impl Node {
     }
 
     /// Opens the character device, and checks that the file is this device and not another.
-    pub(crate) fn open(&self) -> Result<File> {
+    pub fn open(&self) -> Result<File> {
         let path = self.path();
         let opening = format_args!("open {}", path.display());
         let file = File::options().read(true).write(true).open(&path).doing(opening)?;

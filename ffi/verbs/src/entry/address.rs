@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Device, Result};
+use ibvrs_core::{Queries, Result};
 use libibverbs_rs::internal::{reply_address, resolve_ethernet};
 
 use super::destroyed;
@@ -17,7 +17,7 @@ use crate::{
 type Grh = [u8; size_of::<ibv_grh>()];
 
 fn reply(
-    device: &dyn Device,
+    device: &dyn Queries,
     port: u8,
     wc: &In<'_, ibv_wc>,
     grh: &In<'_, Grh>,

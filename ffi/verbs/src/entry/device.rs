@@ -8,7 +8,6 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Doing, Errno, Error, env_flag, log};
-use libibverbs_rs::internal;
 
 use super::private;
 use crate::{
@@ -80,11 +79,11 @@ pub extern "C" fn ibv_get_device_name(device: Handle<ibv_device>) -> *const c_ch
 }
 
 pub extern "C" fn ibv_get_device_guid(device: Handle<ibv_device>) -> u64 {
-    device.optional().map_or(0, |device| u64::from(CDevice::share(device).device.guid()).to_be())
+    device.optional().map_or(0, |device| CDevice::share(device).device.guid().to_be())
 }
 
 pub extern "C" fn ibv_get_device_index(device: Handle<ibv_device>) -> c_int {
-    let index = |device| internal::kernel_node(&CDevice::share(device).device)?.index;
+    let index = |device| CDevice::share(device).device.node()?.index;
     device.optional().and_then(index).map_or(-1, u32::cast_signed)
 }
 
@@ -111,7 +110,7 @@ pub extern "C" fn ibv_import_device(cmd_fd: c_int) -> *mut ibv_context {
         let found = found.filter(|found| found.st_mode & libc::S_IFMT == libc::S_IFCHR);
         let number = found.ok_or(Error::invalid("the descriptor is no character device"))?.st_rdev;
         let devices = device::list().unwrap_or_default();
-        let mut nodes = devices.iter().filter_map(|known| internal::kernel_node(&known.device));
+        let mut nodes = devices.iter().filter_map(|known| known.device.node());
         Err(match nodes.any(|node| node.number == number) {
             true => Error::unsupported("importing a context"),
             false => Error::new(Errno::ENODEV, "the descriptor is of no listed device"),

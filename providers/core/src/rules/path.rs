@@ -3,7 +3,7 @@
 use ibvrs_abi::verbs::*;
 
 use super::at_most;
-use crate::{Device, Error, Result};
+use crate::{Error, Queries, Result};
 
 /// Checks that a device with `count` ports has this one.
 pub fn check_port(port: u32, count: u32) -> Result<()> {
@@ -14,13 +14,13 @@ pub fn check_port(port: u32, count: u32) -> Result<()> {
     Ok(())
 }
 
-fn port(device: &dyn Device, number: u8) -> Result<ibv_port_attr> {
+fn port(device: &dyn Queries, number: u8) -> Result<ibv_port_attr> {
     check_port(number.into(), device.query_device()?.phys_port_cnt_ex)?;
     device.query_port(number)
 }
 
 /// Checks that packets can be addressed as `address` says.
-pub fn check_address(device: &dyn Device, address: &ibv_ah_attr) -> Result<()> {
+pub fn check_address(device: &dyn Queries, address: &ibv_ah_attr) -> Result<()> {
     let number = address.port_num;
     let port = port(device, number)?;
     if address.is_global == 0 {
@@ -47,7 +47,7 @@ pub fn check_address(device: &dyn Device, address: &ibv_ah_attr) -> Result<()> {
 
 /// Checks the values of the attributes in `mask`, for a QP that is now on port `current_port`.
 pub fn check_attributes(
-    device: &dyn Device,
+    device: &dyn Queries,
     current_port: u8,
     attr: &ibv_qp_attr,
     mask: ibv_qp_attr_mask,

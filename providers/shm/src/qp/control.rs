@@ -6,7 +6,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Device, Error, EventCounts, QpSpec, Result, log, rules};
+use ibvrs_core::{Error, EventCounts, QpSpec, Queries, Result, log, rules};
 
 use super::{Qp, link::Route, recv::RecvQueue, send::SendQueue};
 use crate::{
@@ -71,7 +71,7 @@ impl Qp {
     pub(crate) fn modify(
         &self,
         node: &Node,
-        device: &dyn Device,
+        device: &dyn Queries,
         new: &ibv_qp_attr,
         mask: ibv_qp_attr_mask,
     ) -> Result<()> {

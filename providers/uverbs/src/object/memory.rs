@@ -118,11 +118,11 @@ impl Uverbs {
     }
 
     /// `ALLOC_MW`.
-    pub fn alloc_mw(&self, pd: Pd, kind: ibv_mw_type) -> Result<Keys, Errno> {
+    pub fn alloc_mw(&self, pd: Pd, kind: ibv_mw_type, udata: Udata<'_>) -> Result<Keys, Errno> {
         let mw_type = u8::try_from(kind.0).map_err(|_| Errno::EINVAL)?;
         let request = ib_uverbs_alloc_mw { pd_handle: pd.0, mw_type, ..Default::default() };
         let ib_uverbs_alloc_mw_resp { mw_handle, rkey } =
-            self.command(IB_USER_VERBS_CMD_ALLOC_MW, &request, Udata::default())?;
+            self.command(IB_USER_VERBS_CMD_ALLOC_MW, &request, udata)?;
         Ok(Keys { handle: mw_handle, lkey: 0, rkey })
     }
 

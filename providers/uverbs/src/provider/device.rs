@@ -3,19 +3,34 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{AsyncEvent, Device, Doing, Error, Keys, Pd, Region, Result};
+use ibvrs_core::{AsyncEvent, Device, Error, Keys, Pd, Queries, Region, Result};
 
-use super::{Driver, Kernel, explain};
+use super::{Driver, Kernel};
 use crate::{Udata, object::read_async_event, transport::refused};
 
-impl<D: Driver> Kernel<D> {
-    /// Drops the optional access flags for a kernel that would refuse them.
-    fn acceptable(&self, region: &Region) -> Region {
-        let mut region = *region;
-        if !self.context.optional_access {
-            region.access -= IBV_ACCESS_OPTIONAL_RANGE;
-        }
-        region
+impl<D: Driver> Queries for Kernel<D> {
+    fn query_device(&self) -> Result<ibv_device_attr_ex> {
+        self.inquiry().query_device()
+    }
+
+    fn query_port(&self, port: u8) -> Result<ibv_port_attr> {
+        self.inquiry().query_port(port)
+    }
+
+    fn query_port_speed(&self, port: u32) -> Result<u64> {
+        self.inquiry().query_port_speed(port)
+    }
+
+    fn query_gid(&self, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
+        self.inquiry().query_gid(port, index)
+    }
+
+    fn query_gids(&self) -> Result<Vec<ibv_gid_entry>> {
+        self.inquiry().query_gids()
+    }
+
+    fn query_pkey(&self, port: u8, index: u32) -> Result<u16> {
+        self.inquiry().query_pkey(port, index)
     }
 }
 
@@ -37,34 +52,8 @@ impl<D: Driver> Device for Kernel<D> {
         self.context.vectors
     }
 
-    fn query_device(&self) -> Result<ibv_device_attr_ex> {
-        self.uverbs.query_device().map_err(refused)
-    }
-
-    fn query_port(&self, port: u8) -> Result<ibv_port_attr> {
-        self.uverbs.query_port(port).map_err(explain::by(|_| self.check_port(port.into())))
-    }
-
-    fn query_port_speed(&self, port: u32) -> Result<u64> {
-        self.uverbs.query_port_speed(port).map_err(refused)
-    }
-
-    fn query_gid(&self, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
-        self.uverbs.query_gid(port, index).map_err(explain::by(|_| self.check_gid(port, index)))
-    }
-
-    fn query_gids(&self) -> Result<Vec<ibv_gid_entry>> {
-        self.uverbs.query_gids().map_err(refused)
-    }
-
-    fn query_pkey(&self, port: u8, index: u32) -> Result<u16> {
-        self.uverbs.query_pkey(port, index).doing(format_args!("read P_Key {index} of port {port}"))
-    }
-
     fn alloc_pd(&self) -> Result<Pd> {
-        self.uverbs
-            .alloc_pd(Udata::default())
-            .map_err(self.creating(|it| ("max_pd", it.max_pd), |_, _| Ok(())))
+        self.uverbs.alloc_pd(Udata::default()).map_err(|errno| self.inquiry().no_pd(errno))
     }
 
     fn dealloc_pd(&self, pd: Pd) -> Result<()> {
@@ -78,10 +67,8 @@ impl<D: Driver> Device for Kernel<D> {
         let (request, mut reply) = (D::MrRequest::default(), D::MrReply::default());
         let udata = Udata::new(&request, &mut reply);
         // SAFETY: the caller's promise.
-        unsafe { self.uverbs.reg_mr(pd, &self.acceptable(region), udata) }.map_err(self.creating(
-            |it| ("max_mr", it.max_mr),
-            |it, errno| explain::check_region(it, region, errno),
-        ))
+        unsafe { self.uverbs.reg_mr(pd, &self.acceptable(region), udata) }
+            .map_err(|errno| self.inquiry().no_region(errno, region))
     }
 
     fn reg_dmabuf_mr(&self, pd: Pd, dmabuf: i32, region: &Region) -> Result<Keys> {
@@ -109,13 +96,8 @@ impl<D: Driver> Device for Kernel<D> {
     }
 
     fn alloc_mw(&self, pd: Pd, kind: ibv_mw_type) -> Result<Keys> {
-        self.uverbs.alloc_mw(pd, kind).map_err(self.creating(
-            |it| ("max_mw", it.max_mw),
-            |_, _| match kind {
-                IBV_MW_TYPE_1 | IBV_MW_TYPE_2 => Ok(()),
-                _ => Err(Error::invalid(format!("{kind:?} is no type of window"))),
-            },
-        ))
+        let made = self.uverbs.alloc_mw(pd, kind, Udata::default());
+        made.map_err(|errno| self.inquiry().no_window(errno, kind))
     }
 
     fn dealloc_mw(&self, handle: u32) -> Result<()> {

@@ -5,7 +5,6 @@
 
 mod device;
 mod driver;
-mod explain;
 mod queues;
 
 use std::{
@@ -14,10 +13,10 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::Result;
+use ibvrs_core::{Region, Result};
 
 pub use self::driver::Driver;
-use crate::{Node, Udata, Uverbs, object::Context, transport::refused};
+use crate::{Inquiry, Node, Udata, Uverbs, object::Context, transport::refused};
 
 /// An open kernel device, with the driver `D`.
 #[derive(Debug)]
@@ -34,6 +33,19 @@ impl<D: Driver> Kernel<D> {
         let mut reply = D::ContextReply::default();
         let context = uverbs.get_context(Udata::reply(&mut reply)).map_err(refused)?;
         Ok(Self { uverbs, context, driver: PhantomData })
+    }
+
+    fn inquiry(&self) -> Inquiry<'_> {
+        Inquiry(&self.uverbs)
+    }
+
+    /// Drops the optional access flags for a kernel that would refuse them.
+    fn acceptable(&self, region: &Region) -> Region {
+        let mut region = *region;
+        if !self.context.optional_access {
+            region.access -= IBV_ACCESS_OPTIONAL_RANGE;
+        }
+        region
     }
 }
 

@@ -9,10 +9,9 @@ use std::{
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
     Cookie, CqSpec, Created, Device, EventCounts, Pd, Provider, QpGrant, QpSpec, Result, WorkError,
-    rules,
 };
 
-use super::{Driver, Kernel, Object, Qp, explain};
+use super::{Driver, Kernel, Object, Qp};
 use crate::{Udata, object::read_cq_event, transport::refused};
 
 impl<D: Driver> Provider for Kernel<D> {
@@ -35,13 +34,9 @@ impl<D: Driver> Provider for Kernel<D> {
     fn create_cq(&self, spec: &CqSpec<'_, OwnedFd>) -> Result<Created<Self::Cq, u32>> {
         let mut reply = D::CqReply::default();
         let made = self.uverbs.create_cq(spec, self.async_fd(), Udata::reply(&mut reply));
-        let made = made.map_err(self.creating(
-            |it| ("max_cq", it.max_cq),
-            |limits, _| {
-                rules::check_cq(limits, spec.entries)?;
-                rules::check_vector(spec.vector, self.context.vectors)
-            },
-        ))?;
+        let made = made.map_err(|errno| {
+            self.inquiry().no_cq(errno, spec.entries, spec.vector, self.context.vectors)
+        })?;
         let handle = made.cq_handle;
         let inner = D::attach_cq(&self.uverbs, reply)
             .inspect_err(|_| _ = self.uverbs.destroy_cq(handle))?;
@@ -50,7 +45,7 @@ impl<D: Driver> Provider for Kernel<D> {
 
     fn resize_cq(&self, cq: &Self::Cq, entries: u32) -> Result<u32> {
         D::resize_cq(&self.uverbs, cq, entries)
-            .map_err(|error| error.explained_by(|| rules::check_cq(&self.limits()?, entries)))
+            .map_err(|error| self.inquiry().cq_not_resized(error, entries))
     }
 
     fn modify_cq(&self, cq: &Self::Cq, attr: &ibv_modify_cq_attr) -> Result<()> {
@@ -87,10 +82,7 @@ impl<D: Driver> Provider for Kernel<D> {
         let (handle, mut granted) = self
             .uverbs
             .create_qp(&spec, self.async_fd(), Udata::reply(&mut reply))
-            .map_err(self.creating(
-                |it| ("max_qp", it.max_qp),
-                |it, _| self.check_qp(it, &cap, srq.is_some()),
-            ))?;
+            .map_err(|errno| self.inquiry().no_qp(errno, &cap, srq.is_some(), D::MAX_INLINE))?;
 
         granted.cap.max_inline_data = granted.cap.max_inline_data.max(D::MIN_INLINE);
         let (cap, state) = (granted.cap, IBV_QPS_RESET.0.into());
@@ -102,9 +94,9 @@ impl<D: Driver> Provider for Kernel<D> {
     }
 
     fn modify_qp(&self, qp: &Self::Qp, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
-        self.uverbs
-            .modify_qp(qp.handle, attr, mask)
-            .map_err(explain::by(|errno| self.check_modify(qp, attr, mask, errno)))?;
+        self.uverbs.modify_qp(qp.handle, attr, mask).map_err(|errno| {
+            self.inquiry().qp_not_modified(errno, qp.handle, qp.kind, attr, mask)
+        })?;
         if mask.contains(IBV_QP_STATE) {
             qp.state.store(attr.qp_state.0, Relaxed);
         }
@@ -143,9 +135,7 @@ impl<D: Driver> Provider for Kernel<D> {
         let (handle, granted) = self
             .uverbs
             .create_srq(pd, attr, cookie, self.async_fd(), Udata::reply(&mut reply))
-            .map_err(
-                self.creating(|it| ("max_srq", it.max_srq), |it, _| rules::check_srq(it, attr)),
-            )?;
+            .map_err(|errno| self.inquiry().no_srq(errno, attr))?;
         let inner = D::attach_srq(&self.uverbs, reply, &granted)
             .inspect_err(|_| _ = self.uverbs.destroy_srq(handle))?;
         Ok(Created { object: Object { handle, inner }, handle, granted })
@@ -158,7 +148,7 @@ impl<D: Driver> Provider for Kernel<D> {
         mask: ibv_srq_attr_mask,
     ) -> Result<()> {
         D::modify_srq(&self.uverbs, srq, attr, mask)
-            .map_err(|error| error.explained_by(|| self.check_srq_change(srq, attr, mask)))
+            .map_err(|error| self.inquiry().srq_not_modified(error, srq.handle, attr, mask))
     }
 
     fn query_srq(&self, srq: &Self::Srq) -> Result<ibv_srq_attr> {
@@ -176,9 +166,10 @@ impl<D: Driver> Provider for Kernel<D> {
 
     fn create_ah(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Created<Self::Ah>> {
         let mut reply = D::AhReply::default();
-        let handle = self.uverbs.create_ah(pd, attr, Udata::reply(&mut reply)).map_err(
-            self.creating(|it| ("max_ah", it.max_ah), |_, errno| self.check_address(attr, errno)),
-        )?;
+        let handle = self
+            .uverbs
+            .create_ah(pd, attr, Udata::reply(&mut reply))
+            .map_err(|errno| self.inquiry().no_address(errno, attr))?;
         let inner = D::attach_ah(reply).inspect_err(|_| _ = self.uverbs.destroy_ah(handle))?;
         Ok(Created { object: Object { handle, inner }, handle, granted: () })
     }

@@ -1,4 +1,4 @@
-//! Which provider drives a device. This is the one place that knows them all.
+//! Which native provider drives a device. This is the one place that knows them all.
 
 use ibvrs_abi::kernel::ioctl::RDMA_DRIVER_UNKNOWN;
 use ibvrs_core::{Provider, Result};
@@ -8,20 +8,19 @@ use ibvrs_shm::{Fabric, Shm};
 use ibvrs_siw::Siw;
 use ibvrs_uverbs::{Kernel, Node};
 
-use crate::Device;
-
-/// A provider, with the device that it is bound to.
+/// A provider written in Rust, with the device that it is bound to.
 #[derive(Clone, Debug)]
-pub(crate) enum Driver {
+#[allow(missing_docs)]
+pub enum Native {
     Rxe(Node),
     Siw(Node),
     Generic(Node),
     Shm(Fabric),
 }
 
-impl Driver {
-    /// Chooses the provider for a kernel device, or says why there is none.
-    pub fn bind(node: &Node) -> Result<Self, String> {
+impl Native {
+    /// Chooses the provider for a kernel device.
+    pub(crate) fn bind(node: &Node) -> Option<Self> {
         fn drives<D: ibvrs_uverbs::Driver>(node: &Node, prefix: &str) -> bool {
             // sysfs does not tell the driver, so there the name has to.
             let named = node.driver == RDMA_DRIVER_UNKNOWN && node.name.starts_with(prefix);
@@ -29,16 +28,17 @@ impl Driver {
         }
 
         if drives::<Rxe>(node, "rxe") {
-            Ok(Self::Rxe(node.clone()))
+            Some(Self::Rxe(node.clone()))
         } else if drives::<Siw>(node, "siw") {
-            Ok(Self::Siw(node.clone()))
+            Some(Self::Siw(node.clone()))
         } else if drives::<Generic>(node, "qib") {
-            Ok(Self::Generic(node.clone()))
+            Some(Self::Generic(node.clone()))
         } else {
-            Err(format!("there is no provider for {:?} at driver ABI {}", node.driver, node.abi))
+            None
         }
     }
 
+    /// The provider's name.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Rxe(_) => "rxe",
@@ -48,6 +48,7 @@ impl Driver {
         }
     }
 
+    /// How the kernel lists the device, if it does.
     pub fn node(&self) -> Option<&Node> {
         match self {
             Self::Rxe(node) | Self::Siw(node) | Self::Generic(node) => Some(node),
@@ -55,15 +56,35 @@ impl Driver {
         }
     }
 
+    /// The device's name.
     pub fn device_name(&self) -> &str {
         self.node().map_or("shm0", |node| &node.name)
     }
 
+    /// The node GUID, in host byte order.
     pub fn guid(&self) -> u64 {
         match self {
             Self::Rxe(node) | Self::Siw(node) | Self::Generic(node) => node.guid,
             Self::Shm(fabric) => fabric.guid(),
         }
+    }
+
+    /// Whether two scans have found one device.
+    pub fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Shm(one), Self::Shm(other)) => one == other,
+            _ => self.node().zip(other.node()).is_some_and(|(one, other)| one.is(other)),
+        }
+    }
+
+    /// Opens the device and gives it to `opener`.
+    pub fn open<O: Opener>(&self, opener: O) -> Result<O::Output> {
+        Ok(match self {
+            Self::Rxe(node) => opener.take(Kernel::<Rxe>::open(node)?),
+            Self::Siw(node) => opener.take(Kernel::<Siw>::open(node)?),
+            Self::Generic(node) => opener.take(Kernel::<Generic>::open(node)?),
+            Self::Shm(fabric) => opener.take(Shm::open(fabric)?),
+        })
     }
 }
 
@@ -73,14 +94,4 @@ pub trait Opener {
     type Output;
     /// Takes the device.
     fn take<P: Provider>(self, provider: P) -> Self::Output;
-}
-
-/// Opens `device` and gives it to `opener`.
-pub fn open<O: Opener>(device: &Device, opener: O) -> Result<O::Output> {
-    Ok(match &device.driver {
-        Driver::Rxe(node) => opener.take(Kernel::<Rxe>::open(node)?),
-        Driver::Siw(node) => opener.take(Kernel::<Siw>::open(node)?),
-        Driver::Generic(node) => opener.take(Kernel::<Generic>::open(node)?),
-        Driver::Shm(fabric) => opener.take(Shm::open(fabric)?),
-    })
 }

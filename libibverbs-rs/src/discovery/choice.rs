@@ -1,0 +1,106 @@
+//! The choice between a native provider and one in C, which `IBVRS_PROVIDERS` steers.
+
+use ibvrs_core::{Doing, Error, Result};
+use ibvrs_shm::Fabric;
+use ibvrs_uverbs::Node;
+
+use super::{Discovery, Unusable, nldev, sysfs, sysfs_root};
+use crate::native::Native;
+
+/// What drives a device. The C library and the Rust API each have their own way to C providers,
+/// and so their own `F`.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum Choice<F> {
+    Native(Native),
+    Foreign(F),
+}
+
+/// What [`search`] found.
+#[derive(Debug)]
+pub struct Found<F> {
+    /// In the kernel's order, and `shm0` last.
+    pub devices: Vec<Choice<F>>,
+    /// The devices that nothing drives.
+    pub unusable: Vec<Unusable>,
+    /// Whether the kernel has RDMA support loaded, with or without devices.
+    pub kernel: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Preference {
+    NativeFirst,
+    NativeOnly,
+    ForeignFirst,
+}
+
+impl Preference {
+    fn from_env() -> Result<Self> {
+        match std::env::var_os("IBVRS_PROVIDERS").filter(|value| !value.is_empty()) {
+            None => Ok(Self::NativeFirst),
+            Some(value) if value == "native" => Ok(Self::NativeOnly),
+            Some(value) if value == "hosted" => Ok(Self::ForeignFirst),
+            Some(value) => {
+                Err(Error::invalid(format!("IBVRS_PROVIDERS is {value:?}, not hosted or native")))
+            }
+        }
+    }
+}
+
+/// Lists the devices, each with its provider.
+///
+/// `foreign` is asked only where a C provider is wanted. It gives `None` if none is for that
+/// device, and an error, which is final, if one is for it and cannot be used.
+pub fn search<F>(
+    discovery: &Discovery,
+    mut foreign: impl FnMut(&Node) -> Result<Option<F>, String>,
+) -> Result<Found<F>> {
+    let preference = Preference::from_env()?;
+    let nodes = match nldev::list(sysfs_root()) {
+        None => sysfs::list(sysfs_root()).doing("list the devices in sysfs")?,
+        nodes => nodes,
+    };
+    let mut found = Found { devices: Vec::new(), unusable: Vec::new(), kernel: nodes.is_some() };
+    for node in nodes.into_iter().flatten() {
+        let choice = node.and_then(|node| {
+            choose(&node, preference, &mut foreign)
+                .map_err(|reason| Unusable { name: node.name, reason })
+        });
+        match choice {
+            Ok(choice) => found.devices.push(choice),
+            Err(unusable) => found.unusable.push(unusable),
+        }
+    }
+    if discovery.shm {
+        match Fabric::from_env() {
+            Ok(fabric) => found.devices.push(Choice::Native(Native::Shm(fabric))),
+            Err(error) if found.devices.is_empty() => return Err(error),
+            Err(error) => found
+                .unusable
+                .push(Unusable { name: "shm0".to_owned(), reason: error.cause().to_owned() }),
+        }
+    }
+    Ok(found)
+}
+
+fn choose<F>(
+    node: &Node,
+    preference: Preference,
+    foreign: impl FnOnce(&Node) -> Result<Option<F>, String>,
+) -> Result<Choice<F>, String> {
+    let path = node.path();
+    path.metadata().map_err(|error| format!("{}: {error}", path.display()))?;
+    let native = Native::bind(node).map(Choice::Native);
+    let chosen = match preference {
+        Preference::NativeOnly => native,
+        Preference::NativeFirst if native.is_some() => native,
+        _ => foreign(node)?.map(Choice::Foreign).or(native),
+    };
+    chosen.ok_or_else(|| {
+        let remedy = match preference {
+            Preference::NativeOnly => "IBVRS_PROVIDERS=native rules out those in C",
+            _ => "is the package with rdma-core's providers installed?",
+        };
+        format!("there is no provider for {:?} at driver ABI {}; {remedy}", node.driver, node.abi)
+    })
+}
