@@ -12,6 +12,7 @@ use std::{env, thread};
 use crate::lab::lab_file;
 use crate::library::{LIBRARY_VARIABLE, Library};
 use crate::prepared;
+use crate::sample::EVERY_CASE_VARIABLE;
 use crate::shell::quote;
 
 /// Set in the guest's copy of the test.
@@ -93,7 +94,7 @@ fn current_test_command() -> String {
     let _ = Library::under_test().folder();
     let mut words = vec!["env".to_owned(), format!("{INSIDE_VARIABLE}=1")];
     words.extend(prepared::environment());
-    for name in [LIBRARY_VARIABLE, "IBVRS_LOG", "HOME", "XDG_CACHE_HOME"] {
+    for name in [LIBRARY_VARIABLE, EVERY_CASE_VARIABLE, "IBVRS_LOG", "HOME", "XDG_CACHE_HOME"] {
         words.extend(env::var(name).map(|value| format!("{name}={value}")));
     }
     words.push(binary.to_string_lossy().into_owned());

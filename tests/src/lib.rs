@@ -21,6 +21,8 @@
 //! | [`perftest()`], [`pingpong()`] | run both sides of those tools and check their reports |
 //! | [`Ends`] | does the same for the programs that connect through librdmacm |
 //! | [`despite_race`] | repeats a pair that has lost a known race |
+//! | [`Release`] | finds the providers, libraries and tools of a release of rdma-core |
+//! | [`sample()`] | thins out a long run, unless `EVERY_CASE` is set |
 //! | [`Refusal`] | makes the kernel look as if it lacked an interface |
 //! | [`compile_c`], [`modules`], [`forky_tree`], [`prepared()`] | prepare on the host what a test needs |
 //!
@@ -31,6 +33,7 @@ mod ends;
 mod guest;
 mod lab;
 mod library;
+mod loader;
 mod pair;
 mod perftest;
 mod pingpong;
@@ -38,6 +41,8 @@ mod port;
 mod prepared;
 mod program;
 mod refusal;
+mod release;
+mod sample;
 mod shell;
 mod user;
 
@@ -51,5 +56,7 @@ pub use pingpong::pingpong;
 pub use prepared::prepared;
 pub use program::{Outcome, Program, Running};
 pub use refusal::Refusal;
+pub use release::Release;
+pub use sample::{every_case, sample};
 pub use shell::shell;
 pub use user::OrdinaryUser;

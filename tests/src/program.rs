@@ -12,18 +12,30 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use crate::library::{CM, Library, Loaded, Sources};
+use crate::library::Library;
+use crate::loader::{CM, Loaded, Providers, Sources};
 use crate::shell::INSTALL_HINT;
 
 /// The exit statuses of coreutils' `timeout`.
 const TIMED_OUT: i32 = 124;
 const NOT_FOUND: i32 = 127;
 
+/// What chooses libraries and providers, and so is not inherited.
+const CHOOSING_VARIABLES: [&str; 5] = [
+    "LD_LIBRARY_PATH",
+    "IBVRS_PROVIDERS",
+    "IBVRS_PROVIDER_RELEASE",
+    "RDMAV_DRIVERS",
+    "IBV_DRIVERS",
+];
+
 /// How a program comes by its libraries.
 #[derive(Clone, Debug)]
 enum Loading {
     /// Through `LD_LIBRARY_PATH`, or the loader's default.
     Path { verbs: Library, cm: Library },
+    /// Through `LD_LIBRARY_PATH`, from another release of rdma-core in this folder.
+    Release(PathBuf),
     /// The program is `ibvrs run`, which must pick this folder.
     Launcher(PathBuf),
 }
@@ -31,13 +43,15 @@ enum Loading {
 /// A program to run on [`Library::under_test`], with a time limit of 60 seconds.
 ///
 /// Every run is checked against the dynamic loader's log, children included: it fails unless the
-/// chosen libibverbs and librdmacm were the only ones loaded and, on ours, no C provider was.
+/// chosen libibverbs and librdmacm were the only ones loaded. [`Library::Ours`] must open no C
+/// provider and the others at least one, unless [`Program::opening`] names them.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Program {
     words: Vec<OsString>,
     environment: Vec<(OsString, OsString)>,
     loading: Loading,
+    providers: Option<Providers>,
     seconds: u32,
     user: Option<(u32, PathBuf)>,
     fabric: Option<PathBuf>,
@@ -50,6 +64,7 @@ impl Program {
             words: vec![program.as_ref().to_owned()],
             environment: Vec::new(),
             loading: Loading::Path { verbs: Library::under_test(), cm: Library::under_test() },
+            providers: None,
             seconds: 60,
             user: None,
             fabric: None,
@@ -81,6 +96,18 @@ impl Program {
     /// Chooses libibverbs, and the librdmacm on top of it.
     pub fn on_mixed(mut self, verbs: Library, cm: Library) -> Self {
         self.loading = Loading::Path { verbs, cm };
+        self
+    }
+
+    /// Chooses the libraries of the release of rdma-core in `folder`.
+    pub(crate) fn on_release_in(mut self, folder: PathBuf) -> Self {
+        self.loading = Loading::Release(folder);
+        self
+    }
+
+    /// Names the files of all the C providers that the program must open.
+    pub fn opening(mut self, providers: impl IntoIterator<Item = PathBuf>) -> Self {
+        self.providers = Some(Providers::Exactly(providers.into_iter().collect()));
         self
     }
 
@@ -128,19 +155,27 @@ impl Program {
         command
             .args(["--kill-after=5", &self.seconds.to_string()])
             .args(&self.words)
-            .env_remove("LD_LIBRARY_PATH")
             .envs(Loaded::recording(&loader_logs))
             .stdin(Stdio::null())
             .stdout(File::create(files.path().join("stdout"))?)
             .stderr(File::create(files.path().join("stderr"))?);
-        let sources = match &self.loading {
+        for variable in CHOOSING_VARIABLES {
+            command.env_remove(variable);
+        }
+        let (sources, library) = match &self.loading {
             Loading::Path { verbs, cm } => {
-                let sources = Sources::arrange(*verbs, *cm, &files.path().join("lib"))?;
-                command.envs(sources.search_path().map(|folder| ("LD_LIBRARY_PATH", folder)));
-                sources
+                (Sources::arrange(*verbs, *cm, &files.path().join("lib"))?, *verbs)
             }
-            Loading::Launcher(folder) => Sources::both(Some(folder.clone())),
+            Loading::Release(folder) => (Sources::both(Some(folder.clone())), Library::RdmaCore),
+            Loading::Launcher(folder) => (Sources::both(Some(folder.clone())), Library::Ours),
         };
+        if !matches!(self.loading, Loading::Launcher(_)) {
+            command.envs(sources.search_path().map(|folder| ("LD_LIBRARY_PATH", folder)));
+        }
+        if library == Library::Hosted {
+            command.env("IBVRS_PROVIDERS", "hosted");
+        }
+        let providers = self.providers.clone().unwrap_or(Providers::of(library));
         if let Some((uid, home)) = &self.user {
             fs::set_permissions(files.path(), Permissions::from_mode(0o711))?;
             std::os::unix::fs::chown(&loader_logs, Some(*uid), None)?;
@@ -148,7 +183,7 @@ impl Program {
         }
         let child = command.envs(self.environment.clone()).process_group(0).spawn()?;
         let command_line = self.words.join(OsStr::new(" ")).to_string_lossy().into_owned();
-        Ok(Running { child, command_line, sources, files })
+        Ok(Running { child, command_line, sources, providers, files })
     }
 }
 
@@ -159,6 +194,7 @@ pub struct Running {
     child: Child,
     command_line: String,
     sources: Sources,
+    providers: Providers,
     files: TempDir,
 }
 
@@ -183,7 +219,7 @@ impl Running {
             stderr: read("stderr"),
             loaded: Loaded::read(&self.files.path().join("loader")),
         };
-        if let Err(problem) = outcome.loaded.verify(&self.sources) {
+        if let Err(problem) = outcome.loaded.verify(&self.sources, &self.providers) {
             panic!("{problem}\n{outcome}");
         }
         outcome
