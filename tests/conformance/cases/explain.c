@@ -5,6 +5,7 @@
 #include "fixture/target.h"
 #include "fixture/task.h"
 #include "fixture/work.h"
+#include "harness/subject.h"
 
 #include <fcntl.h>
 #include <fnmatch.h>

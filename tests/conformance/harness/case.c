@@ -2,8 +2,6 @@
 #include "harness/sandbox.h"
 #include "harness/verdict.h"
 
-#include <dlfcn.h>
-#include <limits.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <time.h>
@@ -149,15 +147,4 @@ int64_t now_ms(void)
 void sleep_ms(int ms)
 {
 	usleep(ms * 1000);
-}
-
-const char *library_path(void)
-{
-	static char path[PATH_MAX];
-	Dl_info found;
-
-	if (!dladdr(dlvsym(RTLD_DEFAULT, "ibv_open_device", "IBVERBS_1.1"), &found) ||
-	    !realpath(found.dli_fname, path))
-		return "unknown";
-	return path;
 }

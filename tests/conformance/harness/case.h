@@ -125,6 +125,3 @@ void sleep_ms(int ms);
 	for (int64_t deadline_ = now_ms() + WAIT_MS; !(condition); usleep(100))         \
 		if (now_ms() > deadline_)                                               \
 			FAIL("never true: %s", #condition)
-
-/* The file of the libibverbs that this process has loaded. */
-const char *library_path(void);

@@ -1,4 +1,5 @@
 /* The runner: chooses cases, gives each a process and a time limit, and prints the table. */
+#include "harness/subject.h"
 #include "harness/verdict.h"
 
 #include <fnmatch.h>
@@ -184,8 +185,7 @@ int main(int argc, char **argv)
 	if (verdict == MAP_FAILED)
 		die("conformance: mmap");
 	if (!list_only)
-		printf("library: %s\ndevice: %s, port %d\n", library_path(),
-		       options.device ?: "the first", options.port);
+		print_subject();
 	for (const struct test_case *test = cases; test; test = test->next)
 		run_variants(test, 0, "");
 	if (list_only)
