@@ -2,12 +2,31 @@
 //!
 //! `tests/pyverbs/record` writes the lists of rdma-core's passes.
 
-use ibvrs_tests::{Guest, Kernel, Program, forky_tree, lab_file};
+use ibvrs_tests::{Guest, Kernel, Library, Program, forky_tree, lab_file, sample};
+use rstest::rstest;
 
-fn tests_in(list: &str) -> Vec<&str> {
-    let tests: Vec<_> = list.lines().filter(|line| !line.starts_with('#')).collect();
-    assert!(!tests.is_empty(), "the list is empty");
-    tests
+use Providers::{Hosted, Native};
+
+#[derive(Clone, Copy)]
+enum Providers {
+    Native,
+    Hosted,
+}
+
+impl Providers {
+    fn library(self) -> Library {
+        match self {
+            Native => Library::under_test(),
+            Hosted => Library::Hosted,
+        }
+    }
+
+    /// The two take a list's tests in turn, unless `EVERY_CASE` gives all to both.
+    fn share_of(self, list: &str) -> Vec<&str> {
+        let tests = sample(list.lines().filter(|line| !line.starts_with('#')), self as usize, 2);
+        assert!(!tests.is_empty(), "the list is empty");
+        tests
+    }
 }
 
 fn assert_all_pass(suite: Program, tests: &[&str]) {
@@ -28,24 +47,26 @@ fn assert_all_pass(suite: Program, tests: &[&str]) {
     assert!(!connects || outcome.loaded_librdmacm(), "no librdmacm was loaded");
 }
 
-#[test]
-fn bookworm_on_linux_6_12() {
-    let tests = tests_in(include_str!("../pyverbs/bookworm.txt"));
-    Guest::new(Kernel::Linux6_12).run(|| {
+#[rstest]
+fn bookworm_on_linux_6_12(#[values(Native, Hosted)] providers: Providers) {
+    static GUEST: Guest = Guest::new(Kernel::Linux6_12);
+    let tests = providers.share_of(include_str!("../pyverbs/bookworm.txt"));
+    GUEST.run(|| {
         let suite = Program::new(lab_file("pyverbs-suite")).arg("rxe0").options(&tests.join(" "));
-        assert_all_pass(suite, &tests);
+        assert_all_pass(suite.on(providers.library()), &tests);
     });
 }
 
-#[test]
-fn forky_on_its_own_kernel() {
-    let tests = tests_in(include_str!("../pyverbs/forky.txt"));
+#[rstest]
+fn forky_on_its_own_kernel(#[values(Native, Hosted)] providers: Providers) {
+    static GUEST: Guest = Guest::new(Kernel::Forky);
+    let tests = providers.share_of(include_str!("../pyverbs/forky.txt"));
     assert!(tests.iter().any(|test| test.starts_with("test_rdmacm.")), "librdmacm goes untested");
     let in_forky = forky_tree();
-    Guest::new(Kernel::Forky).run(|| {
+    GUEST.run(|| {
         // Tests start in `tests/`, and `in-forky` brings the working directory along.
         let suite =
             Program::new(in_forky).arg(format!("lab/pyverbs-suite rxe0 {}", tests.join(" ")));
-        assert_all_pass(suite, &tests);
+        assert_all_pass(suite.on(providers.library()), &tests);
     });
 }

@@ -6,13 +6,22 @@
 //!     topic.case/variant topic.other/*
 //! ```
 //!
-//! A group begins with `skip` or `fail`, and holds for both libraries unless it names `rdma-core`
-//! or `ours`. A listed case that passes is as much a surprise as an unlisted one that does not,
-//! except under `may fail on rdma-core`, which is for its races and its reads of stray memory.
+//! A group begins with `skip` or `fail`, and holds everywhere unless it says where:
+//!
+//! | on | our library, native provider | our library, C provider | rdma-core |
+//! |---|---|---|---|
+//! | `native providers` | yes | | |
+//! | `ours` | yes | yes | |
+//! | `C providers` | | yes | yes |
+//! | `rdma-core` | | | yes |
+//!
+//! A listed case that passes is as much a surprise as an unlisted one that does not, except under
+//! `may fail on rdma-core`, which is for its races and its reads of stray memory.
 
 use std::fs;
 
-use ibvrs_tests::{Library, Outcome};
+use ibvrs_tests::Library::{self, Hosted, Ours, RdmaCore};
+use ibvrs_tests::Outcome;
 
 use crate::suite::{self, Row, Verdict};
 
@@ -20,7 +29,7 @@ use crate::suite::{self, Row, Verdict};
 struct Group {
     verdict: Verdict,
     may_pass: bool,
-    library: Option<Library>,
+    libraries: &'static [Library],
     reason: String,
     patterns: Vec<String>,
 }
@@ -28,19 +37,21 @@ struct Group {
 impl Group {
     fn new(heading: &str) -> Option<Self> {
         let (kind, reason) = heading.split_once(": ")?;
-        let (verdict, library) = match kind.split_once(" on ") {
-            None => (kind, None),
-            Some((verdict, "ours")) => (verdict, Some(Library::Ours)),
-            Some((verdict, "rdma-core")) => (verdict, Some(Library::RdmaCore)),
+        let (verdict, libraries): (_, &[_]) = match kind.split_once(" on ") {
+            None => (kind, &[Ours, Hosted, RdmaCore]),
+            Some((verdict, "native providers")) => (verdict, &[Ours]),
+            Some((verdict, "ours")) => (verdict, &[Ours, Hosted]),
+            Some((verdict, "C providers")) => (verdict, &[Hosted, RdmaCore]),
+            Some((verdict, "rdma-core")) => (verdict, &[RdmaCore]),
             Some(_) => return None,
         };
         let (verdict, may_pass) = match verdict {
             "skip" => (Verdict::Skip, false),
             "fail" => (Verdict::Fail, false),
-            "may fail" if library == Some(Library::RdmaCore) => (Verdict::Fail, true),
+            "may fail" if libraries == [RdmaCore] => (Verdict::Fail, true),
             _ => return None,
         };
-        Some(Self { verdict, may_pass, library, reason: reason.to_owned(), patterns: Vec::new() })
+        Some(Self { verdict, may_pass, libraries, reason: reason.to_owned(), patterns: Vec::new() })
     }
 
     fn lists(&self, case: &str) -> bool {
@@ -81,7 +92,7 @@ impl Expected {
                 groups.push(Group::new(line).unwrap_or_else(|| panic!("bad heading: {line}")));
             }
         }
-        groups.retain(|group| group.library.is_none_or(|only| only == library));
+        groups.retain(|group| group.libraries.contains(&library));
         Self(groups)
     }
 
@@ -97,10 +108,21 @@ impl Expected {
         self.0.iter().any(|group| group.lists(case))
     }
 
-    /// One variant that should pass of every `nth` case, and a different one from case to case.
+    /// For each fault of the C provider and each feature that only it lacks, the first case.
     #[cfg(feature = "lab")]
-    pub fn sample(&self, names: Vec<String>, nth: usize) -> Vec<String> {
-        let passing: Vec<_> = names.into_iter().filter(|name| !self.lists(name)).collect();
+    pub fn marks_of_the_c_provider(&self, names: &[String]) -> Vec<String> {
+        let groups = self.0.iter().filter(|group| group.libraries == [Hosted, RdmaCore]);
+        groups.filter_map(|group| names.iter().find(|name| group.lists(name)).cloned()).collect()
+    }
+
+    /// One variant that should pass of every `nth` case, and a different one from case to case.
+    /// With `EVERY_CASE`, all of `names`.
+    #[cfg(feature = "lab")]
+    pub fn sample(&self, names: &[String], nth: usize) -> Vec<String> {
+        if ibvrs_tests::every_case() {
+            return names.to_vec();
+        }
+        let passing: Vec<_> = names.iter().filter(|name| !self.lists(name)).collect();
         let cases =
             passing.chunk_by(|a, b| a.split('/').next() == b.split('/').next()).step_by(nth);
         cases.enumerate().map(|(turn, variants)| variants[turn % variants.len()].clone()).collect()
@@ -135,21 +157,29 @@ impl Expected {
 #[test]
 fn only_the_listed_outcome_is_allowed() {
     let text = "# Why.\nskip: no SRQs\n    a.*-srq\nfail on rdma-core: Segmentation\n    b.busy\n\
-        may fail on rdma-core: Aborted\n    c.race\n";
+        may fail on rdma-core: Aborted\n    c.race\n\
+        fail on C providers: -22\n    d.post\nskip on ours: no\n    e.iova\n";
     for (library, line, allowed) in [
-        (Library::Ours, "pass  a.send/rc 1 ms", true),
-        (Library::Ours, "skip  a.send/rc 1 ms  no SRQs", false),
-        (Library::Ours, "skip  a.send/rc-srq 1 ms  no SRQs", true),
-        (Library::Ours, "skip  a.send/rc-srq 1 ms  no QPs", false),
-        (Library::Ours, "FAIL  a.send/rc-srq 1 ms  no SRQs", false),
-        (Library::Ours, "pass  a.send/rc-srq 1 ms", false),
-        (Library::Ours, "FAIL  b.busy 1 ms  Segmentation fault", false),
-        (Library::RdmaCore, "FAIL  b.busy 1 ms  Segmentation fault", true),
-        (Library::RdmaCore, "pass  b.busy 1 ms", false),
-        (Library::RdmaCore, "pass  c.race 1 ms", true),
-        (Library::RdmaCore, "FAIL  c.race 1 ms  Aborted", true),
-        (Library::RdmaCore, "FAIL  c.race 1 ms  out of time", false),
-        (Library::Ours, "FAIL  c.race 1 ms  Aborted", false),
+        (Ours, "pass  a.send/rc 1 ms", true),
+        (Ours, "skip  a.send/rc 1 ms  no SRQs", false),
+        (Ours, "skip  a.send/rc-srq 1 ms  no SRQs", true),
+        (Ours, "skip  a.send/rc-srq 1 ms  no QPs", false),
+        (Ours, "FAIL  a.send/rc-srq 1 ms  no SRQs", false),
+        (Ours, "pass  a.send/rc-srq 1 ms", false),
+        (Ours, "FAIL  b.busy 1 ms  Segmentation fault", false),
+        (RdmaCore, "FAIL  b.busy 1 ms  Segmentation fault", true),
+        (RdmaCore, "pass  b.busy 1 ms", false),
+        (RdmaCore, "pass  c.race 1 ms", true),
+        (RdmaCore, "FAIL  c.race 1 ms  Aborted", true),
+        (RdmaCore, "FAIL  c.race 1 ms  out of time", false),
+        (Ours, "FAIL  c.race 1 ms  Aborted", false),
+        (Hosted, "FAIL  b.busy 1 ms  Segmentation fault", false),
+        (Hosted, "FAIL  d.post 1 ms  -22", true),
+        (Hosted, "pass  d.post 1 ms", false),
+        (RdmaCore, "FAIL  d.post 1 ms  -22", true),
+        (Ours, "FAIL  d.post 1 ms  -22", false),
+        (Hosted, "skip  e.iova 1 ms  no", true),
+        (RdmaCore, "skip  e.iova 1 ms  no", false),
     ] {
         let row = Row::parse(line).expect("a row");
         assert_eq!(Expected::parse(text, library).allows(&row), allowed, "{library:?}: {line}");

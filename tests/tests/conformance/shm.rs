@@ -25,22 +25,13 @@ fn conforms() {
 #[test]
 fn valgrind_finds_nothing() {
     /// Only Valgrind is sure to see what goes wrong in these, so the sample has them all.
-    const ALWAYS: [&str; 3] = [
-        "cm_qp.destroyed_while_its_event_is_read/*",
-        "cm_cycles.leave_nothing/200",
-        "rsocket_peer.message_is_malformed/*",
-    ];
+    const ALWAYS: &str = "cm_qp.destroyed_while_its_event_is_read/* cm_cycles.leave_nothing/200 \
+        rsocket_peer.message_is_malformed/*";
 
     let (expected, binary) = (Expected::load("shm", Library::Ours), suite::binary());
-    let mut cases = suite::names(&binary, &format!("{LEFT_OUT} --exclude cm_cycles.*/10000"));
-    if !suite::EVERY_CASE {
-        cases = expected.sample(cases, 2);
-    }
-    for pattern in ALWAYS {
-        let names = suite::names(&binary, pattern);
-        assert!(!names.is_empty(), "no case is {pattern}");
-        cases.retain(|case| !names.contains(case));
-        cases.extend(names);
-    }
+    let names = suite::names(&binary, &format!("{LEFT_OUT} --exclude cm_cycles.*/10000"));
+    let mut cases = suite::matching(&binary, ALWAYS);
+    cases.extend(expected.sample(&names, 2));
+    let cases = Vec::from_iter(cases);
     assert_eq!(expected.check_part(&run(suite::VALGRIND, &cases.join(" "))).len(), cases.len());
 }

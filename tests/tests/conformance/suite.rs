@@ -1,5 +1,7 @@
 //! Builds the suite, and reads the table that it prints.
 
+#[cfg(feature = "lab")]
+use std::collections::BTreeSet;
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,11 +13,6 @@ use ibvrs_tests::{Outcome, prepared};
 pub const VALGRIND: &str = "valgrind --quiet --read-inline-info=no --vex-guest-chase=no \
     --error-exitcode=99 --leak-check=full \
     --show-leak-kinds=definite,indirect --errors-for-leak-kinds=definite,indirect";
-
-/// Whether the slow runs take the whole suite, and not a sample. It is read when the tests are
-/// built, as the guest does not get the host's environment.
-#[cfg(feature = "lab")]
-pub const EVERY_CASE: bool = option_env!("EVERY_CASE").is_some();
 
 /// A path in `tests/conformance`.
 pub fn source(name: &str) -> PathBuf {
@@ -40,6 +37,25 @@ pub fn names(binary: &Path, options: &str) -> Vec<String> {
     let output = list.arg("--list").args(options.split_whitespace()).output().expect("the suite");
     assert!(output.status.success(), "{output:?}");
     String::from_utf8_lossy(&output.stdout).lines().map(str::to_owned).collect()
+}
+
+/// The cases that `patterns` select, each of which must find one.
+#[cfg(feature = "lab")]
+pub fn matching(binary: &Path, patterns: &str) -> BTreeSet<String> {
+    let select = |pattern| {
+        let names = names(binary, pattern);
+        assert!(!names.is_empty(), "no case is {pattern}");
+        names
+    };
+    patterns.split_whitespace().flat_map(select).collect()
+}
+
+/// The file whose code posted the requests, as the head of the table names it.
+#[cfg(feature = "lab")]
+#[track_caller]
+pub fn provider(run: &Outcome) -> &Path {
+    let line = run.stdout.lines().find_map(|line| line.strip_prefix("provider: "));
+    Path::new(line.unwrap_or_else(|| panic!("no provider is named by {run}")))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

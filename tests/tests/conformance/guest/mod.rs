@@ -1,10 +1,14 @@
 //! The suite on the kernel's devices, on our library and on rdma-core, against the same lists.
 
+mod hosted;
+
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use ibvrs_tests::{
-    Guest, Kernel, Library, OrdinaryUser, Outcome, Program, RXE_ADDRESS, SIW_ADDRESS, shell,
+    Guest, Kernel, Library, OrdinaryUser, Outcome, Program, RXE_ADDRESS, SIW_ADDRESS, every_case,
+    shell,
 };
 use rstest::rstest;
 
@@ -42,6 +46,10 @@ fn command(device: &str) -> String {
     format!("{BINARY} --lab {options}")
 }
 
+fn command_for(device: &str, cases: &BTreeSet<String>) -> String {
+    cases.iter().fold(command(device), |command, case| command + " " + case)
+}
+
 /// Leaves out the topics of librdmacm in which siw changes nothing, and those that need an IP
 /// address, which fakehca has not.
 fn left_out(device: &str) -> &'static str {
@@ -60,11 +68,11 @@ fn on_ours(command: &str) -> Outcome {
     finish(Program::new("env").options(command), Library::Ours)
 }
 
-/// On the release whose ABI we implement, without the providers that would only slow each case.
-fn on_rdma_core(in_forky: &Path, command: &str) -> Outcome {
+/// Beside the release whose ABI we implement, less the providers that would only slow each case.
+fn beside_65(in_forky: &Path, library: Library, command: &str) -> Outcome {
     let trim =
         "find /etc/libibverbs.d -type f ! -name 'rxe*' ! -name 'siw*' ! -name 'ipath*' -delete";
-    finish(Program::new(in_forky).arg(format!("{trim}; {command}")), Library::RdmaCore)
+    finish(Program::new(in_forky).arg(format!("{trim}; {command}")), library)
 }
 
 #[rstest]
@@ -82,13 +90,13 @@ fn rdma_core_agrees(#[values("rxe", "siw", "fakehca")] device: &str) {
     let in_forky = ibvrs_tests::forky_tree();
     with_every_device(|| {
         let expected = Expected::load(device, Library::RdmaCore);
-        let mut cases = suite::names(Path::new(BINARY), left_out(device));
-        if !suite::EVERY_CASE {
-            let on_rxe = Expected::load("rxe", Library::RdmaCore);
-            cases.retain(|case| device == "rxe" || on_rxe.lists(case));
-            cases = expected.sample(cases, 3);
-        }
-        let run = on_rdma_core(&in_forky, &format!("{} {}", command(device), cases.join(" ")));
+        let on_rxe = Expected::load("rxe", Library::RdmaCore);
+        let mut names = suite::names(Path::new(BINARY), left_out(device));
+        let marks = expected.marks_of_the_c_provider(&names);
+        names.retain(|case| every_case() || device == "rxe" || on_rxe.lists(case));
+        let mut cases = BTreeSet::from_iter(marks);
+        cases.extend(expected.sample(&names, 3));
+        let run = beside_65(&in_forky, Library::RdmaCore, &command_for(device, &cases));
         assert_eq!(expected.check_part(&run).len(), cases.len(), "{run}");
     });
 }
@@ -108,7 +116,7 @@ fn the_newest_kernel_takes_written_events() {
     Guest::new(Kernel::Forky).run(|| {
         fs::copy(binary, BINARY).expect("copying the suite");
         let command = format!("{} {CASES}", command("rxe"));
-        assert_all_passed(&on_rdma_core(&in_forky, &command), 3);
+        assert_all_passed(&beside_65(&in_forky, Library::RdmaCore, &command), 3);
         assert_all_passed(&on_ours(&command), 3);
     });
 }
