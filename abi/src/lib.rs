@@ -1,5 +1,6 @@
 //! Layouts and constants, and nothing else: the public C structs as of rdma-core 65 ([`verbs`],
-//! [`rdmacm`]) and the kernel's uapi ([`kernel`]).
+//! [`rdmacm`]), the kernel's uapi ([`kernel`]), and what rdma-core shares with its providers
+//! ([`private`]).
 //!
 //! Internal to libibverbs-rs; nothing here is a stable interface.
 //!
@@ -13,5 +14,6 @@
 mod macros;
 
 pub mod kernel;
+pub mod private;
 pub mod rdmacm;
 pub mod verbs;

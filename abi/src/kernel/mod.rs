@@ -1,5 +1,6 @@
 //! The kernel's uapi, from `<rdma/*.h>`.
 
+pub mod dma_heap;
 pub mod ioctl;
 pub mod netlink;
 pub mod rxe;

@@ -54,6 +54,11 @@ c_struct! {
         ibdev_path: [c_char; IBV_SYSFS_PATH_MAX],
     }
 
+    struct ibv_fd_arr {
+        arr: *mut i32,
+        count: u32,
+    }
+
     struct ibv_device_attr {
         fw_ver: [c_char; 64],
         node_guid: u64,

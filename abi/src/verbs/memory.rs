@@ -1,4 +1,4 @@
-//! Protection domains, memory regions and memory windows.
+//! Protection domains, memory regions and windows, device memory and DMA handles.
 
 use core::ffi::c_void;
 
@@ -32,6 +32,11 @@ c_flags! {
         IBV_REG_MR_MASK_DMAH = 1 << 4,
         IBV_REG_MR_MASK_BUF = 1 << 5,
     }
+    flags ibv_dmah_init_attr_mask: u32 {
+        IBV_DMAH_INIT_ATTR_MASK_CPU_ID = 1 << 0,
+        IBV_DMAH_INIT_ATTR_MASK_PH = 1 << 1,
+        IBV_DMAH_INIT_ATTR_MASK_TPH_MEM_TYPE = 1 << 2,
+    }
 }
 
 c_enum! {
@@ -47,6 +52,9 @@ c_enum! {
 }
 
 c_const! {
+    u32 {
+        IBV_DM_MASK_HANDLE = 1,
+    }
     i32 {
         IBV_REREG_MR_ERR_INPUT = -1,
         IBV_REREG_MR_ERR_DONT_FORK_NEW = -2,
@@ -80,8 +88,33 @@ c_struct! {
         addr: *mut c_void,
         fd: i32,
         fd_offset: u64,
-        dmah: *mut c_void,
+        dmah: *mut ibv_dmah,
         buf: *mut c_void,
+    }
+
+    struct ibv_dm {
+        context: *mut ibv_context,
+        memcpy_to_dm: *const c_void,
+        memcpy_from_dm: *const c_void,
+        comp_mask: u32,
+        handle: u32,
+    }
+
+    struct ibv_alloc_dm_attr {
+        length: usize,
+        log_align_req: u32,
+        comp_mask: u32,
+    }
+
+    struct ibv_dmah {
+        context: *mut ibv_context,
+    }
+
+    struct ibv_dmah_init_attr {
+        comp_mask: ibv_dmah_init_attr_mask,
+        cpu_id: u32,
+        ph: u8,
+        tph_mem_type: u8,
     }
 
     struct ibv_mw {

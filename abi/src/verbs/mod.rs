@@ -4,15 +4,20 @@
 
 mod address;
 mod context;
+mod counters;
 mod cq;
 mod device;
 mod event;
+mod flow;
 mod memory;
 mod port;
 mod qp;
 mod srq;
 mod work;
+mod wq;
+mod xrc;
 
 pub use self::{
-    address::*, context::*, cq::*, device::*, event::*, memory::*, port::*, qp::*, srq::*, work::*,
+    address::*, context::*, counters::*, cq::*, device::*, event::*, flow::*, memory::*, port::*,
+    qp::*, srq::*, work::*, wq::*, xrc::*,
 };

@@ -62,6 +62,21 @@ c_flags! {
         IBV_QP_INIT_ATTR_RX_HASH = 1 << 5,
         IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
     }
+    flags ibv_qp_create_flags: u32 {
+        IBV_QP_CREATE_BLOCK_SELF_MCAST_LB = 1 << 1,
+        IBV_QP_CREATE_SCATTER_FCS = 1 << 8,
+        IBV_QP_CREATE_CVLAN_STRIPPING = 1 << 9,
+        IBV_QP_CREATE_SOURCE_QPN = 1 << 10,
+        IBV_QP_CREATE_PCI_WRITE_END_PADDING = 1 << 11,
+    }
+    flags ibv_query_qp_data_in_order_flags: u32 {
+        IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS = 1 << 0,
+        IBV_QUERY_QP_DATA_IN_ORDER_DEVICE_ONLY = 1 << 1,
+    }
+    flags ibv_query_qp_data_in_order_caps: u32 {
+        IBV_QUERY_QP_DATA_IN_ORDER_WHOLE_MSG = 1 << 0,
+        IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES = 1 << 1,
+    }
     flags ibv_qp_create_send_ops_flags: u64 {
         IBV_QP_EX_WITH_RDMA_WRITE = 1 << 0,
         IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM = 1 << 1,
@@ -120,10 +135,10 @@ c_struct! {
         sq_sig_all: i32,
         comp_mask: ibv_qp_init_attr_mask,
         pd: *mut ibv_pd,
-        xrcd: *mut c_void,
-        create_flags: u32,
+        xrcd: *mut ibv_xrcd,
+        create_flags: ibv_qp_create_flags,
         max_tso_header: u16,
-        rwq_ind_tbl: *mut c_void,
+        rwq_ind_tbl: *mut ibv_rwq_ind_table,
         rx_hash_conf: ibv_rx_hash_conf,
         source_qpn: u32,
         send_ops_flags: ibv_qp_create_send_ops_flags,
@@ -156,6 +171,12 @@ c_struct! {
         alt_port_num: u8,
         alt_timeout: u8,
         rate_limit: u32,
+    }
+
+    struct ibv_ece {
+        vendor_id: u32,
+        options: u32,
+        comp_mask: u32,
     }
 
     struct ibv_qp {

@@ -1,10 +1,10 @@
-//! Receive queues that stand alone: shared receive queues and work queues.
+//! Shared receive queues.
 
 use core::ffi::c_void;
 
 use libc::{pthread_cond_t, pthread_mutex_t};
 
-use super::{PostRecvFn, ibv_context, ibv_cq, ibv_pd};
+use super::{ibv_context, ibv_cq, ibv_pd, ibv_xrcd};
 
 c_enum! {
     enum ibv_srq_type: u32 {
@@ -46,7 +46,7 @@ c_struct! {
         comp_mask: ibv_srq_init_attr_mask,
         srq_type: ibv_srq_type,
         pd: *mut ibv_pd,
-        xrcd: *mut c_void,
+        xrcd: *mut ibv_xrcd,
         cq: *mut ibv_cq,
         max_num_tags as "tm_cap.max_num_tags": u32,
         max_ops as "tm_cap.max_ops": u32,
@@ -60,21 +60,5 @@ c_struct! {
         mutex: pthread_mutex_t,
         cond: pthread_cond_t,
         events_completed: u32,
-    }
-
-    struct ibv_wq {
-        context: *mut ibv_context,
-        wq_context: *mut c_void,
-        pd: *mut ibv_pd,
-        cq: *mut ibv_cq,
-        wq_num: u32,
-        handle: u32,
-        state: u32,
-        wq_type: u32,
-        post_recv: PostRecvFn<ibv_wq>,
-        mutex: pthread_mutex_t,
-        cond: pthread_cond_t,
-        events_completed: u32,
-        comp_mask: u32,
     }
 }

@@ -55,6 +55,19 @@ impl Error {
     }
 }
 
+/// The errno with this number. [`Errno`] makes 0, which is success, of one that it does not know,
+/// and drivers do return those.
+pub fn errno_of(code: i32) -> Errno {
+    /// The kernel's internal `ENOTSUPP`.
+    const LEAKED_NOT_SUPPORTED: i32 = 524;
+
+    match Errno::from_raw(code) {
+        Errno::UnknownErrno if code == LEAKED_NOT_SUPPORTED => Errno::EOPNOTSUPP,
+        Errno::UnknownErrno => Errno::EPROTO,
+        known => known,
+    }
+}
+
 /// Turns a system call's failure into an [`Error`].
 pub trait Doing<T> {
     /// `what` completes the sentence "cannot ...".
@@ -70,7 +83,7 @@ impl<T> Doing<T> for Result<T, Errno> {
 impl<T> Doing<T> for io::Result<T> {
     fn doing(self, what: impl Display) -> Result<T> {
         self.map_err(|error| match error.raw_os_error() {
-            Some(code) => Errno::from_raw(code),
+            Some(code) => errno_of(code),
             None if error.kind() == io::ErrorKind::InvalidInput => Errno::EINVAL,
             None => Errno::EIO,
         })

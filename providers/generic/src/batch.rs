@@ -2,11 +2,10 @@
 
 use ibvrs_abi::{kernel::write::*, verbs::ibv_sge};
 use ibvrs_core::{
-    Batch, RecvBatch, Rejected, SendBatch, SendRequest, SpinGuard, SpinLock, Target, WorkError,
+    Batch, RecvBatch, Rejected, SendBatch, SendRequest, SpinGuard, SpinLock, WorkError,
     checked_length, operation_bit,
 };
-use ibvrs_uverbs::{Driver, Object, Qp, RecvQueue, Uverbs};
-use zerocopy::{Immutable, IntoBytes};
+use ibvrs_uverbs::{Bytes, Driver, Object, Qp, RecvQueue, Uverbs, encode_send};
 
 use crate::{Generic, Queues};
 
@@ -20,7 +19,7 @@ pub struct Staging<Request> {
     /// How many of `sges` each request has.
     counts: Vec<usize>,
     sges: Vec<ibv_sge>,
-    command: Vec<u8>,
+    command: Bytes,
     depth: u32,
     max_sge: u32,
 }
@@ -33,7 +32,7 @@ impl<Request> Staging<Request> {
             requests: Vec::with_capacity(depth),
             counts: Vec::with_capacity(depth),
             sges: Vec::with_capacity(sges),
-            command: Vec::with_capacity(
+            command: Bytes::with_capacity(
                 COMMAND_BYTES.min(size_of::<ib_uverbs_post_send>() + bytes),
             ),
             depth: depth as u32,
@@ -62,7 +61,7 @@ impl<Request> Staging<Request> {
     /// Posts the requests with as few commands as their length allows.
     fn commit(
         &mut self,
-        post: impl Fn(&[Request], &[ibv_sge], &mut Vec<u8>) -> Result<(), Rejected>,
+        post: impl Fn(&[Request], &[ibv_sge], &mut Bytes) -> Result<(), Rejected>,
     ) -> Result<(), Rejected> {
         let longest = size_of::<Request>() + self.max_sge.max(1) as usize * size_of::<ibv_sge>();
         let at_once = ((COMMAND_BYTES - size_of::<ib_uverbs_post_send>()) / longest).max(1);
@@ -85,13 +84,6 @@ pub struct Sends<'a> {
     pub(crate) qp: &'a Qp<Queues>,
 }
 
-/// The union of `ib_uverbs_send_wr`, holding `member`.
-fn union_of(member: impl IntoBytes + Immutable) -> [u64; 4] {
-    let mut words = [0u64; 4];
-    words.as_mut_bytes()[..size_of_val(&member)].copy_from_slice(member.as_bytes());
-    words
-}
-
 #[allow(unsafe_code)]
 impl SendBatch<Object<()>> for Sends<'_> {
     unsafe fn push(&mut self, request: &SendRequest<'_, Object<()>>) -> Result<(), WorkError> {
@@ -101,33 +93,7 @@ impl SendBatch<Object<()>> for Sends<'_> {
         if request.checked_length(&self.qp.cap)? > Generic::MAX_INLINE && request.is_inline() {
             return Err(WorkError::InlineTooLong(Generic::MAX_INLINE));
         }
-        let wr = match request.target {
-            Target::Datagram { ah, qpn: remote_qpn, qkey: remote_qkey } => {
-                union_of(ib_uverbs_send_ud { ah: ah.handle, remote_qpn, remote_qkey, reserved: 0 })
-            }
-            Target::Memory { address: remote_addr, rkey } => {
-                union_of(ib_uverbs_send_rdma { remote_addr, rkey, reserved: 0 })
-            }
-            Target::Atomic { address: remote_addr, rkey, compare_add, swap } => {
-                union_of(ib_uverbs_send_atomic {
-                    remote_addr,
-                    compare_add,
-                    swap,
-                    rkey,
-                    reserved: 0,
-                })
-            }
-            _ => union_of(()),
-        };
-        let encoded = ib_uverbs_send_wr {
-            wr_id: request.id,
-            num_sge: request.sges.len() as u32,
-            opcode: request.opcode.0,
-            send_flags: request.flags.0,
-            imm_data: request.immediate,
-            wr,
-        };
-        self.staging.push(encoded, request.sges)
+        self.staging.push(encode_send(request, |ah| ah.handle), request.sges)
     }
 }
 

@@ -19,7 +19,7 @@ pub use self::{
     inquiry::Inquiry,
     mapping::Mapping,
     node::{Node, read_attribute},
-    object::{Doorbell, RecvQueue},
+    object::*,
     provider::{Driver, Kernel, Object, Qp},
-    transport::{Udata, Uverbs, Wire, refused},
+    transport::{Bytes, Encoding, Udata, Uverbs, Wire, refused},
 };

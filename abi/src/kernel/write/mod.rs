@@ -4,11 +4,14 @@
 mod address;
 mod cq;
 mod device;
+mod flow;
 mod memory;
 mod post;
 mod qp;
+mod wq;
+mod xrc;
 
-pub use self::{address::*, cq::*, device::*, memory::*, post::*, qp::*};
+pub use self::{address::*, cq::*, device::*, flow::*, memory::*, post::*, qp::*, wq::*, xrc::*};
 
 c_const! {
     u32 {
@@ -47,14 +50,29 @@ c_const! {
         IB_USER_VERBS_CMD_QUERY_SRQ = 34,
         IB_USER_VERBS_CMD_DESTROY_SRQ = 35,
         IB_USER_VERBS_CMD_POST_SRQ_RECV = 36,
+        IB_USER_VERBS_CMD_OPEN_XRCD = 37,
+        IB_USER_VERBS_CMD_CLOSE_XRCD = 38,
+        IB_USER_VERBS_CMD_CREATE_XSRQ = 39,
+        IB_USER_VERBS_CMD_OPEN_QP = 40,
     }
     u32 {
         IB_USER_VERBS_EX_CMD_QUERY_DEVICE = 1,
         IB_USER_VERBS_EX_CMD_CREATE_CQ = 18,
+        IB_USER_VERBS_EX_CMD_CREATE_QP = 24,
+        IB_USER_VERBS_EX_CMD_MODIFY_QP = 26,
+        IB_USER_VERBS_EX_CMD_CREATE_FLOW = 50,
+        IB_USER_VERBS_EX_CMD_DESTROY_FLOW = 51,
+        IB_USER_VERBS_EX_CMD_CREATE_WQ = 52,
+        IB_USER_VERBS_EX_CMD_MODIFY_WQ = 53,
+        IB_USER_VERBS_EX_CMD_DESTROY_WQ = 54,
+        IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL = 55,
+        IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL = 56,
         IB_USER_VERBS_EX_CMD_MODIFY_CQ = 57,
     }
     u32 {
+        IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION = 1 << 0,
         IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN = 1 << 1,
+        IB_UVERBS_CREATE_QP_MASK_IND_TABLE = 1 << 0,
     }
 }
 

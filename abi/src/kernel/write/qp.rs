@@ -30,6 +30,31 @@ wire_struct! {
         max_inline_data: u32,
         reserved: u32,
     }
+    struct ib_uverbs_ex_create_qp {
+        user_handle: u64,
+        pd_handle: u32,
+        send_cq_handle: u32,
+        recv_cq_handle: u32,
+        srq_handle: u32,
+        max_send_wr: u32,
+        max_recv_wr: u32,
+        max_send_sge: u32,
+        max_recv_sge: u32,
+        max_inline_data: u32,
+        sq_sig_all: u8,
+        qp_type: u8,
+        is_srq: u8,
+        reserved: u8,
+        comp_mask: u32,
+        create_flags: u32,
+        rwq_ind_tbl_handle: u32,
+        source_qpn: u32,
+    }
+    struct ib_uverbs_ex_create_qp_resp {
+        base: ib_uverbs_create_qp_resp,
+        comp_mask: u32,
+        response_length: u32,
+    }
 
     struct ib_uverbs_qp_dest {
         dgid: [u8; 16],
@@ -73,6 +98,15 @@ wire_struct! {
         alt_port_num: u8,
         alt_timeout: u8,
         reserved: [u8; 2],
+    }
+    struct ib_uverbs_ex_modify_qp {
+        base: ib_uverbs_modify_qp,
+        rate_limit: u32,
+        reserved: u32,
+    }
+    struct ib_uverbs_ex_modify_qp_resp {
+        comp_mask: u32,
+        response_length: u32,
     }
     struct ib_uverbs_query_qp {
         response: u64,

@@ -4,14 +4,20 @@ use ibvrs_abi::{
     kernel::{ioctl::*, write::*},
     verbs::*,
 };
-use ibvrs_core::{Errno, Pd, convert};
+use ibvrs_core::{Cookie, Errno, Pd, convert};
 
 use super::Destroy;
 use crate::{Udata, Uverbs};
 
 impl Uverbs {
     /// `CREATE_AH`. Returns the handle.
-    pub fn create_ah(&self, pd: Pd, attr: &ibv_ah_attr, udata: Udata<'_>) -> Result<u32, Errno> {
+    pub fn create_ah(
+        &self,
+        pd: Pd,
+        attr: &ibv_ah_attr,
+        user_handle: Cookie,
+        udata: Udata<'_>,
+    ) -> Result<u32, Errno> {
         let attr = convert!(attr => ib_uverbs_ah_attr {
             dlid, sl, src_path_bits, static_rate, is_global, port_num;
             grh: convert!(attr.grh => ib_uverbs_global_route {
@@ -19,7 +25,8 @@ impl Uverbs {
                 dgid: attr.grh.dgid.raw,
             }),
         });
-        let request = ib_uverbs_create_ah { pd_handle: pd.0, attr, ..Default::default() };
+        let request =
+            ib_uverbs_create_ah { user_handle, pd_handle: pd.0, attr, ..Default::default() };
         self.command(IB_USER_VERBS_CMD_CREATE_AH, &request, udata)
             .map(|reply: ib_uverbs_create_ah_resp| reply.ah_handle)
     }

@@ -1,48 +1,87 @@
 //! Completion queues.
 
-use std::{
-    mem::MaybeUninit,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-};
+use std::{mem::MaybeUninit, os::fd::RawFd};
 
 use ibvrs_abi::{
     kernel::{ioctl::*, write::*},
     verbs::*,
 };
-use ibvrs_core::{CqSpec, Errno, EventCounts, convert};
+use ibvrs_core::{Cookie, Errno, EventCounts, convert};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Destroy;
-use crate::{Udata, Uverbs, transport::Method};
+use super::{Destroy, EventFile};
+use crate::{Encoding, Udata, Uverbs, transport::Method};
 
 /// How many completions one `POLL_CQ` asks for, at most.
 const POLL_BATCH: usize = 8;
 
+/// What to make a CQ of.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct CqRequest {
+    pub entries: u32,
+    pub vector: u32,
+    /// A completion channel, or -1.
+    pub channel: RawFd,
+    pub cookie: Cookie,
+    pub events: EventFile,
+    pub ignore_overrun: bool,
+    pub timestamps: bool,
+    /// Whether the device stamps completions even if the kernel is not asked to.
+    pub always_stamps: bool,
+    pub buffer: Option<CqBuffer>,
+}
+
+/// Memory that the application gives a CQ.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum CqBuffer {
+    Mapped { address: u64, length: u64 },
+    DmaBuf { fd: RawFd, offset: u64, length: u64 },
+}
+
 impl Uverbs {
-    /// `CQ_CREATE`. Its asynchronous events go to `events`.
+    /// `CQ_CREATE`.
     pub fn create_cq(
         &self,
-        spec: &CqSpec<'_, OwnedFd>,
-        events: BorrowedFd<'_>,
-        mut udata: Udata<'_>,
+        spec: &CqRequest,
+        udata: Udata<'_>,
     ) -> Result<ib_uverbs_create_cq_resp, Errno> {
-        let flags = if spec.ignore_overrun { IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN } else { 0 };
+        let flags = (u32::from(spec.ignore_overrun) * IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN)
+            | (u32::from(spec.timestamps) * IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION);
+        let mut udata = udata
+            .needing(
+                spec.ignore_overrun || spec.timestamps && !spec.always_stamps,
+                Encoding::Extended,
+            )
+            .needing(spec.events.is_later || spec.buffer.is_some(), Encoding::Native);
         let mut cqe = 0u32;
-        let mut method = Method::<10>::new(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE);
+        let mut method = Method::<13>::new(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE);
         method
             .creates(UVERBS_ATTR_CREATE_CQ_HANDLE)
             .output(UVERBS_ATTR_CREATE_CQ_RESP_CQE, &mut cqe)
             .value(UVERBS_ATTR_CREATE_CQ_CQE, spec.entries)
             .value(UVERBS_ATTR_CREATE_CQ_USER_HANDLE, spec.cookie)
             .value(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, spec.vector)
-            .fd(UVERBS_ATTR_CREATE_CQ_EVENT_FD, events)
-            .optional();
-        if let Some(channel) = spec.channel {
-            method.fd(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, channel.as_fd());
+            .fd(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, spec.channel)
+            .fd(UVERBS_ATTR_CREATE_CQ_EVENT_FD, spec.events.fd);
+        // The method is older than this attribute.
+        if spec.events.fd != -1 && !spec.events.is_later {
+            method.optional();
         }
         if flags != 0 {
             method.value(UVERBS_ATTR_CREATE_CQ_FLAGS, flags);
         }
+        match spec.buffer {
+            None => &mut method,
+            Some(CqBuffer::Mapped { address, length }) => method
+                .value(UVERBS_ATTR_CREATE_CQ_BUFFER_VA, address)
+                .value(UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH, length),
+            Some(CqBuffer::DmaBuf { fd, offset, length }) => method
+                .fd(UVERBS_ATTR_CREATE_CQ_BUFFER_FD, fd)
+                .value(UVERBS_ATTR_CREATE_CQ_BUFFER_OFFSET, offset)
+                .value(UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH, length),
+        };
         if self.try_method(method.udata(&mut udata))? {
             return Ok(ib_uverbs_create_cq_resp { cq_handle: method.created(), cqe });
         }
@@ -51,18 +90,18 @@ impl Uverbs {
             user_handle: spec.cookie,
             cqe: spec.entries,
             comp_vector: spec.vector,
-            comp_channel: spec.channel.map_or(-1, AsRawFd::as_raw_fd),
+            comp_channel: spec.channel,
             ..Default::default()
         };
-        if flags == 0 {
+        if udata.needs == Encoding::Classic {
             return self.command(IB_USER_VERBS_CMD_CREATE_CQ, &request, udata);
         }
         let request = convert!(request => ib_uverbs_ex_create_cq {
             user_handle, cqe, comp_vector, comp_channel;
             flags: flags,
         });
-        let code = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_CQ;
-        self.command(code, &request, udata).map(|reply: ib_uverbs_ex_create_cq_resp| reply.base)
+        self.extended(IB_USER_VERBS_EX_CMD_CREATE_CQ, &request, udata)
+            .map(|reply: ib_uverbs_ex_create_cq_resp| reply.base)
     }
 
     /// `RESIZE_CQ`. Returns the entries granted.
@@ -73,14 +112,19 @@ impl Uverbs {
     }
 
     /// `EX_MODIFY_CQ`.
-    pub fn modify_cq(&self, handle: u32, attr: &ibv_modify_cq_attr) -> Result<(), Errno> {
+    pub fn modify_cq(
+        &self,
+        handle: u32,
+        attr: &ibv_modify_cq_attr,
+        udata: Udata<'_>,
+    ) -> Result<(), Errno> {
+        ibv_cq_attr_mask::from_bits(attr.attr_mask.0).ok_or(Errno::EINVAL)?;
         let request = convert!(attr => ib_uverbs_ex_modify_cq {
             cq_count, cq_period;
             cq_handle: handle,
             attr_mask: attr.attr_mask.0,
         });
-        let code = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_MODIFY_CQ;
-        self.command(code, &request, Udata::default())
+        self.extended(IB_USER_VERBS_EX_CMD_MODIFY_CQ, &request, udata)
     }
 
     /// `REQ_NOTIFY_CQ`.

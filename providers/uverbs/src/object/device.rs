@@ -2,25 +2,41 @@
 
 use ibvrs_abi::{kernel::write::*, verbs::*};
 use ibvrs_core::{Errno, convert};
+use zerocopy::IntoBytes;
 
 use crate::{Udata, Uverbs};
 
 impl Uverbs {
-    /// `EX_QUERY_DEVICE`, or `QUERY_DEVICE` where the kernel lacks it.
+    /// The device's attributes.
     pub fn query_device(&self) -> Result<ibv_device_attr_ex, Errno> {
-        let code = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE;
-        // An older kernel fills less of the reply, and the rest stays zero.
-        let reply =
-            match self.command(code, &ib_uverbs_ex_query_device::default(), Udata::default()) {
-                Err(Errno::EOPNOTSUPP | Errno::ENOSYS) => {
-                    let request = ib_uverbs_query_device::default();
-                    let base =
-                        self.command(IB_USER_VERBS_CMD_QUERY_DEVICE, &request, Udata::default())?;
-                    ib_uverbs_ex_query_device_resp { base, ..Default::default() }
-                }
-                other => other?,
-            };
-        Ok(extended(&reply))
+        Ok(self.query_device_with(true, Udata::default())?.0)
+    }
+
+    /// `EX_QUERY_DEVICE` if `all` is wanted and the kernel has it, or else `QUERY_DEVICE`, which has
+    /// no private data. Also returns the reply, whose `response_length` says how much of it is set.
+    pub fn query_device_with(
+        &self,
+        all: bool,
+        udata: Udata<'_>,
+    ) -> Result<(ibv_device_attr_ex, ib_uverbs_ex_query_device_resp), Errno> {
+        let request = ib_uverbs_ex_query_device::default();
+        let reply = all.then(|| self.extended(IB_USER_VERBS_EX_CMD_QUERY_DEVICE, &request, udata));
+        let mut reply = match reply {
+            None | Some(Err(Errno::EOPNOTSUPP | Errno::ENOSYS)) => {
+                let request = ib_uverbs_query_device::default();
+                let base =
+                    self.command(IB_USER_VERBS_CMD_QUERY_DEVICE, &request, Udata::default())?;
+                let response_length = size_of_val(&base) as u32;
+                ib_uverbs_ex_query_device_resp { base, response_length, ..Default::default() }
+            }
+            Some(reply) => reply?,
+        };
+        let whole = reply;
+        let set = (reply.response_length as usize).max(size_of_val(&reply.base));
+        reply.as_mut_bytes().get_mut(set..).unwrap_or_default().fill(0);
+        let attr = extended(&reply);
+        let phys_port_cnt_ex = self.node.ports.unwrap_or(attr.phys_port_cnt_ex);
+        Ok((ibv_device_attr_ex { phys_port_cnt_ex, ..attr }, whole))
     }
 }
 

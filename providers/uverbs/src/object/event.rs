@@ -7,6 +7,16 @@ use ibvrs_core::{AsyncEvent, Cookie, Errno, cancellable_read};
 
 use crate::{Udata, Uverbs, Wire};
 
+/// The file that a new object's asynchronous events go to.
+#[derive(Clone, Copy, Debug)]
+pub struct EventFile {
+    /// -1 leaves the choice to the kernel, which takes the context's first file.
+    pub fd: RawFd,
+    /// Whether it is a later one, as that of an imported context is. Only a native method can
+    /// name it.
+    pub is_later: bool,
+}
+
 /// Takes ownership of a descriptor that a command has just made.
 #[allow(unsafe_code)]
 pub(super) fn adopt(fd: RawFd) -> OwnedFd {
@@ -29,11 +39,13 @@ fn read<Event: Wire>(fd: BorrowedFd<'_>) -> Result<Event, Errno> {
     (length == size_of::<Event>()).then_some(event).ok_or(Errno::EIO)
 }
 
-pub(crate) fn read_async_event(fd: BorrowedFd<'_>) -> Result<AsyncEvent, Errno> {
+/// Takes the next event of a device. The thread may be cancelled while it waits.
+pub fn read_async_event(fd: BorrowedFd<'_>) -> Result<AsyncEvent, Errno> {
     let event: ib_uverbs_async_event_desc = read(fd)?;
     Ok(AsyncEvent { kind: ibv_event_type(event.event_type), element: event.element })
 }
 
-pub(crate) fn read_cq_event(fd: BorrowedFd<'_>) -> Result<Cookie, Errno> {
+/// Takes the next event of a completion channel, likewise.
+pub fn read_cq_event(fd: BorrowedFd<'_>) -> Result<Cookie, Errno> {
     read(fd).map(|event: ib_uverbs_comp_event_desc| event.cq_handle)
 }

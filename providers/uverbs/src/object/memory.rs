@@ -1,13 +1,15 @@
 //! Protection domains, memory regions and memory windows.
 
+use std::os::fd::RawFd;
+
 use ibvrs_abi::{
     kernel::{ioctl::*, write::*},
     verbs::*,
 };
 use ibvrs_core::{Errno, Keys, Pd, Region};
 
-use super::Destroy;
-use crate::{Udata, Uverbs, transport::Method};
+use super::{Destroy, byte};
+use crate::{Encoding, Udata, Uverbs, transport::Method};
 
 impl Uverbs {
     /// `ALLOC_PD`.
@@ -48,6 +50,58 @@ impl Uverbs {
         Ok(Keys { handle: mr_handle, lkey, rkey })
     }
 
+    /// The native `REG_MR`, which can name a dma-buf and a DMA handle.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::reg_mr`], unless there is a dma-buf.
+    #[allow(unsafe_code)]
+    pub unsafe fn reg_mr_ex(
+        &self,
+        pd: Pd,
+        region: &Region,
+        dmabuf: Option<RawFd>,
+        dma_handle: Option<u32>,
+    ) -> Result<Keys, Errno> {
+        let is_new = dmabuf.is_some() || dma_handle.is_some();
+        let mut udata = Udata::default().needing(is_new, Encoding::Native);
+        let (mut lkey, mut rkey) = (0u32, 0u32);
+        let mut method = Method::<10>::new(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_MR);
+        method
+            .creates(UVERBS_ATTR_REG_MR_HANDLE)
+            .output(UVERBS_ATTR_REG_MR_RESP_LKEY, &mut lkey)
+            .output(UVERBS_ATTR_REG_MR_RESP_RKEY, &mut rkey)
+            .handle(UVERBS_ATTR_REG_MR_PD_HANDLE, pd.0)
+            .handle_if(UVERBS_ATTR_REG_MR_DMA_HANDLE, dma_handle)
+            .value(UVERBS_ATTR_REG_MR_LENGTH, region.length)
+            .value(UVERBS_ATTR_REG_MR_IOVA, region.iova)
+            .value(UVERBS_ATTR_REG_MR_ACCESS_FLAGS, region.access);
+        match dmabuf {
+            Some(fd) => method
+                .fd(UVERBS_ATTR_REG_MR_FD, fd)
+                .value(UVERBS_ATTR_REG_MR_FD_OFFSET, region.start),
+            None => method.value(UVERBS_ATTR_REG_MR_ADDR, region.start),
+        };
+        if self.try_method(method.udata(&mut udata))? {
+            return Ok(Keys { handle: method.created(), lkey, rkey });
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.reg_mr(pd, region, udata) }
+    }
+
+    /// `QUERY_MR`. Also returns the region's length.
+    pub fn query_mr(&self, handle: u32) -> Result<(Keys, u64), Errno> {
+        let (mut keys, mut length) = (Keys { handle, lkey: 0, rkey: 0 }, 0u64);
+        self.method(
+            Method::<4>::new(UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR)
+                .handle(UVERBS_ATTR_QUERY_MR_HANDLE, handle)
+                .output(UVERBS_ATTR_QUERY_MR_RESP_LKEY, &mut keys.lkey)
+                .output(UVERBS_ATTR_QUERY_MR_RESP_RKEY, &mut keys.rkey)
+                .output(UVERBS_ATTR_QUERY_MR_RESP_LENGTH, &mut length),
+        )?;
+        Ok((keys, length))
+    }
+
     /// `REREG_MR`.
     ///
     /// # Safety
@@ -60,6 +114,7 @@ impl Uverbs {
         change: ibv_rereg_mr_flags,
         pd: Pd,
         region: &Region,
+        udata: Udata<'_>,
     ) -> Result<Keys, Errno> {
         let request = ib_uverbs_rereg_mr {
             response: 0,
@@ -72,14 +127,20 @@ impl Uverbs {
             access_flags: region.access.0,
         };
         let ib_uverbs_rereg_mr_resp { lkey, rkey } =
-            self.command(IB_USER_VERBS_CMD_REREG_MR, &request, Udata::default())?;
+            self.command(IB_USER_VERBS_CMD_REREG_MR, &request, udata)?;
         Ok(Keys { handle, lkey, rkey })
     }
 
     /// `REG_DMABUF_MR`.
-    pub fn reg_dmabuf_mr(&self, pd: Pd, dmabuf: i32, region: &Region) -> Result<Keys, Errno> {
+    pub fn reg_dmabuf_mr(
+        &self,
+        pd: Pd,
+        dmabuf: RawFd,
+        region: &Region,
+        mut udata: Udata<'_>,
+    ) -> Result<Keys, Errno> {
         let (mut lkey, mut rkey) = (0u32, 0u32);
-        let mut method = Method::<9>::new(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR);
+        let mut method = Method::<11>::new(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR);
         method
             .creates(UVERBS_ATTR_REG_DMABUF_MR_HANDLE)
             .output(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, &mut lkey)
@@ -90,7 +151,7 @@ impl Uverbs {
             .value(UVERBS_ATTR_REG_DMABUF_MR_IOVA, region.iova)
             .value(UVERBS_ATTR_REG_DMABUF_MR_FD, dmabuf)
             .value(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, region.access);
-        self.method(&mut method)?;
+        self.method(method.udata(&mut udata))?;
         Ok(Keys { handle: method.created(), lkey, rkey })
     }
 
@@ -119,7 +180,7 @@ impl Uverbs {
 
     /// `ALLOC_MW`.
     pub fn alloc_mw(&self, pd: Pd, kind: ibv_mw_type, udata: Udata<'_>) -> Result<Keys, Errno> {
-        let mw_type = u8::try_from(kind.0).map_err(|_| Errno::EINVAL)?;
+        let mw_type = byte(kind.0)?;
         let request = ib_uverbs_alloc_mw { pd_handle: pd.0, mw_type, ..Default::default() };
         let ib_uverbs_alloc_mw_resp { mw_handle, rkey } =
             self.command(IB_USER_VERBS_CMD_ALLOC_MW, &request, udata)?;

@@ -5,19 +5,32 @@
 
 mod address;
 mod context;
+mod counters;
 mod cq;
 mod device;
 mod event;
+mod flow;
 mod memory;
+mod onboard;
 mod port;
 mod post;
 mod qp;
 mod srq;
+mod wq;
+mod xrc;
 
 use ibvrs_core::Errno;
 
-pub use self::post::{Doorbell, RecvQueue};
-pub(crate) use self::{context::Context, event::*};
+pub use self::{
+    context::ContextGrant,
+    cq::{CqBuffer, CqRequest},
+    event::{EventFile, read_async_event, read_cq_event},
+    flow::{EspAction, FlowSpec},
+    post::{Doorbell, RecvQueue, encode_send},
+    qp::{QpOwner, QpRequest},
+    srq::{SrqGrant, SrqKind, SrqRequest},
+    wq::WqRequest,
+};
 use crate::{Udata, Uverbs, Wire, transport::Method};
 
 /// The ids of a destroy, in both encodings.
@@ -30,7 +43,17 @@ struct Destroy {
     command: u32,
 }
 
+/// An enumeration as a byte. A value past that must not wrap into a valid one.
+fn byte(value: u32) -> Result<u8, Errno> {
+    u8::try_from(value).map_err(|_| Errno::EINVAL)
+}
+
 impl Uverbs {
+    /// Destroys an object that has only a native method for it.
+    fn release(&self, object: u16, method: u16, attribute: u16, handle: u32) -> Result<(), Errno> {
+        self.method(Method::<1>::new(object, method).handle(attribute, handle))
+    }
+
     /// Destroys an object. `request` is the fixed-struct form, which names `handle` too.
     fn destroy<Reply: Wire>(
         &self,

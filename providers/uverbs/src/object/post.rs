@@ -3,10 +3,10 @@
 use std::{os::fd::AsFd, sync::atomic::AtomicU32};
 
 use ibvrs_abi::{kernel::write::*, verbs::ibv_sge};
-use ibvrs_core::{Rejected, WorkError};
+use ibvrs_core::{Rejected, SendRequest, Target, WorkError};
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::{Udata, Uverbs, Wire, transport::write_raw};
+use crate::{Bytes, Udata, Uverbs, Wire, transport::write_raw};
 
 /// A `POST_SEND` of no requests, which tells a software device to look at a QP's ring.
 #[derive(Debug)]
@@ -56,6 +56,38 @@ pub enum RecvQueue {
     Srq(u32),
 }
 
+/// A send in the kernel's format. `handle` gives that of an address handle.
+#[inline]
+pub fn encode_send<Ah>(request: &SendRequest<'_, Ah>, handle: fn(&Ah) -> u32) -> ib_uverbs_send_wr {
+    let wr = match request.target {
+        Target::Datagram { ah, qpn: remote_qpn, qkey: remote_qkey } => {
+            union_of(ib_uverbs_send_ud { ah: handle(ah), remote_qpn, remote_qkey, reserved: 0 })
+        }
+        Target::Memory { address: remote_addr, rkey } => {
+            union_of(ib_uverbs_send_rdma { remote_addr, rkey, reserved: 0 })
+        }
+        Target::Atomic { address: remote_addr, rkey, compare_add, swap } => {
+            union_of(ib_uverbs_send_atomic { remote_addr, compare_add, swap, rkey, reserved: 0 })
+        }
+        _ => union_of(()),
+    };
+    ib_uverbs_send_wr {
+        wr_id: request.id,
+        num_sge: request.sges.len() as u32,
+        opcode: request.opcode.0,
+        send_flags: request.flags.0,
+        imm_data: request.immediate,
+        wr,
+    }
+}
+
+/// The union of `ib_uverbs_send_wr`, holding `member`.
+fn union_of(member: impl IntoBytes + Immutable) -> [u64; 4] {
+    let mut words = [0u64; 4];
+    words.as_mut_bytes()[..size_of_val(&member)].copy_from_slice(member.as_bytes());
+    words
+}
+
 impl Uverbs {
     /// `POST_SEND`. The SGEs of all requests follow one another in `sges`. The command is laid
     /// out in `scratch`, which is not reallocated if it has the capacity.
@@ -64,7 +96,7 @@ impl Uverbs {
         qp: u32,
         requests: &[ib_uverbs_send_wr],
         sges: &[ibv_sge],
-        scratch: &mut Vec<u8>,
+        scratch: &mut Bytes,
     ) -> Result<(), Rejected> {
         self.post(IB_USER_VERBS_CMD_POST_SEND, qp, requests, sges, scratch)
     }
@@ -75,7 +107,7 @@ impl Uverbs {
         queue: RecvQueue,
         requests: &[ib_uverbs_recv_wr],
         sges: &[ibv_sge],
-        scratch: &mut Vec<u8>,
+        scratch: &mut Bytes,
     ) -> Result<(), Rejected> {
         let (code, handle) = match queue {
             RecvQueue::Qp(handle) => (IB_USER_VERBS_CMD_POST_RECV, handle),
@@ -90,7 +122,7 @@ impl Uverbs {
         qp_handle: u32,
         requests: &[Request],
         sges: &[ibv_sge],
-        scratch: &mut Vec<u8>,
+        scratch: &mut Bytes,
     ) -> Result<(), Rejected> {
         let head = ib_uverbs_post_send {
             response: 0,

@@ -41,7 +41,7 @@ impl<D: Driver> Device for Kernel<D> {
     }
 
     fn async_fd(&self) -> BorrowedFd<'_> {
-        self.context.async_fd.as_fd()
+        self.async_fd.as_fd()
     }
 
     fn async_event(&self) -> Result<AsyncEvent> {
@@ -49,7 +49,7 @@ impl<D: Driver> Device for Kernel<D> {
     }
 
     fn completion_vectors(&self) -> u32 {
-        self.context.vectors
+        self.vectors
     }
 
     fn alloc_pd(&self) -> Result<Pd> {
@@ -72,7 +72,9 @@ impl<D: Driver> Device for Kernel<D> {
     }
 
     fn reg_dmabuf_mr(&self, pd: Pd, dmabuf: i32, region: &Region) -> Result<Keys> {
-        self.uverbs.reg_dmabuf_mr(pd, dmabuf, &self.acceptable(region)).map_err(refused)
+        self.uverbs
+            .reg_dmabuf_mr(pd, dmabuf, &self.acceptable(region), Udata::default())
+            .map_err(refused)
     }
 
     unsafe fn rereg_mr(
@@ -83,8 +85,10 @@ impl<D: Driver> Device for Kernel<D> {
         region: &Region,
     ) -> Result<Keys> {
         // SAFETY: the caller's promise.
-        unsafe { self.uverbs.rereg_mr(handle, change, pd, &self.acceptable(region)) }
-            .map_err(refused)
+        unsafe {
+            self.uverbs.rereg_mr(handle, change, pd, &self.acceptable(region), Udata::default())
+        }
+        .map_err(refused)
     }
 
     fn advise_mr(&self, pd: Pd, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {

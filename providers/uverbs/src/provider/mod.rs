@@ -9,20 +9,24 @@ mod queues;
 
 use std::{
     marker::PhantomData,
+    os::fd::{AsRawFd, OwnedFd},
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use ibvrs_abi::verbs::*;
+use ibvrs_abi::{kernel::ioctl::IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS, verbs::*};
 use ibvrs_core::{Region, Result};
 
 pub use self::driver::Driver;
-use crate::{Inquiry, Node, Udata, Uverbs, object::Context, transport::refused};
+use crate::{EventFile, Inquiry, Node, Udata, Uverbs, transport::refused};
 
 /// An open kernel device, with the driver `D`.
 #[derive(Debug)]
 pub struct Kernel<D> {
     uverbs: Uverbs,
-    context: Context,
+    async_fd: OwnedFd,
+    vectors: u32,
+    /// Whether the kernel knows to ignore the optional access flags that a driver lacks.
+    optional_access: bool,
     driver: PhantomData<D>,
 }
 
@@ -31,8 +35,21 @@ impl<D: Driver> Kernel<D> {
     pub fn open(node: &Node) -> Result<Self> {
         let uverbs = Uverbs::open(node, D::ID)?;
         let mut reply = D::ContextReply::default();
-        let context = uverbs.get_context(Udata::reply(&mut reply)).map_err(refused)?;
-        Ok(Self { uverbs, context, driver: PhantomData })
+        let grant = uverbs.get_context(None, Udata::reply(&mut reply)).map_err(refused)?;
+        Ok(Self {
+            async_fd: grant
+                .async_fd
+                .map_or_else(|| uverbs.alloc_async_fd(), Ok)
+                .map_err(refused)?,
+            vectors: grant.vectors,
+            optional_access: grant.support & IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS != 0,
+            uverbs,
+            driver: PhantomData,
+        })
+    }
+
+    fn events(&self) -> EventFile {
+        EventFile { fd: self.async_fd.as_raw_fd(), is_later: false }
     }
 
     fn inquiry(&self) -> Inquiry<'_> {
@@ -42,7 +59,7 @@ impl<D: Driver> Kernel<D> {
     /// Drops the optional access flags for a kernel that would refuse them.
     fn acceptable(&self, region: &Region) -> Region {
         let mut region = *region;
-        if !self.context.optional_access {
+        if !self.optional_access {
             region.access -= IBV_ACCESS_OPTIONAL_RANGE;
         }
         region

@@ -2,17 +2,19 @@
 
 use std::{
     mem::MaybeUninit,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     sync::atomic::Ordering::Relaxed,
 };
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    Cookie, CqSpec, Created, Device, EventCounts, Pd, Provider, QpGrant, QpSpec, Result, WorkError,
+    Cookie, CqSpec, Created, EventCounts, Pd, Provider, QpGrant, QpSpec, Result, WorkError,
 };
 
 use super::{Driver, Kernel, Object, Qp};
-use crate::{Udata, object::read_cq_event, transport::refused};
+use crate::{
+    CqRequest, QpOwner, QpRequest, SrqGrant, SrqKind, SrqRequest, Udata, read_cq_event, refused,
+};
 
 impl<D: Driver> Provider for Kernel<D> {
     type Channel = OwnedFd;
@@ -33,9 +35,20 @@ impl<D: Driver> Provider for Kernel<D> {
 
     fn create_cq(&self, spec: &CqSpec<'_, OwnedFd>) -> Result<Created<Self::Cq, u32>> {
         let mut reply = D::CqReply::default();
-        let made = self.uverbs.create_cq(spec, self.async_fd(), Udata::reply(&mut reply));
+        let request = CqRequest {
+            entries: spec.entries,
+            vector: spec.vector,
+            channel: spec.channel.map_or(-1, AsRawFd::as_raw_fd),
+            cookie: spec.cookie,
+            events: self.events(),
+            ignore_overrun: spec.ignore_overrun,
+            timestamps: false,
+            always_stamps: false,
+            buffer: None,
+        };
+        let made = self.uverbs.create_cq(&request, Udata::reply(&mut reply));
         let made = made.map_err(|errno| {
-            self.inquiry().no_cq(errno, spec.entries, spec.vector, self.context.vectors)
+            self.inquiry().no_cq(errno, spec.entries, spec.vector, self.vectors)
         })?;
         let handle = made.cq_handle;
         let inner = D::attach_cq(&self.uverbs, reply)
@@ -49,7 +62,7 @@ impl<D: Driver> Provider for Kernel<D> {
     }
 
     fn modify_cq(&self, cq: &Self::Cq, attr: &ibv_modify_cq_attr) -> Result<()> {
-        self.uverbs.modify_cq(cq.handle, attr).map_err(refused)
+        self.uverbs.modify_cq(cq.handle, attr, Udata::default()).map_err(refused)
     }
 
     #[inline(always)]
@@ -75,13 +88,23 @@ impl<D: Driver> Provider for Kernel<D> {
         spec: &QpSpec<'_, Self::Cq, Self::Srq>,
     ) -> Result<Created<Self::Qp, QpGrant>> {
         let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie } = *spec;
-        let (send_cq, recv_cq, srq) =
-            (&send_cq.handle, &recv_cq.handle, srq.map(|srq| &srq.handle));
-        let spec = QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie };
+        let request = QpRequest {
+            kind,
+            owner: QpOwner::Pd(pd),
+            send_cq: Some(send_cq.handle),
+            recv_cq: Some(recv_cq.handle),
+            srq: srq.map(|srq| srq.handle),
+            table: None,
+            cap,
+            signal_all,
+            flags: None,
+            cookie,
+            events: self.events(),
+        };
         let mut reply = D::QpReply::default();
         let (handle, mut granted) = self
             .uverbs
-            .create_qp(&spec, self.async_fd(), Udata::reply(&mut reply))
+            .create_qp(&request, Udata::reply(&mut reply))
             .map_err(|errno| self.inquiry().no_qp(errno, &cap, srq.is_some(), D::MAX_INLINE))?;
 
         granted.cap.max_inline_data = granted.cap.max_inline_data.max(D::MIN_INLINE);
@@ -94,7 +117,7 @@ impl<D: Driver> Provider for Kernel<D> {
     }
 
     fn modify_qp(&self, qp: &Self::Qp, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
-        self.uverbs.modify_qp(qp.handle, attr, mask).map_err(|errno| {
+        self.uverbs.modify_qp(qp.handle, attr, mask, Udata::default()).map_err(|errno| {
             self.inquiry().qp_not_modified(errno, qp.handle, qp.kind, attr, mask)
         })?;
         if mask.contains(IBV_QP_STATE) {
@@ -132,9 +155,11 @@ impl<D: Driver> Provider for Kernel<D> {
         cookie: Cookie,
     ) -> Result<Created<Self::Srq, ibv_srq_attr>> {
         let mut reply = D::SrqReply::default();
-        let (handle, granted) = self
+        let request =
+            SrqRequest { kind: SrqKind::Basic, pd, attr: *attr, cookie, events: self.events() };
+        let SrqGrant { handle, attr: granted, .. } = self
             .uverbs
-            .create_srq(pd, attr, cookie, self.async_fd(), Udata::reply(&mut reply))
+            .create_srq(&request, Udata::reply(&mut reply))
             .map_err(|errno| self.inquiry().no_srq(errno, attr))?;
         let inner = D::attach_srq(&self.uverbs, reply, &granted)
             .inspect_err(|_| _ = self.uverbs.destroy_srq(handle))?;
@@ -168,7 +193,7 @@ impl<D: Driver> Provider for Kernel<D> {
         let mut reply = D::AhReply::default();
         let handle = self
             .uverbs
-            .create_ah(pd, attr, Udata::reply(&mut reply))
+            .create_ah(pd, attr, 0, Udata::reply(&mut reply))
             .map_err(|errno| self.inquiry().no_address(errno, attr))?;
         let inner = D::attach_ah(reply).inspect_err(|_| _ = self.uverbs.destroy_ah(handle))?;
         Ok(Created { object: Object { handle, inner }, handle, granted: () })

@@ -2,16 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use std::{
-    marker::PhantomData,
-    os::fd::{AsRawFd, BorrowedFd},
-};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use ibvrs_abi::kernel::ioctl::*;
-use ibvrs_core::Errno;
+use ibvrs_core::{Errno, errno_of};
+use smallvec::SmallVec;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{Udata, Wire};
+use super::{Encoding, Udata, Wire};
 
 /// A call with room for `N` attributes, which borrows their buffers for `'a`.
 #[repr(C)]
@@ -20,7 +18,10 @@ pub(crate) struct Method<'a, const N: usize> {
     attributes: [ib_uverbs_attr; N],
     /// Whether a buffer is longer than an attribute can describe.
     oversized: bool,
-    buffers: PhantomData<&'a mut [u8]>,
+    /// Whether no older encoding can carry the request.
+    irreplaceable: bool,
+    /// A driver's own, which follow the others.
+    chained: &'a mut [ib_uverbs_attr],
 }
 
 impl<'a, const N: usize> Method<'a, N> {
@@ -29,7 +30,8 @@ impl<'a, const N: usize> Method<'a, N> {
             header: ib_uverbs_ioctl_hdr { object_id, method_id, ..Default::default() },
             attributes: [ib_uverbs_attr::default(); N],
             oversized: false,
-            buffers: PhantomData,
+            irreplaceable: false,
+            chained: &mut [],
         }
     }
 
@@ -39,6 +41,10 @@ impl<'a, const N: usize> Method<'a, N> {
 
     pub fn id(&self) -> u16 {
         self.header.method_id
+    }
+
+    pub fn is_irreplaceable(&self) -> bool {
+        self.irreplaceable
     }
 
     fn push(&mut self, attr_id: u16, length: usize, data: u64) -> &mut Self {
@@ -78,6 +84,12 @@ impl<'a, const N: usize> Method<'a, N> {
         }
     }
 
+    /// An input that is one of several kinds.
+    pub fn variant(&mut self, id: u16, kind: u8, input: &'a [u8]) -> &mut Self {
+        self.input(id, input).last().attr_data = u16::from_ne_bytes([kind, 0]);
+        self
+    }
+
     /// A buffer for the kernel to fill.
     pub fn output<T>(&mut self, id: u16, output: &'a mut T) -> &mut Self
     where
@@ -92,9 +104,17 @@ impl<'a, const N: usize> Method<'a, N> {
         self.push(id, 0, handle.into())
     }
 
-    /// An existing descriptor.
-    pub fn fd(&mut self, id: u16, fd: BorrowedFd<'_>) -> &mut Self {
-        self.push(id, 0, fd.as_raw_fd() as u64)
+    /// An existing object, if there is one.
+    pub fn handle_if(&mut self, id: u16, handle: Option<u32>) -> &mut Self {
+        match handle {
+            Some(handle) => self.handle(id, handle),
+            None => self,
+        }
+    }
+
+    /// An existing descriptor, or nothing for -1.
+    pub fn fd(&mut self, id: u16, fd: RawFd) -> &mut Self {
+        if fd == -1 { self } else { self.push(id, 0, fd as u64) }
     }
 
     /// The object or descriptor that the method makes. It comes first; see [`Self::created`].
@@ -105,17 +125,27 @@ impl<'a, const N: usize> Method<'a, N> {
 
     /// Lets a kernel that does not know the last attribute ignore it.
     pub fn optional(&mut self) -> &mut Self {
-        self.attributes[usize::from(self.header.num_attrs) - 1].flags &= !UVERBS_ATTR_F_MANDATORY;
+        self.last().flags &= !UVERBS_ATTR_F_MANDATORY;
         self
     }
 
-    /// The driver's private data, as up to two attributes.
+    fn last(&mut self) -> &mut ib_uverbs_attr {
+        &mut self.attributes[usize::from(self.header.num_attrs) - 1]
+    }
+
+    /// All that the driver adds. It takes the room of two attributes if there is private data.
     pub fn udata(&mut self, udata: &'a mut Udata<'_>) -> &mut Self {
-        if !udata.input.is_empty() {
-            self.input(UVERBS_ATTR_UHW_IN, udata.input);
+        self.irreplaceable = udata.needs == Encoding::Native;
+        self.chained = udata.attributes;
+        self.private_data(udata.input, udata.output)
+    }
+
+    pub(super) fn private_data(&mut self, input: &'a [u8], output: &'a mut [u8]) -> &mut Self {
+        if !input.is_empty() {
+            self.input(UVERBS_ATTR_UHW_IN, input);
         }
-        if !udata.output.is_empty() {
-            self.output(UVERBS_ATTR_UHW_OUT, udata.output);
+        if !output.is_empty() {
+            self.output(UVERBS_ATTR_UHW_OUT, output);
         }
         self
     }
@@ -130,17 +160,37 @@ impl<'a, const N: usize> Method<'a, N> {
         fd: BorrowedFd<'_>,
         driver: rdma_driver_id,
     ) -> Result<(), Errno> {
-        if self.oversized {
-            return Err(Errno::EINVAL);
+        let own = usize::from(self.header.num_attrs);
+        let count = own + self.chained.len();
+        let length = size_of::<ib_uverbs_ioctl_hdr>() + count * size_of::<ib_uverbs_attr>();
+        let length = u16::try_from(length).ok().filter(|_| !self.oversized).ok_or(Errno::EINVAL)?;
+        self.header = ib_uverbs_ioctl_hdr { length, driver_id: driver, ..self.header };
+        let call = |message: *mut ib_uverbs_ioctl_hdr| {
+            // SAFETY: the header is followed by the attributes that `length` covers. Each pointer
+            // among them is to a buffer of the stated length, borrowed for `'a`, and borrowed
+            // mutably where the kernel writes.
+            match unsafe { libc::ioctl(fd.as_raw_fd(), RDMA_VERBS_IOCTL as _, message) } {
+                0.. => Ok(()),
+                _ => Err(errno_of(Errno::last_raw())),
+            }
+        };
+        if self.chained.is_empty() {
+            return call((&raw mut *self).cast());
         }
-        let attributes = usize::from(self.header.num_attrs) * size_of::<ib_uverbs_attr>();
-        self.header.length = (size_of::<ib_uverbs_ioctl_hdr>() + attributes) as u16;
-        self.header.driver_id = driver;
-        // SAFETY: `self` starts with the header and the attributes that `length` covers. Each
-        // pointer among them is to a buffer of the stated length, borrowed for `'a`, and borrowed
-        // mutably where the kernel writes.
-        let status = unsafe { libc::ioctl(fd.as_raw_fd(), RDMA_VERBS_IOCTL as _, &raw mut *self) };
-        Errno::result(status).map(drop)
+
+        // The kernel wants them all in one piece.
+        let header = ib_uverbs_ioctl_hdr { num_attrs: count as u16, ..self.header };
+        let (own, chained) = (self.attributes[..own].as_mut_bytes(), self.chained.as_mut_bytes());
+        let mut message = SmallVec::<[u64; 64]>::from_elem(0, usize::from(length) / 8);
+        let (head, rest) = message.as_mut_bytes().split_at_mut(size_of_val(&header));
+        head.copy_from_slice(header.as_bytes());
+        rest[..own.len()].copy_from_slice(own);
+        rest[own.len()..].copy_from_slice(chained);
+        call(message.as_mut_ptr().cast())?;
+        let (first, second) = message.as_bytes()[size_of_val(&header)..].split_at(own.len());
+        own.copy_from_slice(first);
+        chained.copy_from_slice(second);
+        Ok(())
     }
 }
 

@@ -5,6 +5,7 @@
 //! the kernel turns out to lack is remembered, and not tried again.
 
 mod ioctl;
+mod udata;
 mod write;
 
 use std::{
@@ -13,36 +14,21 @@ use std::{
     sync::atomic::{AtomicU16, Ordering::Relaxed},
 };
 
-use ibvrs_abi::kernel::ioctl::rdma_driver_id;
+use ibvrs_abi::kernel::ioctl::{ib_uverbs_attr, rdma_driver_id};
 use ibvrs_core::{Errno, Error, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(crate) use self::{ioctl::Method, write::write_raw};
+pub use self::{
+    udata::{Encoding, Udata},
+    write::Bytes,
+};
 use crate::Node;
 
 /// A value that is exchanged with the kernel as its bytes. `()` is no data.
 pub trait Wire: FromBytes + IntoBytes + Immutable + Default {}
 
 impl<T: FromBytes + IntoBytes + Immutable + Default> Wire for T {}
-
-/// A driver's private part of a command and of its reply.
-#[derive(Debug, Default)]
-pub struct Udata<'a> {
-    input: &'a [u8],
-    output: &'a mut [u8],
-}
-
-impl<'a> Udata<'a> {
-    /// Private data in both directions.
-    pub fn new(input: &'a impl Wire, output: &'a mut impl Wire) -> Self {
-        Self { input: input.as_bytes(), output: output.as_mut_bytes() }
-    }
-
-    /// A private reply only.
-    pub fn reply(output: &'a mut impl Wire) -> Self {
-        Self::new(&(), output)
-    }
-}
 
 /// An open uverbs character device.
 #[derive(Debug)]
@@ -57,30 +43,54 @@ pub struct Uverbs {
 impl Uverbs {
     /// Opens `node`. The kernel refuses ioctls that name another `driver` than its own.
     pub fn open(node: &Node, driver: rdma_driver_id) -> Result<Self> {
-        Ok(Self { file: node.open()?, node: node.clone(), driver, lacking: Default::default() })
+        Ok(Self::adopt(node.open()?, node, driver))
     }
 
-    /// Runs a native method. Returns `false`, having done nothing, if the kernel lacks it.
+    /// Takes a file of `node` that is open already.
+    pub fn adopt(file: File, node: &Node, driver: rdma_driver_id) -> Self {
+        Self { file, node: node.clone(), driver, lacking: Default::default() }
+    }
+
+    /// Runs a native method. Returns `false`, having done nothing, if the kernel lacks it and the
+    /// request fits an older encoding.
     pub(crate) fn try_method<const N: usize>(
         &self,
         method: &mut Method<'_, N>,
     ) -> Result<bool, Errno> {
         let (lacking, bit) = (&self.lacking[usize::from(method.object())], 1 << method.id());
-        if lacking.load(Relaxed) & bit != 0 {
-            return Ok(false);
+        if lacking.load(Relaxed) & bit == 0 {
+            match self.method(method) {
+                Ok(()) => return Ok(true),
+                Err(Errno::ENOTTY) => self.lacking.iter().for_each(|all| all.store(!0, Relaxed)),
+                // It may be just an attribute that the kernel lacks.
+                Err(Errno::EPROTONOSUPPORT) if method.is_irreplaceable() => {}
+                Err(Errno::EPROTONOSUPPORT) => _ = lacking.fetch_or(bit, Relaxed),
+                Err(errno) => return Err(errno),
+            }
         }
-        match method.execute(self.as_fd(), self.driver) {
-            Ok(()) => return Ok(true),
-            Err(Errno::ENOTTY) => self.lacking.iter().for_each(|all| all.store(!0, Relaxed)),
-            Err(Errno::EPROTONOSUPPORT) => _ = lacking.fetch_or(bit, Relaxed),
-            Err(errno) => return Err(errno),
-        }
-        Ok(false)
+        if method.is_irreplaceable() { Err(Errno::EOPNOTSUPP) } else { Ok(false) }
     }
 
     /// Runs a native method that has no other encoding.
     pub(crate) fn method<const N: usize>(&self, method: &mut Method<'_, N>) -> Result<(), Errno> {
-        self.try_method(method)?.then_some(()).ok_or(Errno::EOPNOTSUPP)
+        method.execute(self.as_fd(), self.driver)
+    }
+
+    /// Runs a method that a driver has laid out itself, and updates the attributes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Udata::with_attributes`].
+    #[allow(unsafe_code)]
+    pub unsafe fn driver_method(
+        &self,
+        object: u16,
+        method: u16,
+        attributes: &mut [ib_uverbs_attr],
+    ) -> Result<(), Errno> {
+        // SAFETY: the caller's promise.
+        let mut udata = unsafe { Udata::default().with_attributes(attributes) };
+        self.method(Method::<0>::new(object, method).udata(&mut udata))
     }
 }
 
@@ -96,7 +106,9 @@ pub fn refused(errno: Errno) -> Error {
         Errno::EIO => Error::new(errno, "the device has failed or been removed"),
         Errno::EAGAIN => Error::new(errno, "nothing is ready"),
         Errno::EBUSY => Error::new(errno, "other objects still use this one"),
-        Errno::EOPNOTSUPP => Error::unsupported("this verb, or these options of it"),
+        Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT | Errno::ENOTTY => {
+            Error::unsupported("this verb, or these options of it")
+        }
         _ => Error::new(errno, format!("the kernel refused: {}", errno.desc())),
     }
 }

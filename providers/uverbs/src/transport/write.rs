@@ -3,26 +3,39 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ibvrs_abi::kernel::{ioctl::*, write::*};
-use ibvrs_core::Errno;
+use ibvrs_core::{Errno, errno_of};
 use smallvec::{SmallVec, smallvec};
-use zerocopy::IntoBytes;
+use zerocopy::{Immutable, IntoBytes};
 
 use super::{Method, Udata, Uverbs, Wire};
 
-/// Holds every command of a fixed size without allocating.
-type Bytes = SmallVec<[u8; 512]>;
+/// Holds every command of a fixed size, or a dozen work requests, without allocating.
+pub type Bytes = SmallVec<[u8; 1024]>;
 
 impl Uverbs {
     /// Runs the command `code`, which has `IB_USER_VERBS_CMD_FLAG_EXTENDED` if it is extended.
     pub(crate) fn command<Reply: Wire>(
         &self,
         code: u32,
-        request: &impl Wire,
+        request: &(impl IntoBytes + Immutable + ?Sized),
         mut udata: Udata<'_>,
     ) -> Result<Reply, Errno> {
         let mut reply = Reply::default();
         self.command_bytes(code, request.as_bytes(), reply.as_mut_bytes(), &mut udata)?;
+        if udata.core_reply.len() == size_of::<Reply>() {
+            udata.core_reply.copy_from_slice(reply.as_bytes());
+        }
         Ok(reply)
+    }
+
+    /// Runs the extended command `code`.
+    pub(crate) fn extended<Reply: Wire>(
+        &self,
+        code: u32,
+        request: &(impl IntoBytes + Immutable + ?Sized),
+        udata: Udata<'_>,
+    ) -> Result<Reply, Errno> {
+        self.command(IB_USER_VERBS_CMD_FLAG_EXTENDED | code, request, udata)
     }
 
     /// As [`Self::command`], for any lengths. `reply` is filled in even if the command fails.
@@ -38,12 +51,16 @@ impl Uverbs {
         if !reply.is_empty() {
             invoke.output(UVERBS_ATTR_CORE_OUT, reply);
         }
-        if self.try_method(invoke.udata(udata))? {
+        if self.try_method(invoke.private_data(udata.input, udata.output))? {
             return Ok(());
         }
 
         // Here the driver's reply follows the core's in one buffer.
         let mut replies: Bytes = smallvec![0; reply.len() + udata.output.len()];
+        if code & IB_USER_VERBS_CMD_FLAG_EXTENDED == 0 {
+            // What an older kernel leaves out keeps the value that the driver gave it.
+            replies[reply.len()..].copy_from_slice(udata.output);
+        }
         let message = frame(code, request, reply.len(), udata, replies.as_mut_ptr() as u64)?;
         let result = write_raw(self.as_fd(), &message);
         let (core, driver) = replies.split_at(reply.len());
@@ -58,7 +75,7 @@ impl Uverbs {
 /// rustix makes the system call in line. The C library's `write` would be a cancellation point.
 #[inline(always)]
 pub(crate) fn write_raw(fd: BorrowedFd<'_>, message: &[u8]) -> Result<(), Errno> {
-    rustix::io::write(fd, message).map(drop).map_err(|errno| Errno::from_raw(errno.raw_os_error()))
+    rustix::io::write(fd, message).map(drop).map_err(|errno| errno_of(errno.raw_os_error()))
 }
 
 /// Lays a command out for `write()`, with its replies to go to the address `response`.
