@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use libibverbs_rs::{self as verbs, Discovery, Scan};
 use serde::Serialize;
 
-use crate::{shm, table};
+use crate::{libdir, shm, table};
 
 #[derive(Serialize)]
 struct Listing {
@@ -21,7 +21,9 @@ struct Listing {
 struct Device {
     name: String,
     guid: String,
-    provider: &'static str,
+    provider: String,
+    hosted: bool,
+    release: Option<u32>,
     transport: String,
     ports: Vec<Port>,
 }
@@ -51,7 +53,9 @@ struct Unusable {
 
 /// Prints the listing, for scripts or for people.
 pub fn print(json: bool, out: &mut impl Write) -> Result<()> {
-    let scan = Discovery::new().shm(shm::by_default()?).scan();
+    // C providers are reached as under `run`: through our library, and not the distribution's.
+    let library = libdir::unpack()?.path().join("libibverbs.so.1");
+    let scan = Discovery::new().shm(shm::by_default()?).library(library).scan();
     let listing = Listing::of(&scan.context("cannot look for RDMA devices")?);
     let text = if json { serde_json::to_string_pretty(&listing)? } else { listing.to_text() };
     Ok(writeln!(out, "{text}")?)
@@ -90,7 +94,10 @@ impl Listing {
                     // Zero is no address: the port is on Ethernet, or has met no subnet manager.
                     if port.lid == 0 { "-".to_owned() } else { port.lid.to_string() },
                     device.guid.clone(),
-                    device.provider.to_owned(),
+                    match device.release {
+                        Some(release) => format!("{} (rdma-core {release})", device.provider),
+                        None => device.provider.clone(),
+                    },
                 ]
             })
         });
@@ -113,7 +120,9 @@ impl Device {
         Ok(Self {
             name: device.name().to_owned(),
             guid: device.guid().to_string(),
-            provider: device.provider(),
+            provider: device.provider().to_owned(),
+            hosted: device.is_hosted(),
+            release: device.provider_release(),
             transport: device.transport().to_string(),
             ports: ports.collect::<Result<_>>()?,
         })

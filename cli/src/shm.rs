@@ -3,7 +3,7 @@
 use std::env;
 
 use anyhow::{Context, Result};
-use libibverbs_rs::Discovery;
+use libibverbs_rs::{Discovery, internal};
 
 /// The library lists shm0 when this variable is `1`.
 pub const VARIABLE: &str = "IBVRS_SHM";
@@ -16,6 +16,8 @@ pub fn by_default() -> Result<bool> {
     if let Some(value) = env::var_os(VARIABLE).filter(|value| !value.is_empty()) {
         return Ok(value == "1");
     }
-    let scan = Discovery::new().shm(false).scan().context("cannot look for RDMA devices")?;
-    Ok(scan.devices().is_empty() && scan.unusable().is_empty())
+    // No C provider is loaded for this: a device that needs one counts just as well without it.
+    let found = internal::search::<()>(&Discovery::new().shm(false), |_| Ok(None))
+        .context("cannot look for RDMA devices")?;
+    Ok(found.devices.is_empty() && found.unusable.is_empty())
 }

@@ -3,29 +3,62 @@
 use std::fmt;
 
 use ibvrs_abi::verbs::*;
+use ibvrs_system::Driven;
 
-use crate::{Context, Result, native::Native};
+use crate::{Context, Result, driver::Driver};
 
 /// An RDMA device that a provider can drive.
 #[derive(Clone, Debug)]
 pub struct Device {
-    pub(crate) driver: Native,
+    pub(crate) driver: Driver,
 }
 
 impl Device {
     /// Such as `rxe0` or `shm0`.
     pub fn name(&self) -> &str {
-        self.driver.device_name()
+        match &self.driver {
+            Driver::Native(native) => native.device_name(),
+            Driver::System { node, .. } => &node.name,
+        }
     }
 
     /// The node GUID.
     pub fn guid(&self) -> Guid {
-        Guid(self.driver.guid())
+        Guid(match &self.driver {
+            Driver::Native(native) => native.guid(),
+            Driver::System { node, .. } => node.guid,
+        })
     }
 
-    /// The provider that drives it: `rxe`, `siw`, `generic` or `shm`.
-    pub fn provider(&self) -> &'static str {
-        self.driver.name()
+    /// The provider that drives it: `rxe`, `siw`, `generic` or `shm`, or a
+    /// [hosted](Self::is_hosted) one such as `mlx5`. rdma-core's `libibverbs.so.1` does not name
+    /// its providers, so they are all `system`.
+    pub fn provider(&self) -> &str {
+        match &self.driver {
+            Driver::Native(native) => native.name(),
+            Driver::System { driven, .. } => match driven {
+                Driven::Natively(provider) | Driven::Hosted { provider, .. } => provider,
+                Driven::Somehow => "system",
+            },
+        }
+    }
+
+    /// Whether its provider is one in C, which a [`libibverbs.so.1`](crate::Discovery::library)
+    /// has loaded.
+    pub fn is_hosted(&self) -> bool {
+        matches!(
+            self.driver,
+            Driver::System { driven: Driven::Hosted { .. } | Driven::Somehow, .. }
+        )
+    }
+
+    /// The release of rdma-core that a hosted provider is from, such as 44. Only this project's
+    /// `libibverbs.so.1` tells it.
+    pub fn provider_release(&self) -> Option<u32> {
+        match self.driver {
+            Driver::System { driven: Driven::Hosted { release, .. }, .. } => Some(release),
+            _ => None,
+        }
     }
 
     /// The family of its protocols.

@@ -1,7 +1,10 @@
-//! RDMA devices for Rust programs, with no C library underneath.
+//! RDMA devices for Rust programs, with no C library to build or link against.
 //!
 //! [`Discovery`] finds the devices, a [`Device`] opens to a [`Context`], and that gives each
 //! [`Port`] with its GID and P_Key tables, and the device's [`Event`]s.
+//!
+//! Soft-RoCE, Soft-iWARP and `shm0` are driven in Rust. For any other device, the machine's
+//! `libibverbs.so.1` is [loaded](Discovery::library) to reach its vendor's provider.
 //!
 //! ```
 //! use libibverbs_rs::{Discovery, GidFilter};
@@ -20,6 +23,7 @@
 mod context;
 mod device;
 mod discovery;
+mod driver;
 mod error;
 mod event;
 mod gid;

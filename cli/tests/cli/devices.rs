@@ -24,6 +24,8 @@ fn the_json_keeps_its_promise() {
         "name": "shm0",
         "guid": guid,
         "provider": "shm",
+        "hosted": false,
+        "release": null,
         "transport": "InfiniBand",
         "ports": [{
             "number": 1,

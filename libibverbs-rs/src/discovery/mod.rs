@@ -15,18 +15,23 @@ pub use self::{
     choice::{Choice, search},
     nldev::copies_on_fork,
 };
-use crate::{Device, Error, Result};
+use crate::{
+    Device, Error, Result,
+    driver::{Driver, Fallback},
+};
 
 /// A search for devices.
 #[derive(Clone, Debug)]
 pub struct Discovery {
     shm: bool,
+    library: Option<PathBuf>,
 }
 
 impl Discovery {
     /// Searches for the kernel's devices, and for `shm0` if `IBVRS_SHM` is `1`.
     pub fn new() -> Self {
-        Self { shm: std::env::var_os("IBVRS_SHM").is_some_and(|value| value == "1") }
+        let shm = std::env::var_os("IBVRS_SHM").is_some_and(|value| value == "1");
+        Self { shm, library: None }
     }
 
     /// Includes `shm0` or leaves it out, whatever the environment says.
@@ -36,15 +41,30 @@ impl Discovery {
         self
     }
 
+    /// Names the `libibverbs.so.1` that drives devices with no provider in Rust, in place of the
+    /// one that the dynamic loader finds. It may be this project's, or rdma-core's from 34 on.
+    ///
+    /// The library is loaded only if there is such a device, or for any of the kernel's if
+    /// `IBVRS_PROVIDERS` is `hosted`, and never if that is `native`. Its code then runs in this
+    /// process, so the file must be as trusted as the program. It stays loaded, and a process can
+    /// use only one: the devices that need a second are [unusable](Scan::unusable).
+    #[must_use]
+    pub fn library(mut self, file: impl Into<PathBuf>) -> Self {
+        self.library = Some(file.into());
+        self
+    }
+
     /// Lists the devices that exist now, `shm0` last. A machine without RDMA has none.
     ///
-    /// It fails if neither netlink nor sysfs can be read, or if `shm0` would be the one device and
-    /// `IBVRS_FABRIC` is not valid.
+    /// It fails if neither netlink nor sysfs can be read, if `IBVRS_PROVIDERS` is not valid, or if
+    /// `shm0` would be the one device and `IBVRS_FABRIC` is not.
     pub fn scan(&self) -> Result<Scan> {
-        let found = search::<Device>(self, |_| Ok(None)).map_err(Error::of("list devices"))?;
+        let fallback = Fallback::new(self.library.as_deref());
+        let found = search(self, |node| fallback.bind(node).map_err(|why| why.cause().to_owned()))
+            .map_err(Error::of("list devices"))?;
         let devices = found.devices.into_iter().map(|choice| match choice {
-            Choice::Native(driver) => Device { driver },
-            Choice::Foreign(device) => device,
+            Choice::Native(native) => Device { driver: Driver::Native(native) },
+            Choice::Foreign(driver) => Device { driver },
         });
         Ok(Scan { devices: devices.collect(), unusable: found.unusable })
     }

@@ -1,0 +1,68 @@
+//! What drives a [`Device`](crate::Device): a native provider, or a `libibverbs.so.1`.
+
+use std::{cell::OnceCell, path::Path};
+
+use ibvrs_core::{Errno, Result, log};
+use ibvrs_system::{Driven, Library};
+use ibvrs_uverbs::Node;
+
+use crate::native::{Native, Opener};
+
+/// A provider, with the device that it is bound to.
+#[derive(Clone, Debug)]
+pub(crate) enum Driver {
+    Native(Native),
+    System { library: Library, node: Node, driven: Driven },
+}
+
+impl Driver {
+    /// How the kernel lists the device, if it does.
+    pub fn node(&self) -> Option<&Node> {
+        match self {
+            Self::Native(native) => native.node(),
+            Self::System { node, .. } => Some(node),
+        }
+    }
+
+    /// Opens the device and gives it to `opener`.
+    pub fn open<O: Opener>(&self, opener: O) -> Result<O::Output> {
+        match self {
+            Self::Native(native) => native.open(opener),
+            Self::System { library, node, .. } => Ok(opener.take(library.open(&node.name)?)),
+        }
+    }
+}
+
+/// The `libibverbs.so.1` of one search, which is loaded when a device first needs it.
+pub(crate) struct Fallback<'a> {
+    file: Option<&'a Path>,
+    library: OnceCell<Result<Option<Library>>>,
+}
+
+impl<'a> Fallback<'a> {
+    pub fn new(file: Option<&'a Path>) -> Self {
+        Self { file, library: OnceCell::new() }
+    }
+
+    /// Binds a device to the library, unless that has no provider for it that we lack.
+    pub fn bind(&self, node: &Node) -> Result<Option<Driver>> {
+        let Some(library) = self.library.get_or_init(|| self.load()).clone()? else {
+            return Ok(None);
+        };
+        Ok(match library.provider_of(&node.name)? {
+            Some(Driven::Natively(_)) if Native::bind(node).is_some() => None,
+            driven => driven.map(|driven| Driver::System { library, node: node.clone(), driven }),
+        })
+    }
+
+    /// A machine need not have the library, but a file that the program names has to load.
+    fn load(&self) -> Result<Option<Library>> {
+        match Library::load(self.file) {
+            Err(error) if self.file.is_none() && error.errno() == Errno::ELIBACC => {
+                log::warn(format_args!("{}", error.cause()));
+                Ok(None)
+            }
+            loaded => loaded.map(Some),
+        }
+    }
+}

@@ -1,0 +1,303 @@
+//! [`Provider`], in C.
+
+#![allow(unsafe_code)]
+
+use std::{mem::MaybeUninit, ptr};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{
+    Cookie, CqSpec, Created, Device, Errno, Error, EventCounts, Pd, Provider, QpGrant, QpSpec,
+    Result, SpinLock, WorkError, lock, rules,
+};
+
+use crate::{
+    System,
+    chain::Chain,
+    events::{Channel, Subscriber},
+    explain::Explained,
+    object::{Owned, Raw},
+    recv::{Owner, RecvQueue, Recvs},
+    send::{self, Sends},
+    status::{done, errno_of, filled, offered},
+};
+
+/// How many completions to ask for at once. A provider writes only the fields that a completion
+/// has, so their room is cleared first, and this bounds what that costs a poll that finds none.
+const POLL_STRIDE: usize = 32;
+
+/// A completion queue.
+#[derive(Debug)]
+pub struct Cq(Raw<ibv_cq>);
+
+/// A queue pair.
+#[derive(Debug)]
+pub struct Qp {
+    pub(crate) raw: Raw<ibv_qp>,
+    pub(crate) kind: ibv_qp_type,
+    pub(crate) cap: ibv_qp_cap,
+    pub(crate) operations: ibv_qp_create_send_ops_flags,
+    pub(crate) sends: SpinLock<Chain<ibv_send_wr>>,
+    /// `None` with an SRQ.
+    recvs: Option<RecvQueue>,
+    signal_all: bool,
+}
+
+/// A shared receive queue.
+#[derive(Debug)]
+pub struct Srq {
+    raw: Raw<ibv_srq>,
+    recvs: RecvQueue,
+}
+
+/// An address handle.
+#[derive(Debug)]
+pub struct Ah(pub(crate) Raw<ibv_ah>);
+
+impl Provider for System {
+    type Channel = Channel;
+    type Cq = Cq;
+    type Qp = Qp;
+    type Srq = Srq;
+    type Ah = Ah;
+    type Sends<'a> = Sends<'a>;
+    type Recvs<'a> = Recvs<'a>;
+
+    fn create_channel(&self) -> Result<Channel> {
+        Channel::new(self)
+    }
+
+    fn cq_event(&self, channel: &Channel) -> Result<Cookie> {
+        self.read_cq_event(channel)
+    }
+
+    fn create_cq(&self, spec: &CqSpec<'_, Channel>) -> Result<Created<Cq, u32>> {
+        let CqSpec { entries, channel, vector, ignore_overrun, cookie } = *spec;
+        // C takes both as an `int`, so they are checked first.
+        rules::check_cq(&self.limits, entries)?;
+        rules::check_vector(vector, self.completion_vectors())?;
+        let extended =
+            ignore_overrun.then(|| offered(self.slots.create_cq_ex, "ignoring overruns"));
+        let (extended, context) = (extended.transpose()?, self.context.as_ptr());
+        let (subscriber, user) = Subscriber::new(cookie, channel);
+        let channel = channel.map_or(ptr::null_mut(), Channel::as_ptr);
+        let mut attr = ibv_cq_init_attr_ex {
+            cqe: entries,
+            cq_context: user,
+            channel,
+            comp_vector: vector,
+            comp_mask: IBV_CQ_INIT_ATTR_MASK_FLAGS,
+            flags: IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
+            ..Default::default()
+        };
+        // SAFETY: the context and the channel outlive the CQ. An extended CQ is a plain one too.
+        unsafe {
+            let create = || match extended {
+                Some(create) => create(context, &raw mut attr).cast(),
+                None => {
+                    (self.verbs.ibv_create_cq)(context, entries as _, user, channel, vector as _)
+                }
+            };
+            let cq = Owned::new(create, self.verbs.ibv_destroy_cq, subscriber)?;
+            let (handle, granted) = ((*cq.as_ptr()).handle, (*cq.as_ptr()).cqe.cast_unsigned());
+            Ok(Created { object: Cq(self.objects.cqs.adopt(cq)), handle, granted })
+        }
+    }
+
+    fn resize_cq(&self, cq: &Cq, entries: u32) -> Result<u32> {
+        rules::check_cq(&self.limits, entries)?;
+        let cq = self.objects.cqs.get(cq.0.name())?;
+        // SAFETY: the CQ is live.
+        unsafe {
+            done(|| (self.verbs.ibv_resize_cq)(cq.as_ptr(), entries.cast_signed()))?;
+            Ok((*cq.as_ptr()).cqe.cast_unsigned())
+        }
+    }
+
+    fn modify_cq(&self, cq: &Cq, attr: &ibv_modify_cq_attr) -> Result<()> {
+        let modify = offered(self.slots.modify_cq, "CQ moderation")?;
+        let (cq, mut attr) = (self.objects.cqs.get(cq.0.name())?, *attr);
+        // SAFETY: the CQ is live.
+        done(|| unsafe { modify(cq.as_ptr(), &raw mut attr) })
+    }
+
+    #[inline(always)]
+    fn arm_cq(&self, cq: &Cq, solicited_only: bool) -> Result<(), WorkError> {
+        // SAFETY: the CQ is this device's, and live.
+        match unsafe { (self.data_path.req_notify_cq)(cq.0.as_ptr(), solicited_only.into()) } {
+            0 => Ok(()),
+            status => Err(WorkError::Kernel(errno_of(status))),
+        }
+    }
+
+    #[inline(always)]
+    fn poll_cq(&self, cq: &Cq, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
+        let mut total = 0;
+        for room in out.chunks_mut(POLL_STRIDE) {
+            room.fill(MaybeUninit::zeroed());
+            let (length, start) = (room.len() as i32, room.as_mut_ptr().cast());
+            // SAFETY: the CQ is this device's and live, and there is that much room.
+            let count = unsafe { (self.data_path.poll_cq)(cq.0.as_ptr(), length, start) };
+            match count {
+                0.. => total += count as usize,
+                // What has been taken from the queue must not be lost.
+                _ if total > 0 => {}
+                // These two are providers' private codes, and no errnos.
+                -2..0 => return Err(WorkError::Kernel(Errno::EIO)),
+                _ => return Err(WorkError::Kernel(errno_of(count))),
+            }
+            if count < length {
+                break;
+            }
+        }
+        Ok(total)
+    }
+
+    fn destroy_cq(&self, cq: &Cq) -> Result<EventCounts> {
+        Ok(self.objects.cqs.destroy(cq.0.name())?.counts())
+    }
+
+    fn send_operations(&self, kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags {
+        send::operations(self, kind)
+    }
+
+    fn create_qp(&self, spec: &QpSpec<'_, Cq, Srq>) -> Result<Created<Qp, QpGrant>> {
+        let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie } = *spec;
+        let operations = self.send_operations(kind);
+        if operations.is_empty() {
+            return Err(Error::unsupported(format_args!("QPs of type {kind:?}")));
+        }
+        let (pd, cqs) = (self.pd(pd)?, &self.objects.cqs);
+        let (send_cq, recv_cq) = (cqs.get(send_cq.0.name())?, cqs.get(recv_cq.0.name())?);
+        let srq = srq.map(|srq| self.objects.srqs.get(srq.raw.name())).transpose()?;
+        let (subscriber, qp_context) = Subscriber::new(cookie, None);
+        let mut init = ibv_qp_init_attr {
+            qp_context,
+            send_cq: send_cq.as_ptr(),
+            recv_cq: recv_cq.as_ptr(),
+            srq: srq.as_ref().map_or(ptr::null_mut(), |srq| srq.as_ptr()),
+            cap,
+            qp_type: kind,
+            sq_sig_all: signal_all.into(),
+        };
+        // SAFETY: those objects are live, and the context outlives the tables.
+        let (qp, handle, number) = unsafe {
+            let create = || (self.verbs.ibv_create_qp)(pd.as_ptr(), &raw mut init);
+            let qp = Owned::new(create, self.verbs.ibv_destroy_qp, subscriber)
+                .explained(|_| rules::check_qp(&self.limits, &cap, srq.is_some()))?;
+            let (handle, number) = ((*qp.as_ptr()).handle, (*qp.as_ptr()).qp_num);
+            (qp, handle, number)
+        };
+        let cap = init.cap;
+        let sends = Chain::new(cap.max_send_wr, cap.max_send_sge, cap.max_inline_data).into();
+        let recvs = srq.is_none().then(|| RecvQueue::new(cap.max_recv_wr, cap.max_recv_sge));
+        let raw = self.objects.qps.adopt(qp);
+        let object = Qp { raw, kind, cap, operations, sends, recvs, signal_all };
+        Ok(Created { object, handle, granted: QpGrant { number, cap } })
+    }
+
+    fn modify_qp(&self, qp: &Qp, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
+        let (live, mut copy) = (self.objects.qps.get(qp.raw.name())?, *attr);
+        // SAFETY: the QP is live.
+        done(|| unsafe { (self.verbs.ibv_modify_qp)(live.as_ptr(), &raw mut copy, mask) })
+            .explained(|_| self.check_change(qp, attr, mask))
+    }
+
+    fn query_qp(&self, qp: &Qp, mask: ibv_qp_attr_mask) -> Result<(ibv_qp_attr, bool)> {
+        let (live, mut init) = (self.objects.qps.get(qp.raw.name())?, Default::default());
+        // SAFETY: the QP is live.
+        filled(|attr| unsafe {
+            (self.verbs.ibv_query_qp)(live.as_ptr(), attr, mask, &raw mut init)
+        })
+        .map(|attr| (attr, qp.signal_all))
+    }
+
+    fn set_multicast(&self, qp: &Qp, gid: &ibv_gid, lid: u16, member: bool) -> Result<()> {
+        let qp = self.objects.qps.get(qp.raw.name())?;
+        let verb = if member { self.verbs.ibv_attach_mcast } else { self.verbs.ibv_detach_mcast };
+        let mut groups = lock(&self.objects.groups);
+        // SAFETY: the QP is live.
+        done(|| unsafe { verb(qp.as_ptr(), gid, lid) })?;
+        groups.retain(|group| (group.0.as_ptr(), group.1, group.2) != (qp.as_ptr(), *gid, lid));
+        groups.extend(member.then(|| (qp.raw(), *gid, lid)));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn begin_sends<'a>(&'a self, qp: &'a Qp) -> Sends<'a> {
+        Sends::begin(self, qp)
+    }
+
+    #[inline(always)]
+    fn begin_recvs<'a>(&'a self, qp: &'a Qp) -> Result<Recvs<'a>, WorkError> {
+        let recvs = qp.recvs.as_ref().ok_or(WorkError::HasSrq)?;
+        Ok(recvs.begin(&self.data_path, Owner::Qp(&qp.raw)))
+    }
+
+    fn destroy_qp(&self, qp: &Qp) -> Result<EventCounts> {
+        Ok(self.objects.qps.destroy(qp.raw.name())?.counts())
+    }
+
+    fn create_srq(
+        &self,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        cookie: Cookie,
+    ) -> Result<Created<Srq, ibv_srq_attr>> {
+        let (pd, (subscriber, srq_context)) = (self.pd(pd)?, Subscriber::new(cookie, None));
+        let mut init = ibv_srq_init_attr { srq_context, attr: *attr };
+        // SAFETY: the PD is live, and the context outlives the tables.
+        unsafe {
+            let create = || (self.verbs.ibv_create_srq)(pd.as_ptr(), &raw mut init);
+            let srq = Owned::new(create, self.verbs.ibv_destroy_srq, subscriber)
+                .explained(|_| rules::check_srq(&self.limits, attr))?;
+            let (handle, granted) = ((*srq.as_ptr()).handle, init.attr);
+            let recvs = RecvQueue::new(granted.max_wr, granted.max_sge);
+            Ok(Created {
+                object: Srq { raw: self.objects.srqs.adopt(srq), recvs },
+                handle,
+                granted,
+            })
+        }
+    }
+
+    fn modify_srq(&self, srq: &Srq, attr: &ibv_srq_attr, mask: ibv_srq_attr_mask) -> Result<()> {
+        let (live, mut attr) = (self.objects.srqs.get(srq.raw.name())?, *attr);
+        // SAFETY: the SRQ is live.
+        done(|| unsafe { (self.verbs.ibv_modify_srq)(live.as_ptr(), &raw mut attr, mask) })?;
+        if mask.contains(IBV_SRQ_MAX_WR) {
+            srq.recvs.resize(self.query_srq(srq).unwrap_or(attr).max_wr);
+        }
+        Ok(())
+    }
+
+    fn query_srq(&self, srq: &Srq) -> Result<ibv_srq_attr> {
+        let srq = self.objects.srqs.get(srq.raw.name())?;
+        // SAFETY: the SRQ is live.
+        filled(|attr| unsafe { (self.verbs.ibv_query_srq)(srq.as_ptr(), attr) })
+    }
+
+    #[inline(always)]
+    fn begin_srq_recvs<'a>(&'a self, srq: &'a Srq) -> Recvs<'a> {
+        srq.recvs.begin(&self.data_path, Owner::Srq(&srq.raw))
+    }
+
+    fn destroy_srq(&self, srq: &Srq) -> Result<EventCounts> {
+        Ok(self.objects.srqs.destroy(srq.raw.name())?.counts())
+    }
+
+    fn create_ah(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Created<Ah>> {
+        let (pd, mut copy) = (self.pd(pd)?, *attr);
+        // SAFETY: the PD is live, and the context outlives the tables.
+        unsafe {
+            let create = || (self.verbs.ibv_create_ah)(pd.as_ptr(), &raw mut copy);
+            let ah = Owned::new(create, self.verbs.ibv_destroy_ah, ())
+                .explained(|_| rules::check_address(self, attr))?;
+            let handle = (*ah.as_ptr()).handle;
+            Ok(Created { object: Ah(self.objects.addresses.adopt(ah)), handle, granted: () })
+        }
+    }
+
+    fn destroy_ah(&self, ah: &Ah) -> Result<()> {
+        self.objects.addresses.destroy(ah.0.name())
+    }
+}
