@@ -1,45 +1,26 @@
 //! The checked-in lists of exports, `libibverbs.symbols` and `librdmacm.symbols`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use crate::elf::Symbol;
 
-/// What is behind a name. The list's own header explains each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Kind {
-    Function,
-    Variable,
-    PlaceholderErrno,
-    PlaceholderMinusOne,
-    PlaceholderNull,
-    PlaceholderVoid,
-}
-
 /// Each version of each name in libibverbs's list.
 #[must_use]
-pub fn listed() -> BTreeMap<Symbol, Kind> {
-    let mut symbols = BTreeMap::new();
+pub fn listed() -> BTreeSet<Symbol> {
+    let mut symbols = BTreeSet::new();
     for line in entries(include_str!("../libibverbs.symbols")) {
-        let words: Vec<_> = line.split_whitespace().collect();
-        let kind = match words[..] {
-            [_, _] => Kind::Function,
-            [_, _, "variable"] => Kind::Variable,
-            [_, _, "placeholder-errno"] => Kind::PlaceholderErrno,
-            [_, _, "placeholder-minus-one"] => Kind::PlaceholderMinusOne,
-            [_, _, "placeholder-null"] => Kind::PlaceholderNull,
-            [_, _, "placeholder-void"] => Kind::PlaceholderVoid,
+        let (name, versions, data) = match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [name, versions] => (name, versions, false),
+            [name, versions, "variable"] => (name, versions, true),
             _ => panic!("libibverbs.symbols has a malformed line: {line}"),
         };
-        for (index, number) in words[1].split(',').enumerate() {
-            let family = if number.contains('.') { "IBVERBS" } else { "IBVERBS_PRIVATE" };
-            let symbol = Symbol {
-                version: format!("{family}_{number}"),
-                name: words[0].to_owned(),
-                default: index == 0,
-                data: kind == Kind::Variable,
+        for (index, short) in versions.split(',').enumerate() {
+            let version = match short.parse::<u32>() {
+                Ok(number) => format!("IBVERBS_PRIVATE_{number}"),
+                Err(_) if short.contains('.') => format!("IBVERBS_{short}"),
+                Err(_) => short.to_owned(),
             };
-            symbols.insert(symbol, kind);
+            symbols.insert(Symbol { version, name: name.to_owned(), default: index == 0, data });
         }
     }
     symbols

@@ -42,7 +42,7 @@ fn other_needs(SharedObject { mut needed, .. }: SharedObject) -> Vec<String> {
 
 #[test]
 fn we_export_exactly_what_is_listed() {
-    assert_exports(&ours(), &listed().into_keys().collect());
+    assert_exports(&ours(), &listed());
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn assert_list_covers(root: &Path) -> BTreeSet<Symbol> {
     // Only the newest of our private versions can be the default.
     let is_listed = |symbol: &&Symbol| {
         let other = Symbol { default: !symbol.default, ..(*symbol).clone() };
-        listed.contains_key(symbol) || symbol.is_private() && listed.contains_key(&other)
+        listed.contains(symbol) || symbol.is_private() && listed.contains(&other)
     };
 
     let (current, of_2006): (Vec<_>, Vec<_>) = theirs.iter().partition(|symbol| symbol.default);
@@ -68,7 +68,7 @@ fn assert_list_covers(root: &Path) -> BTreeSet<Symbol> {
     assert_eq!(of_2006.len(), 34);
     // Under these versions the structs differ, so no function of ours may answer to them.
     let answers =
-        |old: &Symbol| listed.keys().any(|s| (&s.name, &s.version) == (&old.name, &old.version));
+        |old: &Symbol| listed.iter().any(|s| (&s.name, &s.version) == (&old.name, &old.version));
     assert_eq!(of_2006.into_iter().filter(|old| answers(old)).collect::<Vec<_>>(), NONE);
     theirs
 }
@@ -83,7 +83,8 @@ fn the_list_covers_the_hosts_rdma_core() {
 fn the_list_is_rdma_core_65_and_older_private_versions() {
     let theirs = assert_list_covers(&ibvrs_abi_tests::forky_root());
     let listed = listed();
-    let of_65 = listed.keys().filter(|s| !s.is_private() || s.version == "IBVERBS_PRIVATE_65");
+    let is_public = |symbol: &Symbol| symbol.version.starts_with("IBVERBS_1.");
+    let of_65 = listed.iter().filter(|s| is_public(s) || s.version == "IBVERBS_PRIVATE_65");
     assert_eq!(of_65.filter(|symbol| !theirs.contains(symbol)).collect::<Vec<_>>(), NONE);
 }
 
@@ -155,7 +156,7 @@ mod librdmacm {
             let mut public = theirs.iter().filter(|symbol| symbol.default && !symbol.is_private());
             public.any(|symbol| (&symbol.name, &symbol.version) == (name, version))
         };
-        let names: BTreeSet<_> = listed().into_keys().map(|symbol| symbol.name).collect();
+        let names: BTreeSet<_> = listed().into_iter().map(|symbol| symbol.name).collect();
         let mut imports = ours().imports;
         imports.retain(|(name, version)| names.contains(name) || version.starts_with("IBVERBS"));
 

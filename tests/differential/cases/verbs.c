@@ -32,7 +32,7 @@ static void prepare(enum returns returns)
 #define WITH(object, field, value) ({ typeof(object) it = object; it->field = value; it; })
 #define BYTES(size) allocate("bytes", size)
 #define ACCESS (any32() & (0xff | IBV_ACCESS_RELAXED_ORDERING))
-#define A_REGION WITH(AN(verbs_mr), type, below(4))
+#define A_REGION WITH(AN(verbs_mr), type, one_in(3) ? below(4) : 0)
 
 static struct ibv_cq_init_attr_ex *a_cq_attr(void)
 {
