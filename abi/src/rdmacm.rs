@@ -69,8 +69,6 @@ c_const! {
     }
     u32 {
         RDMA_UDP_QKEY = 0x0123_4567,
-        IBV_XRCD_INIT_ATTR_FD = 1 << 0,
-        IBV_XRCD_INIT_ATTR_OFLAGS = 1 << 1,
     }
     u64 {
         RDMA_IB_IP_PS_MASK = 0xffff_ffff_ffff_0000,
@@ -140,18 +138,6 @@ c_union! {
 }
 
 c_struct! {
-    struct ibv_ece {
-        vendor_id: u32,
-        options: u32,
-        comp_mask: u32,
-    }
-
-    struct ibv_xrcd_init_attr {
-        comp_mask: u32,
-        fd: c_int,
-        oflags: c_int,
-    }
-
     struct rdma_event_channel {
         fd: c_int,
     }

@@ -48,7 +48,7 @@ pub use self::{
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
-        discovery::{Choice, copies_on_fork, search, sysfs_root},
+        discovery::{Choice, Found, copies_on_fork, search, sysfs_root},
         native::{Native, Opener},
         route::{reply_address, resolve_ethernet},
     };

@@ -38,11 +38,16 @@ impl<T> Handle<T> {
     pub fn get(&self) -> Result<Live<T>> {
         self.optional().ok_or_else(null::<T>)
     }
+
+    /// What C passed.
+    pub fn as_ptr(&self) -> *mut T {
+        self.0.map_or(std::ptr::null_mut(), NonNull::as_ptr)
+    }
 }
 
 impl<T> fmt::Debug for Handle<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.optional().map_or(std::ptr::null_mut(), Live::as_ptr).fmt(f)
+        self.as_ptr().fmt(f)
     }
 }
 
@@ -79,6 +84,15 @@ impl<T> Live<T> {
         unsafe { Box::from_raw(self.as_ptr().cast()) }
     }
 
+    /// The object as a struct that starts at the same address.
+    ///
+    /// # Safety
+    ///
+    /// There is such a struct.
+    pub unsafe fn cast<U>(self) -> Live<U> {
+        Live(self.0.cast())
+    }
+
     /// What C holds.
     pub fn as_ptr(self) -> *mut T {
         self.0.as_ptr()
@@ -96,24 +110,27 @@ impl<T> Copy for Live<T> {}
 /// Reads a field of a [`Live`] object.
 #[macro_export]
 macro_rules! get {
-    ($object:ident.$field:ident) => {{
+    ($object:ident.$($field:ident).+) => {{
         let object = $crate::args::Live::as_ptr($object);
         // SAFETY: the object is live.
         #[allow(unsafe_code, unused_unsafe)]
-        let value = unsafe { (*object).$field };
+        let value = unsafe { (*object).$($field).+ };
         value
     }};
 }
 
-/// Writes a field of a [`Live`] object.
+/// Writes a field of a [`Live`] object, or several.
 #[macro_export]
 macro_rules! set {
-    ($object:ident.$field:ident = $value:expr) => {{
+    ($object:ident { $($($field:ident).+: $value:expr),+ $(,)? }) => {{
+        $($crate::set!($object.$($field).+ = $value);)+
+    }};
+    ($object:ident.$($field:ident).+ = $value:expr) => {{
         let (object, value) = ($crate::args::Live::as_ptr($object), $value);
         // SAFETY: the object is live, and C does not call two verbs at once that set one field.
         #[allow(unsafe_code, unused_unsafe)]
         unsafe {
-            (*object).$field = value;
+            (*object).$($field).+ = value;
         }
     }};
 }
@@ -123,6 +140,9 @@ macro_rules! set {
 pub struct In<'a, T>(Option<&'a T>);
 
 impl<'a, T> In<'a, T> {
+    /// No struct.
+    pub const NULL: Self = Self(None);
+
     /// It, or `None` for NULL.
     pub fn optional(&self) -> Option<&'a T> {
         self.0
@@ -131,6 +151,11 @@ impl<'a, T> In<'a, T> {
     /// It, or `EINVAL` for NULL.
     pub fn get(&self) -> Result<&'a T> {
         self.0.ok_or_else(null::<T>)
+    }
+
+    /// It, for a C function that only reads it and whose prototype does not say so.
+    pub fn for_c(&self) -> Result<*mut T> {
+        self.get().map(|value| std::ptr::from_ref(value).cast_mut())
     }
 }
 
@@ -189,6 +214,18 @@ impl<'a, T> Out<'a, T> {
 pub struct Versioned<T>(Option<NonNull<T>>);
 
 impl<T> Versioned<T> {
+    /// Zeroes `size` bytes, and returns where they are.
+    ///
+    /// # Safety
+    ///
+    /// There is room for them.
+    pub unsafe fn zeroed(&self, size: usize) -> Result<*mut T> {
+        let start = self.0.ok_or_else(null::<T>)?;
+        // SAFETY: the caller's promise.
+        unsafe { start.cast::<u8>().write_bytes(0, size) };
+        Ok(start.as_ptr())
+    }
+
     /// Writes `values` one after another, each cut or padded with zeros to `size` bytes.
     ///
     /// # Safety

@@ -9,7 +9,7 @@
 use std::{fmt::Display, marker::PhantomData};
 
 use ibvrs_abi::verbs::{ibv_cq, ibv_qp, ibv_srq, ibv_wq};
-use ibvrs_core::log;
+use ibvrs_core::{EventCounts, log};
 use libc::{pthread_cond_t, pthread_mutex_t};
 use nix::time::{ClockId, clock_gettime};
 
@@ -39,23 +39,44 @@ macro_rules! acks {
 /// An object that has asynchronous events.
 pub trait HasEvents: Sized {
     fn async_acks(object: Live<Self>) -> Acks<Self>;
+
+    /// Waits until the events that its destruction reported are acknowledged.
+    fn settle(object: Live<Self>, reported: EventCounts);
 }
 
 macro_rules! has_events {
-    ($($type:ty: $count:ident,)*) => {$(
+    ($($type:ty: $name:literal $($number:ident)?,)*) => {$(
         impl HasEvents for $type {
             fn async_acks(object: Live<Self>) -> Acks<Self> {
-                acks!(object, $count, "ibv_ack_async_event")
+                acks!(object, events_completed, "ibv_ack_async_event")
+            }
+
+            fn settle(object: Live<Self>, reported: EventCounts) {
+                let name = format_args!($name, has_events!(@ object $($number)?));
+                Self::async_acks(object).wait(reported.asynchronous, name, &mut false);
             }
         }
     )*};
+    (@ $object:ident) => { $object.as_ptr() };
+    (@ $object:ident $number:ident) => { get!($object.$number) };
 }
 
 has_events! {
-    ibv_cq: async_events_completed,
-    ibv_qp: events_completed,
-    ibv_srq: events_completed,
-    ibv_wq: events_completed,
+    ibv_qp: "QP {:#x}" qp_num,
+    ibv_srq: "the SRQ at {:p}",
+    ibv_wq: "work queue {:#x}" wq_num,
+}
+
+impl HasEvents for ibv_cq {
+    fn async_acks(cq: Live<Self>) -> Acks<Self> {
+        acks!(cq, async_events_completed, "ibv_ack_async_event")
+    }
+
+    fn settle(cq: Live<Self>, reported: EventCounts) {
+        let (name, said) = (format_args!("the CQ at {:p}", cq.as_ptr()), &mut false);
+        completion_acks(cq).wait(reported.completion, name, said);
+        Self::async_acks(cq).wait(reported.asynchronous, name, said);
+    }
 }
 
 pub fn completion_acks(cq: Live<ibv_cq>) -> Acks<ibv_cq> {
@@ -76,7 +97,7 @@ impl<T> Acks<T> {
 
     /// Waits until `reported` events are acknowledged. If that takes long it says so, once, since
     /// a forgotten acknowledgement makes it wait for ever.
-    pub fn wait(self, reported: u32, object: impl Display, said: &mut bool) {
+    fn wait(self, reported: u32, object: impl Display, said: &mut bool) {
         let deadline = clock_gettime(ClockId::CLOCK_REALTIME).map(|now| now + log::PATIENCE.into());
         // SAFETY: the object is live, and the mutex guards the count.
         unsafe {

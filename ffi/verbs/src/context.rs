@@ -2,67 +2,29 @@
 
 #![allow(unsafe_code)]
 
-use std::{mem::offset_of, os::fd::AsRawFd, sync::Arc};
+use std::{mem::offset_of, sync::Arc};
 
-use ibvrs_abi::verbs::*;
-use ibvrs_core::{Error, Provider, Result};
-use libibverbs_rs::internal;
+use ibvrs_abi::{private::*, verbs::*};
+use ibvrs_core::{Error, Queries, Result};
 
-use crate::{
-    args::{Handle, Live},
-    device::CDevice,
-    entry,
-    native::{self, Backend},
-};
+use crate::{args::Live, hosted::Hosted, native::Backend};
 
-/// An open device. C holds a pointer to the `ibv_context` at the end of `verbs`.
-#[repr(C)]
-struct Context {
-    verbs: verbs_context,
-    /// Leaked, so that objects can point at the provider. `close` takes it back.
-    backend: *mut dyn Backend,
-    device: Arc<CDevice>,
+/// The provider of an open device. The `private` field of its `verbs_context` points here.
+#[allow(clippy::large_enum_variant, reason = "each is boxed, and there is one for a context")]
+pub enum Driver {
+    /// Shared, since objects point at it too.
+    Native(Arc<dyn Backend>),
+    Hosted(Hosted),
 }
 
-const HEAD: usize = offset_of!(verbs_context, context);
-
-/// Wraps a provider of any type in a context of this device.
-struct Wrap(Arc<CDevice>);
-
-impl internal::Opener for Wrap {
-    type Output = Box<Context>;
-
-    fn take<P: Provider>(self, provider: P) -> Box<Context> {
-        let mut verbs = entry::slots::control_slots();
-        native::fill_data_path::<P>(&mut verbs.context.ops);
-        verbs.context = ibv_context {
-            device: Arc::as_ptr(&self.0).cast_mut().cast(),
-            cmd_fd: provider.command_fd().map_or(-1, |fd| fd.as_raw_fd()),
-            async_fd: provider.async_fd().as_raw_fd(),
-            num_comp_vectors: provider.completion_vectors().cast_signed(),
-            ..verbs.context
-        };
-        Box::new(Context { verbs, backend: Box::into_raw(Box::new(provider)), device: self.0 })
-    }
+/// The struct that a context ends. That of a hosted provider may lack the first fields.
+pub fn surrounding(context: *mut ibv_context) -> *mut verbs_context {
+    context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast()
 }
 
-pub fn open(device: Arc<CDevice>) -> Result<Live<ibv_context>> {
-    let context = Box::into_raw(device.device.open(Wrap(device.clone()))?);
-    // SAFETY: the context was just made, and its `ibv_context` is at that offset.
-    unsafe { Handle::new(context.byte_add(HEAD).cast()) }.get()
-}
-
-/// Closes the device. Objects that still exist on it are leaked, as in rdma-core.
-///
-/// # Safety
-///
-/// Neither the context nor its objects are used again.
-pub unsafe fn close(context: Live<ibv_context>) {
-    // SAFETY: `open` leaked both boxes, and the caller gives them up.
-    unsafe {
-        let context = Box::from_raw(context.as_ptr().byte_sub(HEAD).cast::<Context>());
-        drop(Box::from_raw(context.backend));
-    }
+/// The field of `context` that points to its [`Driver`].
+pub fn driver_field(context: *mut ibv_context) -> *mut *mut Driver {
+    surrounding(context).wrapping_byte_add(offset_of!(verbs_context, private)).cast()
 }
 
 /// A C struct that belongs to a context.
@@ -77,30 +39,58 @@ impl Member for ibv_context {
 }
 
 macro_rules! members {
-    ($($type:ty),*) => {$(
+    ($($type:ident $(.$public:ident)?),*) => {$(
         impl Member for $type {
             fn context(object: Live<Self>) -> *mut ibv_context {
-                get!(object.context)
+                get!(object$(.$public)?.context)
             }
         }
     )*};
 }
 
-members!(ibv_pd, ibv_mr, ibv_mw, ibv_comp_channel, ibv_cq, ibv_qp, ibv_srq, ibv_ah);
+members! {
+    ibv_pd, ibv_mr, ibv_mw, ibv_comp_channel, ibv_cq, ibv_qp, ibv_srq, ibv_ah, ibv_dm, ibv_dmah,
+    ibv_comp_cntr, ibv_wq, ibv_rwq_ind_table, ibv_flow, verbs_mr.ibv_mr, verbs_dm.dm,
+    verbs_dmah.dmah, verbs_xrcd.xrcd, verbs_flow_action.action, verbs_counters.counters
+}
 
 /// What any object of a context can be asked.
 pub trait InContext {
     /// The provider that made this object.
-    fn backend(&self) -> &dyn Backend;
+    fn driver(&self) -> &Driver;
 
     /// Checks that `other` is of the same context, and so of the same provider.
     fn beside<U: Member>(self, other: Live<U>) -> Result<Live<U>>;
+
+    /// The provider, for a function that is only in the tables of native ones.
+    fn native(&self) -> Result<&dyn Backend> {
+        match self.driver() {
+            Driver::Native(native) => Ok(&**native),
+            Driver::Hosted(_) => Err(Error::invalid("the object is of another device")),
+        }
+    }
+
+    /// The provider, for a feature that no native one has.
+    fn hosted(&self, feature: &str) -> Result<&Hosted> {
+        match self.driver() {
+            Driver::Native(_) => Err(Error::unsupported(feature)),
+            Driver::Hosted(hosted) => Ok(hosted),
+        }
+    }
+
+    /// What answers questions about the device.
+    fn queries(&self) -> &dyn Queries {
+        match self.driver() {
+            Driver::Native(native) => &**native,
+            Driver::Hosted(hosted) => hosted,
+        }
+    }
 }
 
 impl<T: Member> InContext for Live<T> {
-    fn backend(&self) -> &dyn Backend {
-        // SAFETY: a context outlives its objects, and `open` made it as a `Context`.
-        unsafe { &*(*T::context(*self).byte_sub(HEAD).cast::<Context>()).backend }
+    fn driver(&self) -> &Driver {
+        // SAFETY: a context outlives its objects, and owns its driver.
+        unsafe { &**driver_field(T::context(*self)) }
     }
 
     fn beside<U: Member>(self, other: Live<U>) -> Result<Live<U>> {

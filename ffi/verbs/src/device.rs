@@ -1,88 +1,200 @@
-//! `struct ibv_device`, and the list that keeps each device at one address while it exists.
+//! `struct ibv_device`.
+//!
+//! Each starts a `verbs_device`, since vendors' libraries look there to recognise their own. That
+//! holds the count of references too, which a provider sets itself in a device that it lists itself.
 
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::c_void,
     os::unix::ffi::OsStrExt,
-    sync::{Arc, Mutex},
+    ptr::NonNull,
+    sync::atomic::{
+        AtomicI32,
+        Ordering::{AcqRel, Relaxed},
+    },
 };
 
-use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, Error, Result, c_text, lock, log};
-use libibverbs_rs::{
-    Discovery,
-    internal::{self, Choice, Native},
-};
+use ibvrs_abi::{private::*, verbs::*};
+use ibvrs_core::c_text;
+use ibvrs_uverbs::Node;
+use libibverbs_rs::internal::{Native, sysfs_root};
 
-use crate::args::Live;
+use crate::{args::Live, hosted::Provider};
 
-/// A device, shared by the list below, by each list that C holds, and by its open contexts.
-#[repr(C)]
-pub struct CDevice {
-    c: ibv_device,
-    /// Vendors' libraries compare this word with their own table to recognise their devices.
-    provider_ops: *const c_void,
-    pub device: Native,
+/// What a device is bound to.
+pub enum Binding {
+    Native(Native),
+    Hosted(Node, Provider),
 }
 
-// SAFETY: the pointers are null, and nothing changes after construction.
-unsafe impl Send for CDevice {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for CDevice {}
+/// What the `sysfs` field of a listed device points to.
+#[repr(C)]
+pub struct Record {
+    pub c: verbs_sysfs_dev,
+    pub binding: Binding,
+}
 
-impl CDevice {
-    fn new(device: &Native) -> Self {
-        let mut c = ibv_device {
-            name: c_text(device.device_name().as_bytes()),
-            dev_name: c_text(device.device_name().as_bytes()),
-            node_type: IBV_NODE_CA,
-            transport_type: if device.node().is_some_and(|node| node.kind == IBV_NODE_RNIC) {
-                IBV_TRANSPORT_IWARP
-            } else {
-                IBV_TRANSPORT_IB
-            },
-            ..Default::default()
+/// A reference to a device. The library's list has one, as do each list that C holds and each
+/// open context.
+pub struct Device(NonNull<verbs_device>);
+
+// SAFETY: the count is atomic, and nothing else that is read through this changes.
+unsafe impl Send for Device {}
+
+impl Device {
+    pub fn native(native: Native) -> Self {
+        let record = Box::new(Record { c: Default::default(), binding: Binding::Native(native) });
+        // SAFETY: both were just leaked, and without operations `drop` frees the device as a box.
+        unsafe {
+            Self::bind(
+                Box::leak(Box::<verbs_device>::default()).into(),
+                None,
+                Box::leak(record).into(),
+            )
+        }
+    }
+
+    /// Fills in a new device, and owns it.
+    ///
+    /// # Safety
+    ///
+    /// `record` is a leaked box. The device is zeroed, and is a leaked box too or else was made by
+    /// the provider that has these operations.
+    pub unsafe fn bind(
+        device: NonNull<verbs_device>,
+        ops: Option<&'static verbs_device_ops>,
+        record: NonNull<Record>,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        let (live, binding) = unsafe { (Live::at(device), &record.as_ref().binding) };
+        set!(live {
+            device: binding.describe(),
+            ops: ops.map_or(std::ptr::null(), std::ptr::from_ref),
+            refcount: 1,
+            sysfs: record.as_ptr().cast(),
+        });
+        Self(device)
+    }
+
+    /// Another reference to a device that C holds one of.
+    pub fn share(device: Live<ibv_device>) -> Self {
+        // SAFETY: the device is live, and the reference that this assumes is added at once.
+        let device = unsafe { Self::from_raw(device.as_ptr()) };
+        device.references().fetch_add(1, Relaxed);
+        device
+    }
+
+    /// Gives the reference to C.
+    pub fn into_raw(self) -> *mut ibv_device {
+        std::mem::ManuallyDrop::new(self).public().as_ptr()
+    }
+
+    /// Takes a reference back from C.
+    ///
+    /// # Safety
+    ///
+    /// C has one, and gives it up.
+    pub unsafe fn from_raw(device: *mut ibv_device) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { NonNull::new_unchecked(device.cast()) })
+    }
+
+    pub fn public(&self) -> Live<ibv_device> {
+        // SAFETY: this reference keeps it.
+        unsafe { Live::at(self.0.cast()) }
+    }
+
+    /// `None` for a device that its provider lists itself, as mlx5 does over VFIO.
+    pub fn binding(&self) -> Option<&Binding> {
+        // SAFETY: only `bind` sets the field, to a record that lasts as long as the device.
+        unsafe {
+            let record = NonNull::new((*self.0.as_ptr()).sysfs.cast::<Record>())?;
+            Some(&(*record.as_ptr()).binding)
+        }
+    }
+
+    pub fn node(&self) -> Option<&Node> {
+        self.binding()?.node()
+    }
+
+    /// Those of its C provider, if it has one.
+    pub fn ops(&self) -> Option<&'static verbs_device_ops> {
+        // SAFETY: they are constants of a library that stays loaded.
+        unsafe { (*self.0.as_ptr()).ops.as_ref() }
+    }
+
+    fn references(&self) -> &AtomicI32 {
+        // SAFETY: the device is live, and the field is atomic in C too.
+        unsafe { AtomicI32::from_ptr(&raw mut (*self.0.as_ptr()).refcount) }
+    }
+}
+
+impl Clone for Device {
+    fn clone(&self) -> Self {
+        Self::share(self.public())
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if self.references().fetch_sub(1, AcqRel) != 1 {
+            return;
+        }
+        // SAFETY: this was the last reference, and each part is freed by what allocated it.
+        unsafe {
+            let record = NonNull::new((*self.0.as_ptr()).sysfs.cast::<Record>());
+            match self.ops().map(|ops| ops.uninit_device) {
+                None => drop(Box::from_raw(self.0.as_ptr())),
+                Some(Some(uninit_device)) => uninit_device(self.0.as_ptr()),
+                Some(None) => {}
+            }
+            drop(record.map(|record| Box::from_raw(record.as_ptr())));
+        }
+    }
+}
+
+impl Binding {
+    pub fn node(&self) -> Option<&Node> {
+        match self {
+            Self::Native(native) => native.node(),
+            Self::Hosted(node, _) => Some(node),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Native(native) => native.device_name(),
+            Self::Hosted(node, _) => &node.name,
+        }
+    }
+
+    /// The node GUID, in host byte order.
+    pub fn guid(&self) -> u64 {
+        match self {
+            Self::Native(native) => native.guid(),
+            Self::Hosted(node, _) => node.guid,
+        }
+    }
+
+    fn describe(&self) -> ibv_device {
+        let (name, node_type) =
+            (c_text(self.name().as_bytes()), self.node().map_or(IBV_NODE_CA, |node| node.kind));
+        let transport_type = match node_type {
+            IBV_NODE_CA | IBV_NODE_SWITCH | IBV_NODE_ROUTER => IBV_TRANSPORT_IB,
+            IBV_NODE_RNIC => IBV_TRANSPORT_IWARP,
+            IBV_NODE_USNIC => IBV_TRANSPORT_USNIC,
+            IBV_NODE_USNIC_UDP => IBV_TRANSPORT_USNIC_UDP,
+            IBV_NODE_UNSPECIFIED => IBV_TRANSPORT_UNSPECIFIED,
+            _ => IBV_TRANSPORT_UNKNOWN,
         };
-        if let Some(node) = device.node() {
-            let path = internal::sysfs_root().join("class/infiniband_verbs").join(&node.file_name);
-            c.node_type = node.kind;
+        let mut c =
+            ibv_device { name, dev_name: name, node_type, transport_type, ..Default::default() };
+        if let Some(node) = self.node() {
+            let path = sysfs_root().join("class/infiniband_verbs").join(&node.file_name);
             c.dev_name = c_text(node.file_name.as_bytes());
             c.dev_path = c_text(path.as_os_str().as_bytes());
             c.ibdev_path = c_text(node.sysfs.as_os_str().as_bytes());
         }
-        Self { c, provider_ops: std::ptr::null(), device: device.clone() }
+        c
     }
-
-    /// Another reference to a device that C holds one of.
-    pub fn share(device: Live<ibv_device>) -> Arc<Self> {
-        let device = device.as_ptr().cast_const().cast::<Self>();
-        // SAFETY: every `ibv_device` starts a `CDevice` in an `Arc`, and this one is live.
-        unsafe {
-            Arc::increment_strong_count(device);
-            Arc::from_raw(device)
-        }
-    }
-}
-
-/// The devices that exist now.
-pub fn list() -> Result<Vec<Arc<CDevice>>> {
-    static KNOWN: Mutex<Vec<Arc<CDevice>>> = Mutex::new(Vec::new());
-
-    let mut known = lock(&KNOWN);
-    let scan = internal::search::<Native>(&Discovery::new(), |_| Ok(None))?;
-    let report = if std::env::var_os("IBV_SHOW_WARNINGS").is_some() { log::say } else { log::warn };
-    for device in &scan.unusable {
-        report(format_args!("{} is not listed: {}", device.name(), device.reason()));
-    }
-    let current = scan.devices.iter().map(|(Choice::Native(device) | Choice::Foreign(device))| {
-        let same = known.iter().find(|known| known.device.is(device));
-        same.cloned().unwrap_or_else(|| Arc::new(CDevice::new(device)))
-    });
-    *known = current.collect();
-    if known.is_empty() && !scan.kernel {
-        let cause = "the kernel has no RDMA support loaded; IBVRS_SHM=1 gives a device without it";
-        return Err(Error::new(Errno::ENOSYS, cause));
-    }
-    Ok(known.clone())
 }

@@ -4,30 +4,50 @@
 
 use std::arch::global_asm;
 
-use crate::entry::{
-    address::*,
-    buffer::*,
-    cq::*,
-    device::*,
-    event::*,
-    lacking::*,
-    marshal::*,
-    memory::{ibv_reg_mr_iova2 as ibv_reg_mr_iova, *},
-    port::*,
-    private::*,
-    qp::*,
-    rates::*,
-    srq::*,
-    strings::*,
-    sysfs::*,
+use crate::{
+    entry::{
+        adapter::*,
+        address::*,
+        buffer::*,
+        cq::*,
+        device::*,
+        event::*,
+        marshal::*,
+        memory::*,
+        port::*,
+        qp::*,
+        rates::*,
+        region::{ibv_reg_mr_iova2 as ibv_reg_mr_iova, *},
+        srq::*,
+        strings::*,
+        sysfs::*,
+    },
+    hosted::{
+        command::{
+            address::*, counters::*, cq::*, destroy::*, device::*, flow::*, memory::*, method::*,
+            post::*, qp::*, receive::*,
+        },
+        context::*,
+        heap::*,
+        registry::*,
+        slots::*,
+        text::*,
+    },
 };
 
 /// Exports names in each of the private ABIs listed, of which the first is the default.
 macro_rules! private {
-    ($($abis:tt $function:ident: $($name:ident)+;)*) => { $($(private!($name $function $abis);)+)* };
-    ($name:ident $function:ident [$newest:literal $($older:literal)*]) => {
-        export!($function as $name "@@" concat!("IBVERBS_PRIVATE_", $newest));
-        $(export!($function as $name "@" concat!("IBVERBS_PRIVATE_", $older));)*
+    ($($abis:tt: $($name:ident)+;)*) => { $($(private!($name $abis);)+)* };
+    ($name:ident [$newest:literal $($older:literal)*]) => {
+        export!($name as $name "@@" concat!("IBVERBS_PRIVATE_", $newest));
+        older!($name as $name: $($older)*);
+    };
+}
+
+/// Exports a function under a name in private ABIs that are not its default.
+macro_rules! older {
+    ($function:ident as $name:ident: $($abi:literal)*) => {
+        $(export!($function as $name "@" concat!("IBVERBS_PRIVATE_", $abi));)*
     };
 }
 
@@ -67,47 +87,50 @@ public! {
         _ibv_query_comp_cntr_caps ibv_create_comp_cntr ibv_destroy_comp_cntr
         ibv_export_buf_dmabuf_fd ibv_inc_comp_cntr ibv_inc_err_comp_cntr ibv_qp_attach_comp_cntr
         ibv_read_comp_cntr ibv_read_err_comp_cntr ibv_set_comp_cntr ibv_set_err_comp_cntr;
+    "IBVRS_PRIVATE": ibvrs_provider_of;
 }
 
 private! {
-    [65 64 59 57 34] do_nothing: __verbs_log verbs_init_cq verbs_set_ops verbs_uninit_context;
-    [65 64 59 57 34] fail_with_errno:
-        __ioctl_final_num_attrs execute_ioctl ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_mw
-        ibv_cmd_alloc_pd ibv_cmd_attach_mcast ibv_cmd_close_xrcd ibv_cmd_create_ah
-        ibv_cmd_create_counters ibv_cmd_create_cq ibv_cmd_create_cq_ex ibv_cmd_create_cq_ex2
+    [65 64 59 57 34]:
+        __ioctl_final_num_attrs __verbs_log _verbs_init_and_alloc_context execute_ioctl
+        ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_mw ibv_cmd_alloc_pd ibv_cmd_attach_mcast
+        ibv_cmd_close_xrcd ibv_cmd_create_ah ibv_cmd_create_counters ibv_cmd_create_cq
         ibv_cmd_create_flow ibv_cmd_create_flow_action_esp ibv_cmd_create_qp ibv_cmd_create_qp_ex
-        ibv_cmd_create_qp_ex2 ibv_cmd_create_rwq_ind_table ibv_cmd_create_srq ibv_cmd_create_srq_ex
-        ibv_cmd_create_wq ibv_cmd_dealloc_mw ibv_cmd_dealloc_pd ibv_cmd_dereg_mr ibv_cmd_destroy_ah
+        ibv_cmd_create_rwq_ind_table ibv_cmd_create_srq ibv_cmd_create_srq_ex ibv_cmd_create_wq
+        ibv_cmd_dealloc_mw ibv_cmd_dealloc_pd ibv_cmd_dereg_mr ibv_cmd_destroy_ah
         ibv_cmd_destroy_counters ibv_cmd_destroy_cq ibv_cmd_destroy_flow ibv_cmd_destroy_flow_action
         ibv_cmd_destroy_qp ibv_cmd_destroy_rwq_ind_table ibv_cmd_destroy_srq ibv_cmd_destroy_wq
-        ibv_cmd_detach_mcast ibv_cmd_free_dm ibv_cmd_get_context ibv_cmd_modify_cq
-        ibv_cmd_modify_flow_action_esp ibv_cmd_modify_qp ibv_cmd_modify_qp_ex ibv_cmd_modify_srq
-        ibv_cmd_modify_wq ibv_cmd_open_qp ibv_cmd_open_xrcd ibv_cmd_post_recv ibv_cmd_post_send
-        ibv_cmd_post_srq_recv ibv_cmd_query_context ibv_cmd_query_device_any ibv_cmd_query_mr
-        ibv_cmd_query_port ibv_cmd_query_qp ibv_cmd_query_srq ibv_cmd_read_counters
-        ibv_cmd_reg_dm_mr ibv_cmd_reg_dmabuf_mr ibv_cmd_reg_mr ibv_cmd_req_notify_cq
-        ibv_cmd_rereg_mr ibv_cmd_resize_cq;
-    [65 64 59 57 34] fail_with_minus_one: ibv_cmd_poll_cq ibv_read_ibdev_sysfs_file;
-    [65 64 59 57 34] fail_with_null: _verbs_init_and_alloc_context verbs_open_device;
-    [65 64 59 57 34] ibv_query_gid_type: ibv_query_gid_type;
-    [65 64 59 57 34] ibv_wr_opcode_str: ibv_wr_opcode_str;
-    [65 64 59] fail_with_errno:
-        ibv_cmd_alloc_dmah ibv_cmd_export_dmabuf_fd ibv_cmd_free_dmah ibv_cmd_query_port_speed
-        ibv_cmd_reg_mr_ex;
-    [65 64] do_nothing: ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free;
-    [65 64] fail_with_null: ibv_dmabuf_heap_alloc ibv_dmabuf_heap_cc_shared_init;
-    [34] do_nothing: verbs_register_driver_34;
-    [34] fail_with_errno: ibv_cmd_query_device;
-    [57] do_nothing: verbs_register_driver_57;
-    [59] do_nothing: verbs_register_driver_59;
-    [64] do_nothing: verbs_register_driver_64;
-    [65] do_nothing: verbs_register_driver_65;
-    [65] fail_with_errno:
+        ibv_cmd_detach_mcast ibv_cmd_free_dm ibv_cmd_modify_cq ibv_cmd_modify_flow_action_esp
+        ibv_cmd_modify_qp ibv_cmd_modify_qp_ex ibv_cmd_modify_srq ibv_cmd_modify_wq ibv_cmd_open_qp
+        ibv_cmd_open_xrcd ibv_cmd_poll_cq ibv_cmd_post_recv ibv_cmd_post_send ibv_cmd_post_srq_recv
+        ibv_cmd_query_context ibv_cmd_query_device_any ibv_cmd_query_mr ibv_cmd_query_port
+        ibv_cmd_query_qp ibv_cmd_query_srq ibv_cmd_read_counters ibv_cmd_reg_dm_mr
+        ibv_cmd_reg_dmabuf_mr ibv_cmd_reg_mr ibv_cmd_req_notify_cq ibv_cmd_rereg_mr
+        ibv_cmd_resize_cq ibv_query_gid_type ibv_read_ibdev_sysfs_file ibv_wr_opcode_str
+        verbs_init_cq verbs_open_device verbs_set_ops verbs_uninit_context;
+    [65 64 59 57]: ibv_cmd_get_context;
+    [65 64 59]:
+        ibv_cmd_alloc_dmah ibv_cmd_create_cq_ex ibv_cmd_create_cq_ex2 ibv_cmd_export_dmabuf_fd
+        ibv_cmd_free_dmah ibv_cmd_query_port_speed ibv_cmd_reg_mr_ex;
+    [65 64]:
+        ibv_cmd_create_qp_ex2 ibv_dmabuf_heap_alloc ibv_dmabuf_heap_cc_shared_init
+        ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free;
+    [34]: verbs_register_driver_34;
+    [57]: verbs_register_driver_57;
+    [59]: verbs_register_driver_59;
+    [64]: verbs_register_driver_64;
+    [65]:
         ibv_cmd_create_comp_cntr ibv_cmd_destroy_comp_cntr ibv_cmd_inc_comp_cntr
         ibv_cmd_inc_err_comp_cntr ibv_cmd_qp_attach_comp_cntr ibv_cmd_query_comp_cntr_caps
         ibv_cmd_read_comp_cntr ibv_cmd_read_err_comp_cntr ibv_cmd_set_comp_cntr
-        ibv_cmd_set_err_comp_cntr;
+        ibv_cmd_set_err_comp_cntr verbs_register_driver_65;
 }
+
+// These have gained an argument since.
+older!(get_context_34 as ibv_cmd_get_context: 34);
+older!(create_cq_ex_34 as ibv_cmd_create_cq_ex: 57 34);
+older!(create_cq_ex2_34 as ibv_cmd_create_cq_ex2: 57 34);
+older!(create_qp_ex2_34 as ibv_cmd_create_qp_ex2: 59 57 34);
 
 // The one variable. The library reads it under a hidden name of its own.
 global_asm!(

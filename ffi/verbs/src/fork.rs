@@ -5,6 +5,7 @@
 //! regions are counted.
 
 use std::{
+    collections::BTreeMap,
     ffi::c_int,
     ops::Range,
     sync::{
@@ -18,6 +19,8 @@ use ibvrs_core::{Doing, Errno, Error, Result, lock};
 use libibverbs_rs::internal::copies_on_fork;
 use rangemap::RangeMap;
 
+use crate::args::Live;
+
 /// Set once protection is on.
 static PROTECTION: OnceLock<Protection> = OnceLock::new();
 /// Whether memory was registered without protection, after which it cannot be turned on.
@@ -26,6 +29,8 @@ static TOO_LATE: AtomicBool = AtomicBool::new(false);
 struct Protection {
     huge_pages: bool,
     counts: Mutex<Counts>,
+    /// By the address of the region's `ibv_mr`, which a C provider may have laid out.
+    regions: Mutex<BTreeMap<usize, Range<usize>>>,
 }
 
 pub fn status() -> ibv_fork_status {
@@ -42,7 +47,8 @@ pub fn enable() -> Result<()> {
             return Err(Error::invalid("fork protection must be on before memory is registered"));
         }
         let huge_pages = std::env::var_os("RDMAV_HUGEPAGES_SAFE").is_some();
-        PROTECTION.get_or_init(|| Protection { huge_pages, counts: Mutex::default() });
+        let (counts, regions) = Default::default();
+        PROTECTION.get_or_init(|| Protection { huge_pages, counts, regions });
     }
     Ok(())
 }
@@ -65,6 +71,41 @@ pub fn release(start: usize, length: usize) -> Result<()> {
         counts.remove(pages).into_iter().for_each(|unused| let_fork(unused, page));
         Ok(())
     })
+}
+
+/// The protection of one region's pages, if it has any, until this is dropped.
+#[derive(Default)]
+pub struct Pinned(Option<Range<usize>>);
+
+impl Pinned {
+    pub fn new(start: usize, length: usize) -> Result<Self> {
+        protect(start, length)?;
+        Ok(Self(PROTECTION.get().map(|_| start..start.wrapping_add(length))))
+    }
+
+    /// Takes back what [`keep_for`](Self::keep_for) left with `mr`.
+    pub fn of(mr: Live<ibv_mr>) -> Self {
+        Self(PROTECTION.get().and_then(|on| lock(&on.regions).remove(&mr.as_ptr().addr())))
+    }
+
+    pub fn keep_for(mut self, mr: Live<ibv_mr>) {
+        if let Some((on, bytes)) = PROTECTION.get().zip(self.0.take()) {
+            lock(&on.regions).insert(mr.as_ptr().addr(), bytes);
+        }
+    }
+
+    pub fn is_some(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Some(bytes) = &self.0 {
+            // It fails only for a range that could not have been protected.
+            let _ = release(bytes.start, bytes.len());
+        }
+    }
 }
 
 fn with_pages(

@@ -1,11 +1,13 @@
 //! `libibverbs.so.1`.
 //!
 //! - `exports` gives the functions their names and versions.
-//! - `entry` has those functions. Each checks its pointers (`args`), calls Rust, and maps the
-//!   result to its C convention (`call`).
-//! - `native` turns a provider into C objects and tables of functions, the data path among them.
+//! - `entry` has the public ones. Each checks its pointers (`args`), calls the context's provider,
+//!   and maps the result to its C convention (`call`).
+//! - `native` turns a provider in Rust into C objects and tables of functions, the data path among
+//!   them.
+//! - `hosted` finds and loads providers in C, and has the private functions that they call.
 //!
-//! The manual pages of rdma-core describe each function, and what its caller must guarantee.
+//! The manual pages of rdma-core describe each public function, and what its caller must guarantee.
 
 #[macro_use]
 extern crate ibvrs_boundary;
@@ -16,6 +18,8 @@ mod device;
 mod entry;
 mod exports;
 mod fork;
+mod hosted;
+mod list;
 mod native;
 
 use ibvrs_boundary::{args, call};

@@ -12,7 +12,7 @@ use std::{
 use ibvrs_core::secure_env;
 
 pub use self::{
-    choice::{Choice, search},
+    choice::{Choice, Found, search},
     nldev::copies_on_fork,
 };
 use crate::{

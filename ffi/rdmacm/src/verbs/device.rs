@@ -1,7 +1,6 @@
 //! An open device, with the PD and the XRC domain that its ids share.
 
 use std::{
-    ffi::c_void,
     fs::File,
     ops::Deref,
     os::fd::AsRawFd,
@@ -62,7 +61,7 @@ impl Drop for Context {
 pub struct Open {
     pub facts: Facts,
     pub pd: NonNull<ibv_pd>,
-    xrcd: Mutex<Option<NonNull<c_void>>>,
+    xrcd: Mutex<Option<NonNull<ibv_xrcd>>>,
     removed: AtomicBool,
     pub context: Context,
 }
@@ -102,7 +101,7 @@ impl Open {
         Ok(Self { facts, pd, xrcd: Mutex::default(), removed: false.into(), context })
     }
 
-    pub fn xrcd(&self) -> Result<*mut c_void> {
+    pub fn xrcd(&self) -> Result<*mut ibv_xrcd> {
         let xrcd = &mut *lock(&self.xrcd);
         if xrcd.is_none() {
             // SAFETY: the context is live.

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use cm_client::{Ece, verbs::QueuePair};
-use ibvrs_abi::{rdmacm::ibv_ece, verbs::*};
+use ibvrs_abi::verbs::*;
 use ibvrs_core::Result;
 
 use super::sys::*;

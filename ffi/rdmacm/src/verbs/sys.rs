@@ -6,7 +6,7 @@ use std::{
     ptr::NonNull,
 };
 
-use ibvrs_abi::{rdmacm::*, verbs::*};
+use ibvrs_abi::verbs::*;
 use ibvrs_core::{Doing, Errno, Error, Result};
 
 macro_rules! imports {
@@ -89,9 +89,9 @@ pub unsafe fn create_srq(
 /// # Safety
 ///
 /// The context is live.
-pub unsafe fn open_xrcd(context: *mut ibv_context) -> Result<NonNull<c_void>> {
+pub unsafe fn open_xrcd(context: *mut ibv_context) -> Result<NonNull<ibv_xrcd>> {
     type Slot = unsafe extern "C" fn() -> *mut c_void;
-    type Open = unsafe extern "C" fn(*mut ibv_context, *mut ibv_xrcd_init_attr) -> *mut c_void;
+    type Open = unsafe extern "C" fn(*mut ibv_context, *mut ibv_xrcd_init_attr) -> *mut ibv_xrcd;
     let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
     let mut init = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
     // SAFETY: the caller's promise, and that is the slot's type in C.
@@ -106,9 +106,9 @@ pub unsafe fn open_xrcd(context: *mut ibv_context) -> Result<NonNull<c_void>> {
 /// # Safety
 ///
 /// The domain is from [`open_xrcd`] on this live context, and is not used again.
-pub unsafe fn close_xrcd(context: *mut ibv_context, xrcd: NonNull<c_void>) -> Result<()> {
+pub unsafe fn close_xrcd(context: *mut ibv_context, xrcd: NonNull<ibv_xrcd>) -> Result<()> {
     type Slot = unsafe extern "C" fn() -> c_int;
-    type Close = unsafe extern "C" fn(*mut c_void) -> c_int;
+    type Close = unsafe extern "C" fn(*mut ibv_xrcd) -> c_int;
     // SAFETY: the caller's promise, and that is the slot's type in C.
     let status =
         unsafe { transmute::<Slot, Close>(extension!(context.close_xrcd, "XRC")?)(xrcd.as_ptr()) };

@@ -6,10 +6,11 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{Queries, Result};
 use libibverbs_rs::internal::{reply_address, resolve_ethernet};
 
-use super::destroyed;
+use super::removal::destroyed;
 use crate::{
-    args::{Handle, In, Out},
-    context::InContext,
+    args::{Handle, In, Live, Out},
+    context::{Driver::*, InContext},
+    hosted::forward,
     native::AnyObject,
 };
 
@@ -27,9 +28,20 @@ fn reply(
     reply_address(device, port, wc, grh.map(|&bytes| zerocopy::transmute!(bytes)).as_ref())
 }
 
+fn create(pd: Live<ibv_pd>, attr: &ibv_ah_attr) -> Result<Live<ibv_ah>> {
+    match pd.driver() {
+        Native(native) => native.create_ah(pd, attr),
+        Hosted(hosted) => {
+            let made = forward!(hosted.create_ah(pd, std::ptr::from_ref(attr).cast_mut()));
+            let ah = hosted.explain(made, |why, errno| why.no_address(errno, attr))?;
+            set!(ah { context: get!(pd.context), pd: pd.as_ptr() });
+            Ok(ah)
+        }
+    }
+}
+
 pub extern "C" fn ibv_create_ah(pd: Handle<ibv_pd>, attr: In<'_, ibv_ah_attr>) -> *mut ibv_ah {
-    call!(ibv_create_ah(pd, attr))
-        .or_null(|| pd.get().and_then(|pd| pd.backend().create_ah(pd, attr.get()?)))
+    call!(ibv_create_ah(pd, attr)).or_null(|| create(pd.get()?, attr.get()?))
 }
 
 pub extern "C" fn ibv_init_ah_from_wc(
@@ -40,7 +52,7 @@ pub extern "C" fn ibv_init_ah_from_wc(
     attr: Out<'_, ibv_ah_attr>,
 ) -> c_int {
     call!(ibv_init_ah_from_wc(context, port, wc))
-        .or_minus_one(|| attr.fill(|| reply(context.get()?.backend(), port, &wc, &grh)))
+        .or_minus_one(|| attr.fill(|| reply(context.get()?.queries(), port, &wc, &grh)))
 }
 
 pub extern "C" fn ibv_create_ah_from_wc(
@@ -51,7 +63,7 @@ pub extern "C" fn ibv_create_ah_from_wc(
 ) -> *mut ibv_ah {
     call!(ibv_create_ah_from_wc(pd, wc, port)).or_null(|| {
         let pd = pd.get()?;
-        pd.backend().create_ah(pd, &reply(pd.backend(), port, &wc, &grh)?)
+        create(pd, &reply(pd.queries(), port, &wc, &grh)?)
     })
 }
 
@@ -61,10 +73,12 @@ pub extern "C" fn ibv_create_ah_from_wc(
 pub unsafe extern "C" fn ibv_destroy_ah(ah: Handle<ibv_ah>) -> c_int {
     call!(ibv_destroy_ah(ah)).or_errno(|| {
         let ah = ah.get()?;
-        destroyed(ah.backend().destroy_ah(ah))?;
-        // SAFETY: the caller's promise.
-        unsafe { ah.backend().free(AnyObject::Ah(ah)) };
-        Ok(())
+        match ah.driver() {
+            Hosted(hosted) => forward!(hosted.destroy_ah(ah)),
+            Native(native) => destroyed(native.destroy_ah(ah))
+                // SAFETY: the caller's promise.
+                .map(|()| unsafe { native.free(AnyObject::Ah(ah)) }),
+        }
     })
 }
 
@@ -79,7 +93,7 @@ pub extern "C" fn ibv_resolve_eth_l2_from_gid(
         |errno| -(errno as c_int),
         || {
             let mac = mac.get()?;
-            let found = resolve_ethernet(context.get()?.backend(), attr.get()?)?;
+            let found = resolve_ethernet(context.get()?.queries(), attr.get()?)?;
             mac.write(found.0);
             vlan.offer(found.1.unwrap_or(u16::MAX));
             Ok(0)

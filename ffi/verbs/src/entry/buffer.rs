@@ -1,93 +1,124 @@
-//! Buffers that the library allocates, to be registered.
+//! Buffers that the library or a provider allocates, to be registered.
 
-use std::ffi::{c_int, c_void};
+use std::{
+    collections::BTreeMap,
+    ffi::{c_int, c_void},
+    ptr,
+    sync::Mutex,
+};
 
-use ibvrs_abi::verbs::*;
-use ibvrs_core::{Doing, Errno, Error, Region, Result};
+use ibvrs_abi::{private::ibv_buf, verbs::*};
+use ibvrs_core::{Doing, Errno, Error, Result, lock};
 use memmap2::MmapMut;
 
-use super::memory::register;
-use crate::args::{Handle, Live, Out};
+use super::region::register_described;
+use crate::{
+    args::{Handle, Live, Out},
+    context::{Driver::Hosted, InContext},
+    hosted::forward,
+};
 
-/// What C knows as the opaque `struct ibv_buf`.
-pub struct Buffer {
-    pd: *mut ibv_pd,
-    start: u64,
-    size: u64,
-    _pages: MmapMut,
-}
+/// The memory of the library's own buffers, by the address of their `ibv_buf`. Finding it here and
+/// not through the PD lets a buffer be freed after its PD.
+static PAGES: Mutex<BTreeMap<usize, MmapMut>> = Mutex::new(BTreeMap::new());
 
 pub extern "C" fn ibv_alloc_buf(
     pd: Handle<ibv_pd>,
     size: usize,
-    buffer: Out<'_, *mut Buffer>,
+    buffer: Out<'_, *mut ibv_buf>,
 ) -> *mut c_void {
     call!(ibv_alloc_buf(pd, size)).or_else(
-        |_| std::ptr::null_mut(),
+        |_| ptr::null_mut(),
         || {
-            let (pd, place) = (pd.get()?.as_ptr(), buffer.get()?);
+            let (pd, place) = (pd.get()?, buffer.get()?);
+            if let Hosted(hosted) = pd.driver()
+                && hosted.ops().alloc_buf.is_some()
+            {
+                return forward!(hosted.alloc_buf(pd, size, place)).map(Live::as_ptr);
+            }
             let mut pages = MmapMut::map_anon(size)
                 .map_err(|_| Errno::ENOMEM)
                 .doing(format_args!("allocate {size} bytes"))?;
-            let start = pages.as_mut_ptr();
-            let buffer = Buffer { pd, start: start as u64, size: size as u64, _pages: pages };
-            place.write(Box::into_raw(Box::new(buffer)));
-            Ok(start.cast())
+            let addr = pages.as_mut_ptr().cast();
+            let buffer = Box::new(ibv_buf { addr, size, pd: pd.as_ptr(), dmabuf_fd: -1 });
+            lock(&PAGES).insert(place.write(Box::into_raw(buffer)).addr(), pages);
+            Ok(addr)
         },
     )
 }
 
 /// # Safety
 ///
-/// Neither the buffer nor its memory is used again.
-pub unsafe extern "C" fn ibv_free_buf(buffer: Handle<Buffer>) {
-    // SAFETY: it was leaked as itself, and the caller gives it up.
-    call!(ibv_free_buf(buffer))
-        .or_nothing(|| buffer.get().map(|b| drop(unsafe { b.reclaim::<Buffer>() })));
+/// Neither the buffer nor its memory is used again. The PD of a provider's buffer is live.
+pub unsafe extern "C" fn ibv_free_buf(buffer: Handle<ibv_buf>) {
+    call!(ibv_free_buf(buffer)).or_nothing(|| {
+        let buffer = buffer.get()?;
+        let pages = lock(&PAGES).remove(&buffer.as_ptr().addr());
+        if pages.is_some() {
+            // SAFETY: it was leaked as itself, and the caller gives it up.
+            drop(unsafe { buffer.reclaim::<ibv_buf>() });
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        let pd = unsafe { Handle::new(get!(buffer.pd)) }.get()?;
+        let hosted = pd.hosted("this buffer")?;
+        forward!(hosted.free_buf(buffer))
+    });
 }
 
-/// Checks that the buffer was allocated for `pd`, and that `region` lies inside it.
-pub(super) fn check_holds(
-    buffer: &Handle<Buffer>,
+/// Makes attributes that name a part of `buffer` name its memory instead.
+pub(super) fn resolve(
+    buffer: Live<ibv_buf>,
     pd: Live<ibv_pd>,
-    region: &Region,
+    attr: &mut ibv_mr_init_attr,
 ) -> Result<()> {
-    let buffer = buffer.get()?;
-    let end =
-        region.start.checked_sub(get!(buffer.start)).and_then(|at| at.checked_add(region.length));
-    if get!(buffer.pd) != pd.as_ptr() {
-        Err(Error::invalid("the buffer was allocated for another PD"))
-    } else if end.is_none_or(|end| end > get!(buffer.size)) {
-        Err(Error::invalid(format!(
-            "the range is not within the buffer's {} bytes",
-            get!(buffer.size)
-        )))
-    } else {
-        Ok(())
+    let (size, fd) = (get!(buffer.size), get!(buffer.dmabuf_fd));
+    let in_dmabuf = IBV_REG_MR_MASK_FD | IBV_REG_MR_MASK_FD_OFFSET;
+    let implied = if fd == -1 { in_dmabuf } else { in_dmabuf | IBV_REG_MR_MASK_IOVA };
+    if attr.comp_mask & (implied | IBV_REG_MR_MASK_ADDR) != IBV_REG_MR_MASK_ADDR {
+        return Err(Error::invalid(format!("a buffer needs an address, and none of {implied:?}")));
     }
+    if get!(buffer.pd) != pd.as_ptr() {
+        return Err(Error::invalid("the buffer was allocated for another PD"));
+    }
+    let offset = (attr.addr.addr().checked_sub(get!(buffer.addr).addr()))
+        .filter(|offset| offset.checked_add(attr.length).is_some_and(|end| end <= size))
+        .ok_or_else(|| {
+            Error::invalid(format!("the range is not within the buffer's {size} bytes"))
+        })?;
+    attr.comp_mask -= IBV_REG_MR_MASK_BUF;
+    if fd != -1 {
+        attr.comp_mask = (attr.comp_mask - IBV_REG_MR_MASK_ADDR) | implied;
+        (attr.fd, attr.fd_offset, attr.iova) = (fd, offset as u64, attr.addr as u64);
+    }
+    Ok(())
 }
 
 /// # Safety
 ///
-/// As for [`register`].
+/// As for [`register_described`].
 pub unsafe extern "C" fn ibv_reg_buf_mr(
     pd: Handle<ibv_pd>,
-    buffer: Handle<Buffer>,
+    buffer: Handle<ibv_buf>,
     addr: *mut c_void,
     length: usize,
     access: ibv_access_flags,
 ) -> *mut ibv_mr {
-    let region = Region { start: addr as u64, length: length as u64, iova: addr as u64, access };
-    call!(ibv_reg_buf_mr(pd, buffer, addr, length, access)).or_null(|| {
-        check_holds(&buffer, pd.get()?, &region)?;
+    let (comp_mask, buf) = (IBV_REG_MR_MASK_BUF | IBV_REG_MR_MASK_ADDR, buffer.as_ptr().cast());
+    let attr = ibv_mr_init_attr { length, access, comp_mask, addr, buf, ..Default::default() };
+    call!(ibv_reg_buf_mr(pd, buffer, addr, length, access))
         // SAFETY: the caller's promise.
-        unsafe { register(pd.get()?, None, &region) }
-    })
+        .or_null(|| unsafe { register_described(pd.get()?, attr) })
 }
 
-pub extern "C" fn ibv_export_buf_dmabuf_fd(buffer: Handle<Buffer>) -> c_int {
-    call!(ibv_export_buf_dmabuf_fd(buffer)).or_minus_one(|| {
-        buffer.get()?;
-        Err(Error::new(Errno::ENODATA, "the buffer is ordinary memory, not a dma-buf"))
+pub extern "C" fn ibv_export_buf_dmabuf_fd(buffer: Handle<ibv_buf>) -> c_int {
+    call!(ibv_export_buf_dmabuf_fd(buffer)).or_negative(|| {
+        let buffer = buffer.get()?;
+        match get!(buffer.dmabuf_fd) {
+            ..0 => Err(Error::new(Errno::ENODATA, "the buffer is ordinary memory, not a dma-buf")),
+            // SAFETY: it only makes a descriptor.
+            fd => Errno::result(unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) })
+                .doing("duplicate the buffer's descriptor"),
+        }
     })
 }

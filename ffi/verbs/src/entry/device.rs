@@ -1,42 +1,45 @@
 //! Listing, opening and querying devices.
 
 use std::{
-    ffi::{c_char, c_int},
+    ffi::{CStr, c_char, c_int, c_void},
     ptr,
-    sync::{Arc, Once},
+    sync::Once,
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Doing, Errno, Error, env_flag, log};
+use ibvrs_core::{Doing, Errno, Error, Result, env_flag, log};
 
-use super::private;
+use super::{removal, sysfs::give_text};
 use crate::{
-    args::{Handle, In, Out, Versioned},
-    context::{self, InContext},
-    device::{self, CDevice},
+    args::{Handle, In, Live, Out, Versioned},
+    context::{Driver::*, InContext},
+    device::{Binding, Device},
     fork,
+    hosted::{self, forward},
+    list, native,
 };
 
 /// Obeys the environment variables that rdma-core reads on first use.
 fn initialise() {
-    if (env_flag("RDMAV_FORK_SAFE") || env_flag("IBV_FORK_SAFE"))
-        && let Err(error) = fork::enable()
-    {
-        log::say(format_args!("fork safety was asked for: {error}"));
-    }
-    if env_flag("RDMAV_ALLOW_DISASSOC_DESTROY") || env_flag("MLX4_DEVICE_FATAL_CLEANUP") {
-        private::allow_disassociated();
-    }
+    static FIRST_USE: Once = Once::new();
+
+    FIRST_USE.call_once(|| {
+        if (env_flag("RDMAV_FORK_SAFE") || env_flag("IBV_FORK_SAFE"))
+            && let Err(error) = fork::enable()
+        {
+            log::say(format_args!("fork safety was asked for: {error}"));
+        }
+        removal::read_environment();
+    });
 }
 
 pub extern "C" fn ibv_get_device_list(mut count: Out<'_, c_int>) -> *mut *mut ibv_device {
     call!(ibv_get_device_list()).or_else(
         |_| ptr::null_mut(),
         || {
-            static FIRST_USE: Once = Once::new();
             count.offer(0);
-            FIRST_USE.call_once(initialise);
-            let devices = device::list()?;
+            initialise();
+            let devices = list::devices()?;
             // Some programs release the list with `free`, so it is the C library's memory.
             // SAFETY: plain allocation. The zeros terminate the list.
             let list = unsafe { libc::calloc(devices.len() + 1, size_of::<usize>()) };
@@ -46,7 +49,7 @@ pub extern "C" fn ibv_get_device_list(mut count: Out<'_, c_int>) -> *mut *mut ib
             count.offer(devices.len() as c_int);
             for (index, device) in devices.into_iter().enumerate() {
                 // SAFETY: the list has room for each device.
-                unsafe { list.cast::<*const CDevice>().add(index).write(Arc::into_raw(device)) };
+                unsafe { list.cast::<*mut ibv_device>().add(index).write(device.into_raw()) };
             }
             Ok(list.cast())
         },
@@ -55,14 +58,14 @@ pub extern "C" fn ibv_get_device_list(mut count: Out<'_, c_int>) -> *mut *mut ib
 
 /// # Safety
 ///
-/// `list` is NULL or came from `ibv_get_device_list`, and is not used again.
-pub unsafe extern "C" fn ibv_free_device_list(list: *mut *const CDevice) {
+/// `list` is NULL or came from `ibv_get_device_list` or a provider's like it, and is not used again.
+pub unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
     call!(ibv_free_device_list(list)).or_nothing(|| {
         // SAFETY: the list holds a reference to each device, and ends with NULL.
         unsafe {
             let mut next = list;
             while !next.is_null() && !next.read().is_null() {
-                drop(Arc::from_raw(next.read()));
+                drop(Device::from_raw(next.read()));
                 next = next.add(1);
             }
             libc::free(list.cast());
@@ -79,29 +82,92 @@ pub extern "C" fn ibv_get_device_name(device: Handle<ibv_device>) -> *const c_ch
 }
 
 pub extern "C" fn ibv_get_device_guid(device: Handle<ibv_device>) -> u64 {
-    device.optional().map_or(0, |device| CDevice::share(device).device.guid().to_be())
+    let guid = |device| Some(Device::share(device).binding()?.guid().to_be());
+    device.optional().and_then(guid).unwrap_or(0)
 }
 
 pub extern "C" fn ibv_get_device_index(device: Handle<ibv_device>) -> c_int {
-    let index = |device| CDevice::share(device).device.node()?.index;
+    let index = |device| Device::share(device).node()?.index;
     device.optional().and_then(index).map_or(-1, u32::cast_signed)
 }
 
+/// Tells our own tools what drives a device. It returns 0 for a native provider and the release of
+/// a C one, with the provider's name in `text`, or else -1 with the reason there.
+///
+/// # Safety
+///
+/// `device` is a C string, and `text` has room for `size` bytes.
+pub unsafe extern "C" fn ibvrs_provider_of(
+    device: *const c_char,
+    text: *mut u8,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let name = unsafe { CStr::from_ptr(device) }.to_string_lossy();
+    let answer = || {
+        let (devices, found) = list::scan()?;
+        let missing = found.unusable.iter().find(|device| device.name() == name);
+        match devices.iter().filter_map(Device::binding).find(|it| it.name() == name) {
+            Some(Binding::Native(native)) => Ok((0, native.name().to_owned())),
+            Some(Binding::Hosted(_, provider)) => Ok((provider.release(), provider.name())),
+            None => Err(Error::new(
+                Errno::ENODEV,
+                missing.map_or("there is no such device", |it| it.reason()).to_owned(),
+            )),
+        }
+    };
+    call!(ibvrs_provider_of(name)).or_negative(|| {
+        let (number, words) = answer().map_or_else(
+            |why: Error| (-1, why.cause().to_owned()),
+            |(n, it)| (n.cast_signed(), it),
+        );
+        let words = &words[..words.floor_char_boundary(size.saturating_sub(1))];
+        // SAFETY: the caller's promise.
+        unsafe { give_text(words.as_bytes(), text, size) }.map(|_| number)
+    })
+}
+
+/// `request` is a provider's own, which it passes to itself.
+fn open(device: Live<ibv_device>, request: *mut c_void) -> Result<Live<ibv_context>> {
+    let device = Device::share(device);
+    match device.binding() {
+        Some(Binding::Native(native)) => native::open(&device, native),
+        _ => hosted::open(&device, request),
+    }
+}
+
 pub extern "C" fn ibv_open_device(device: Handle<ibv_device>) -> *mut ibv_context {
-    call!(ibv_open_device(device)).or_null(|| context::open(CDevice::share(device.get()?)))
+    call!(ibv_open_device(device)).or_null(|| open(device.get()?, ptr::null_mut()))
+}
+
+pub extern "C" fn verbs_open_device(
+    device: Handle<ibv_device>,
+    request: *mut c_void,
+) -> *mut ibv_context {
+    call!(verbs_open_device(device, request)).or_null(|| open(device.get()?, request))
 }
 
 /// # Safety
 ///
 /// Neither the context nor its objects are used again.
 pub unsafe extern "C" fn ibv_close_device(context: Handle<ibv_context>) -> c_int {
-    // SAFETY: the caller's promise.
-    call!(ibv_close_device(context))
-        .or_minus_one(|| context.get().map(|c| unsafe { context::close(c) }))
+    call!(ibv_close_device(context)).or_minus_one(|| {
+        let context = context.get()?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match context.driver() {
+                Native(_) => native::close(context),
+                Hosted(_) => hosted::close(context),
+            }
+        }
+        Ok(())
+    })
 }
 
-/// Sharing a context needs the kernel driver to describe it, which no native provider's can.
-pub extern "C" fn ibv_import_device(cmd_fd: c_int) -> *mut ibv_context {
+/// # Safety
+///
+/// The context takes the descriptor, if the device's provider can import one.
+pub unsafe extern "C" fn ibv_import_device(cmd_fd: c_int) -> *mut ibv_context {
     call!(ibv_import_device(cmd_fd)).or_null(|| {
         let mut found = std::mem::MaybeUninit::uninit();
         // SAFETY: `fstat` takes any number, and fills `found` if it succeeds.
@@ -109,12 +175,12 @@ pub extern "C" fn ibv_import_device(cmd_fd: c_int) -> *mut ibv_context {
             unsafe { (libc::fstat(cmd_fd, found.as_mut_ptr()) == 0).then(|| found.assume_init()) };
         let found = found.filter(|found| found.st_mode & libc::S_IFMT == libc::S_IFCHR);
         let number = found.ok_or(Error::invalid("the descriptor is no character device"))?.st_rdev;
-        let devices = device::list().unwrap_or_default();
-        let mut nodes = devices.iter().filter_map(|known| known.device.node());
-        Err(match nodes.any(|node| node.number == number) {
-            true => Error::unsupported("importing a context"),
-            false => Error::new(Errno::ENODEV, "the descriptor is of no listed device"),
-        })
+        initialise();
+        let devices = list::devices().unwrap_or_default();
+        let device = devices.iter().find(|it| it.node().is_some_and(|node| node.number == number));
+        let unknown = Error::new(Errno::ENODEV, "the descriptor is of no listed device");
+        // SAFETY: the caller's promise.
+        unsafe { hosted::import(device.ok_or(unknown)?, cmd_fd) }
     })
 }
 
@@ -122,8 +188,28 @@ pub extern "C" fn ibv_query_device(
     context: Handle<ibv_context>,
     attr: Out<'_, ibv_device_attr>,
 ) -> c_int {
-    call!(ibv_query_device(context))
-        .or_errno(|| attr.fill(|| Ok(context.get()?.backend().query_device()?.orig_attr)))
+    call!(ibv_query_device(context)).or_errno(|| {
+        let context = context.get()?;
+        match context.driver() {
+            Native(native) => attr.fill(|| Ok(native.query_device()?.orig_attr)),
+            Hosted(hosted) => {
+                let (start, size) = (attr.get()?.as_mut_ptr(), size_of::<ibv_device_attr>());
+                let start = start.cast::<ibv_device_attr_ex>();
+                forward!(hosted.query_device_ex(context, ptr::null::<c_void>(), start, size))
+            }
+        }
+    })
+}
+
+/// Checks the arguments of `ibv_query_device_ex`.
+pub fn check_device_query(input: &In<'_, ibv_query_device_ex_input>, size: usize) -> Result<()> {
+    if input.optional().is_some_and(|input| input.comp_mask != 0) {
+        Err(Error::invalid("the input's comp_mask must be 0"))
+    } else if size < size_of::<ibv_device_attr>() {
+        Err(Error::invalid("the attributes' size is less than that of ibv_device_attr"))
+    } else {
+        Ok(())
+    }
 }
 
 /// # Safety
@@ -136,15 +222,8 @@ pub unsafe extern "C" fn query_device_ex(
     size: usize,
 ) -> c_int {
     call!(ibv_query_device_ex(context, input, size)).or_errno(|| {
-        if input.optional().is_some_and(|input| input.comp_mask != 0) {
-            return Err(Error::invalid("the input's comp_mask must be 0"));
-        }
-        if size < size_of::<ibv_device_attr>() {
-            return Err(Error::invalid(
-                "the attributes' size is less than that of ibv_device_attr",
-            ));
-        }
+        check_device_query(&input, size)?;
         // SAFETY: the caller's promise.
-        unsafe { attr.write(&[context.get()?.backend().query_device()?], size) }
+        unsafe { attr.write(&[context.get()?.native()?.query_device()?], size) }
     })
 }

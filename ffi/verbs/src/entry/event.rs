@@ -11,7 +11,8 @@ use crate::{
     acks::{HasEvents, completion_acks},
     args::{Handle, In, Out},
     call::Call,
-    context::InContext,
+    context::{Driver::*, InContext},
+    hosted::forward,
 };
 
 pub extern "C" fn ibv_get_async_event(
@@ -19,16 +20,21 @@ pub extern "C" fn ibv_get_async_event(
     event: Out<'_, ibv_async_event>,
 ) -> c_int {
     call!(ibv_get_async_event(context)).cancellable(|| {
-        event.fill(|| {
-            let AsyncEvent { kind, element } = context.get()?.backend().async_event()?;
-            let mut event = ibv_async_event { event_type: kind, ..Default::default() };
-            match Subject::of(kind) {
-                Subject::Port => event.element.port_num = element as c_int,
-                // The pointers all have the same place.
-                _ => event.element.cq = element as *mut ibv_cq,
-            }
-            Ok(event)
-        })
+        let (context, place) = (context.get()?, event.get()?);
+        let AsyncEvent { kind, element } = match context.driver() {
+            Native(native) => native.async_event()?,
+            Hosted(hosted) => hosted.async_event()?,
+        };
+        let event = place.write(ibv_async_event { event_type: kind, ..Default::default() });
+        match Subject::of(kind) {
+            Subject::Port => event.element.port_num = element as c_int,
+            // The pointers all have the same place.
+            _ => event.element.cq = element as *mut ibv_cq,
+        }
+        if let Hosted(hosted) = context.driver() {
+            forward!(hosted.async_event?(context, event));
+        }
+        Ok(())
     })
 }
 
@@ -62,10 +68,16 @@ pub extern "C" fn ibv_get_cq_event(
     Call("ibv_get_cq_event").cancellable(|| {
         cq.fill(|| {
             let channel = channel.get()?;
-            let cookie = channel.backend().cq_event(channel)?;
+            let cookie = match channel.driver() {
+                Native(native) => native.cq_event(channel)?,
+                Hosted(hosted) => hosted.cq_event(channel)?,
+            };
             // SAFETY: a CQ's cookie is its address, and it waits for this event's acknowledgement.
             let cq = unsafe { Handle::new(cookie as *mut ibv_cq) }.get()?;
             user.offer(get!(cq.cq_context));
+            if let Hosted(hosted) = cq.driver() {
+                forward!(hosted.cq_event?(cq));
+            }
             Ok(cq.as_ptr())
         })
     })

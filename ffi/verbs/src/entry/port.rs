@@ -7,7 +7,8 @@ use ibvrs_core::{Errno, Error, Result};
 
 use crate::{
     args::{Handle, Out, Versioned},
-    context::InContext,
+    context::{Driver::*, InContext},
+    hosted::forward,
 };
 
 /// # Safety
@@ -20,8 +21,25 @@ pub unsafe extern "C" fn query_port(
     size: usize,
 ) -> c_int {
     call!(ibv_query_port(context, port)).or_errno(|| {
+        let context = context.get()?;
+        let found = match context.driver() {
+            Native(native) => native.query_port(port)?,
+            Hosted(hosted) => {
+                let query = |attr: *mut ibv_port_attr| {
+                    let answer = forward!(hosted.query_port(context, port, attr));
+                    hosted.explain(answer, |why, errno| why.no_port(errno, port))
+                };
+                if size >= hosted.layout().port_attr {
+                    // SAFETY: the caller's promise.
+                    return query(unsafe { attr.zeroed(size) }?);
+                }
+                let mut whole = ibv_port_attr::default();
+                query(&raw mut whole)?;
+                whole
+            }
+        };
         // SAFETY: the caller's promise.
-        unsafe { attr.write(&[context.get()?.backend().query_port(port)?], size) }
+        unsafe { attr.write(&[found], size) }
     })
 }
 
@@ -44,13 +62,18 @@ pub extern "C" fn ibv_query_port_speed(
     port: u32,
     speed: Out<'_, u64>,
 ) -> c_int {
-    call!(ibv_query_port_speed(context, port))
-        .or_errno(|| speed.fill(|| context.get()?.backend().query_port_speed(port)))
+    call!(ibv_query_port_speed(context, port)).or_errno(|| {
+        let context = context.get()?;
+        match context.driver() {
+            Native(native) => speed.fill(|| native.query_port_speed(port)),
+            Hosted(hosted) => forward!(hosted.query_port_speed(context, port, speed.get()?)),
+        }
+    })
 }
 
 /// A hole reads as the zero GID, of the first type.
 fn entry_or_zero(context: &Handle<ibv_context>, port: u8, index: u32) -> Result<ibv_gid_entry> {
-    Ok(context.get()?.backend().query_gid(port.into(), index)?.unwrap_or_default())
+    Ok(context.get()?.queries().query_gid(port.into(), index)?.unwrap_or_default())
 }
 
 pub extern "C" fn ibv_query_gid(
@@ -100,7 +123,7 @@ pub unsafe extern "C" fn _ibv_query_gid_ex(
         || {
             check_gid_query(flags, size)?;
             // A hole is an answer, and no fault to explain.
-            let Some(found) = context.get()?.backend().query_gid(port, index)? else {
+            let Some(found) = context.get()?.queries().query_gid(port, index)? else {
                 Errno::ENODATA.set();
                 return Ok(Errno::ENODATA as c_int);
             };
@@ -124,7 +147,7 @@ pub unsafe extern "C" fn _ibv_query_gid_table(
         |errno| -(errno as isize),
         || {
             check_gid_query(flags, size)?;
-            let found = context.get()?.backend().query_gids()?;
+            let found = context.get()?.queries().query_gids()?;
             if room < found.len().max(1) {
                 let count = found.len();
                 return Err(Error::invalid(format!("there are {count} GIDs, and room for {room}")));
@@ -142,7 +165,7 @@ pub extern "C" fn ibv_query_pkey(
     pkey: Out<'_, u16>,
 ) -> c_int {
     call!(ibv_query_pkey(context, port, index)).or_minus_one(|| {
-        pkey.fill(|| Ok(context.get()?.backend().query_pkey(port, index)?.to_be()))
+        pkey.fill(|| Ok(context.get()?.queries().query_pkey(port, index)?.to_be()))
     })
 }
 
@@ -161,7 +184,7 @@ pub extern "C" fn ibv_get_pkey_index(context: Handle<ibv_context>, port: u8, pke
             };
             let mut index = 0;
             // The search ends with the error of the first index past the table.
-            while context.backend().query_pkey(port, index).map_err(missing)? != pkey {
+            while context.queries().query_pkey(port, index).map_err(missing)? != pkey {
                 index += 1;
             }
             Ok(index.cast_signed())

@@ -1,18 +1,21 @@
 //! Queue pairs.
 
-use std::ffi::c_int;
+use std::{ffi::c_int, mem::MaybeUninit};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Error, Result, convert, rules::merge_attributes};
+use ibvrs_core::{Error, Result, rules::merge_attributes};
 
-use super::destroyed;
+use super::removal::destroyed;
 use crate::{
     acks::HasEvents,
     args::{Handle, In, InOut, Live, Out},
-    context::InContext,
+    context::{Driver::*, InContext},
+    hosted::forward,
     native::{AnyObject, QpRequest},
 };
 
+/// Makes a QP of a native provider.
+///
 /// # Safety
 ///
 /// The queues that `attr` names are NULL or live.
@@ -22,7 +25,7 @@ unsafe fn create(
     operations: Option<ibv_qp_create_send_ops_flags>,
 ) -> Result<Live<ibv_qp>> {
     let kind = attr.qp_type;
-    let offered = pd.backend().send_operations(kind);
+    let offered = pd.native()?.send_operations(kind);
     if offered.is_empty() {
         let exists = [IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_RAW_PACKET, IBV_QPT_XRC_SEND, IBV_QPT_DRIVER];
         return Err(match exists.contains(&kind) {
@@ -37,7 +40,7 @@ unsafe fn create(
     // SAFETY: the caller's promise.
     let (send_cq, recv_cq, srq) =
         unsafe { (Handle::new(attr.send_cq), Handle::new(attr.recv_cq), Handle::new(attr.srq)) };
-    pd.backend().create_qp(QpRequest {
+    pd.native()?.create_qp(QpRequest {
         pd,
         send_cq: pd.beside(send_cq.get()?)?,
         recv_cq: pd.beside(recv_cq.get()?)?,
@@ -54,8 +57,18 @@ pub unsafe extern "C" fn ibv_create_qp(
     pd: Handle<ibv_pd>,
     attr: InOut<'_, ibv_qp_init_attr>,
 ) -> *mut ibv_qp {
-    // SAFETY: the caller's promise.
-    call!(ibv_create_qp(pd, attr)).or_null(|| unsafe { create(pd.get()?, attr.get()?, None) })
+    call!(ibv_create_qp(pd, attr)).or_null(|| {
+        let (pd, attr) = (pd.get()?, attr.get()?);
+        match pd.driver() {
+            // SAFETY: the caller's promise.
+            Native(_) => unsafe { create(pd, attr, None) },
+            Hosted(hosted) => {
+                let (cap, has_srq) = (attr.cap, !attr.srq.is_null());
+                let made = forward!(hosted.create_qp(pd, attr));
+                hosted.explain(made, |why, errno| why.no_qp(errno, &cap, has_srq, u32::MAX))
+            }
+        }
+    })
 }
 
 /// # Safety
@@ -73,7 +86,7 @@ pub unsafe extern "C" fn create_qp_ex(
         let (attr, classic) = (attr.get()?, classic.get_or_insert_default());
         let mask = get!(attr.comp_mask);
         let mut lacking = mask - IBV_QP_INIT_ATTR_PD - IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-        if mask.contains(IBV_QP_INIT_ATTR_CREATE_FLAGS) && get!(attr.create_flags) == 0 {
+        if mask.contains(IBV_QP_INIT_ATTR_CREATE_FLAGS) && get!(attr.create_flags).is_empty() {
             lacking -= IBV_QP_INIT_ATTR_CREATE_FLAGS;
         }
         if !lacking.is_empty() {
@@ -94,9 +107,12 @@ pub unsafe extern "C" fn create_qp_ex(
 }
 
 pub extern "C" fn ibv_qp_to_qp_ex(qp: Handle<ibv_qp>) -> *mut ibv_qp_ex {
-    let extended = qp.optional().map(|qp| qp.as_ptr().cast::<ibv_qp_ex>());
-    // SAFETY: every QP starts an `ibv_qp_ex`, whose functions are set if they were asked for.
-    extended.filter(|&qp| unsafe { (*qp).wr_start }.is_some()).unwrap_or_default()
+    let extended = |qp: &Live<ibv_qp>| match qp.driver() {
+        // SAFETY: each starts an `ibv_qp_ex`, whose functions are set if they were asked for.
+        Native(_) => unsafe { (*qp.as_ptr().cast::<ibv_qp_ex>()).wr_start }.is_some(),
+        Hosted(hosted) => hosted.is_extended(*qp),
+    };
+    qp.optional().filter(extended).map_or(std::ptr::null_mut(), |qp| qp.as_ptr().cast())
 }
 
 pub extern "C" fn ibv_modify_qp(
@@ -105,10 +121,20 @@ pub extern "C" fn ibv_modify_qp(
     mask: ibv_qp_attr_mask,
 ) -> c_int {
     // Callers leave the attributes outside the mask uninitialised.
+    let given = &attr;
     let attr = attr.optional().map(|attr| merge_attributes(ibv_qp_attr::default(), attr, mask));
     call!(ibv_modify_qp(qp, mask, attr)).or_errno(|| {
         let (qp, attr) = (qp.get()?, attr.ok_or(Error::invalid("the attributes are NULL"))?);
-        qp.backend().modify_qp(qp, &attr, mask)?;
+        match qp.driver() {
+            Native(native) => native.modify_qp(qp, &attr, mask)?,
+            Hosted(hosted) => {
+                let (handle, kind) = (get!(qp.handle), get!(qp.qp_type));
+                hosted.explain(
+                    forward!(hosted.modify_qp(qp, given.for_c()?, mask)),
+                    |why, errno| why.qp_not_modified(errno, handle, kind, &attr, mask),
+                )?;
+            }
+        }
         if mask.contains(IBV_QP_STATE) {
             set!(qp.state = attr.qp_state);
         }
@@ -123,34 +149,36 @@ pub extern "C" fn ibv_query_qp(
     mut init: Out<'_, ibv_qp_init_attr>,
 ) -> c_int {
     call!(ibv_query_qp(qp, mask)).or_errno(|| {
-        attr.fill(|| {
-            let qp = qp.get()?;
-            let (attr, signal_all) = qp.backend().query_qp(qp, mask)?;
-            if mask.contains(IBV_QP_STATE) {
-                set!(qp.state = attr.qp_state);
+        let (qp, place) = (qp.get()?, attr.get()?);
+        match qp.driver() {
+            Native(native) => {
+                let (attr, signal_all) = native.query_qp(qp, mask)?;
+                init.offer(initial_attributes(qp, place.write(attr).cap, signal_all));
             }
-            init.offer(convert!(attr => ibv_qp_init_attr {
-                cap;
-                qp_context: get!(qp.qp_context),
-                send_cq: get!(qp.send_cq),
-                recv_cq: get!(qp.recv_cq),
-                srq: get!(qp.srq),
-                qp_type: get!(qp.qp_type),
-                sq_sig_all: signal_all.into(),
-            }));
-            Ok(attr)
-        })
+            Hosted(hosted) => {
+                let spare = &mut MaybeUninit::uninit();
+                forward!(hosted.query_qp(qp, &mut *place, mask, init.get().unwrap_or(spare)))?;
+            }
+        }
+        if mask.contains(IBV_QP_STATE) {
+            // SAFETY: the provider has written at least what the mask names.
+            set!(qp.state = unsafe { (*place.as_ptr()).qp_state });
+        }
+        Ok(())
     })
 }
 
-/// No native device promises the order in which a message's bytes land: they all copy with
-/// instructions that may store out of order.
-pub extern "C" fn ibv_query_qp_data_in_order(
-    qp: Handle<ibv_qp>,
-    op: ibv_wr_opcode,
-    flags: u32,
-) -> c_int {
-    call!(ibv_query_qp_data_in_order(qp, op, flags)).or_else(|_| 0, || Ok(0))
+/// What `ibv_query_qp` says that the QP was made with.
+pub fn initial_attributes(qp: Live<ibv_qp>, cap: ibv_qp_cap, signal_all: bool) -> ibv_qp_init_attr {
+    ibv_qp_init_attr {
+        qp_context: get!(qp.qp_context),
+        send_cq: get!(qp.send_cq),
+        recv_cq: get!(qp.recv_cq),
+        srq: get!(qp.srq),
+        cap,
+        qp_type: get!(qp.qp_type),
+        sq_sig_all: signal_all.into(),
+    }
 }
 
 pub extern "C" fn ibv_attach_mcast(qp: Handle<ibv_qp>, gid: In<'_, [u8; 16]>, lid: u16) -> c_int {
@@ -158,8 +186,7 @@ pub extern "C" fn ibv_attach_mcast(qp: Handle<ibv_qp>, gid: In<'_, [u8; 16]>, li
 }
 
 pub extern "C" fn ibv_detach_mcast(qp: Handle<ibv_qp>, gid: In<'_, [u8; 16]>, lid: u16) -> c_int {
-    call!(ibv_detach_mcast(qp, gid, lid))
-        .or_errno(|| destroyed(set_multicast(&qp, &gid, lid, false)))
+    call!(ibv_detach_mcast(qp, gid, lid)).or_errno(|| set_multicast(&qp, &gid, lid, false))
 }
 
 fn set_multicast(
@@ -168,8 +195,15 @@ fn set_multicast(
     lid: u16,
     member: bool,
 ) -> Result<()> {
-    let qp = qp.get()?;
-    qp.backend().set_multicast(qp, &ibv_gid { raw: *gid.get()? }, lid, member)
+    let (qp, raw, given) = (qp.get()?, *gid.get()?, gid.for_c()?.cast_const().cast::<ibv_gid>());
+    match (qp.driver(), member) {
+        (Native(native), true) => native.set_multicast(qp, &ibv_gid { raw }, lid, true),
+        (Native(native), false) => {
+            destroyed(native.set_multicast(qp, &ibv_gid { raw }, lid, false))
+        }
+        (Hosted(hosted), true) => forward!(hosted.attach_mcast(qp, given, lid)),
+        (Hosted(hosted), false) => forward!(hosted.detach_mcast(qp, given, lid)),
+    }
 }
 
 /// # Safety
@@ -178,11 +212,13 @@ fn set_multicast(
 pub unsafe extern "C" fn ibv_destroy_qp(qp: Handle<ibv_qp>) -> c_int {
     call!(ibv_destroy_qp(qp)).or_errno(|| {
         let qp = qp.get()?;
-        let events = destroyed(qp.backend().destroy_qp(qp))?;
-        let name = format_args!("QP {:#x}", get!(qp.qp_num));
-        ibv_qp::async_acks(qp).wait(events.asynchronous, name, &mut false);
+        let native = match qp.driver() {
+            Native(native) => native,
+            Hosted(hosted) => return forward!(hosted.destroy_qp(qp)),
+        };
+        ibv_qp::settle(qp, destroyed(native.destroy_qp(qp))?);
         // SAFETY: the caller's promise.
-        unsafe { qp.backend().free(AnyObject::Qp(qp)) };
+        unsafe { native.free(AnyObject::Qp(qp)) };
         Ok(())
     })
 }

@@ -5,7 +5,8 @@ use std::ffi::{c_int, c_void};
 use ibvrs_abi::verbs::*;
 
 use super::{
-    address::*, buffer::*, cq::*, device::*, lacking::*, memory::*, port::*, qp::*, srq::*,
+    adapter::*, address::*, buffer::*, cq::*, device::*, lacking::*, memory::*, port::*, qp::*,
+    region::*, srq::*,
 };
 use crate::args::Handle;
 
@@ -19,7 +20,7 @@ macro_rules! slot {
     }};
 }
 
-/// A context with everything set that is the same for all devices.
+/// A context with everything set that is the same for all native providers.
 ///
 /// `post_srq_ops` stays NULL, for which `verbs.h` itself reports the request that failed.
 pub fn control_slots() -> verbs_context {
@@ -100,6 +101,32 @@ pub fn control_slots() -> verbs_context {
         modify_qp_rate_limit: Some(ibv_modify_qp_rate_limit),
         query_rt_values: Some(ibv_query_rt_values_ex),
         ..Default::default()
+    }
+}
+
+/// A context as a C provider gets it, to put its own functions in.
+pub fn hosted_slots() -> verbs_context {
+    let all = control_slots();
+    let ops = ibv_context_ops {
+        alloc_mw: slot!(ibv_alloc_mw),
+        bind_mw: slot!(ibv_bind_mw),
+        dealloc_mw: slot!(ibv_dealloc_mw),
+        poll_cq: slot!(ibv_poll_cq),
+        req_notify_cq: slot!(ibv_req_notify_cq),
+        post_send: slot!(post),
+        post_recv: slot!(post),
+        post_srq_recv: slot!(post),
+        ..all.context.ops
+    };
+    verbs_context {
+        context: ibv_context { ops, ..all.context },
+        post_srq_ops: slot!(post),
+        query_device_ex: slot!(ibv_query_device_ex),
+        modify_cq: slot!(ibv_modify_cq),
+        create_qp_ex: slot!(ibv_create_qp_ex),
+        create_srq_ex: slot!(ibv_create_srq_ex),
+        advise_mr: slot!(ibv_advise_mr),
+        ..all
     }
 }
 

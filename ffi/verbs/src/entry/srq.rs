@@ -4,12 +4,14 @@ use std::ffi::c_int;
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::Error;
+use ibvrs_uverbs::refused;
 
-use super::destroyed;
+use super::removal::destroyed;
 use crate::{
     acks::HasEvents,
     args::{Handle, In, InOut, Out},
-    context::InContext,
+    context::{Driver::*, InContext},
+    hosted::forward,
     native::AnyObject,
 };
 
@@ -19,7 +21,22 @@ pub extern "C" fn ibv_create_srq(
 ) -> *mut ibv_srq {
     call!(ibv_create_srq(pd, init)).or_null(|| {
         let (pd, init) = (pd.get()?, init.get()?);
-        pd.backend().create_srq(pd, init.srq_context, &mut init.attr)
+        match pd.driver() {
+            Native(native) => native.create_srq(pd, init.srq_context, &mut init.attr),
+            Hosted(hosted) => {
+                let made = forward!(hosted.create_srq(pd, &mut *init));
+                let srq = hosted.explain(made, |why, errno| why.no_srq(errno, &init.attr))?;
+                set!(srq {
+                    context: get!(pd.context),
+                    srq_context: init.srq_context,
+                    pd: pd.as_ptr(),
+                    mutex: libc::PTHREAD_MUTEX_INITIALIZER,
+                    cond: libc::PTHREAD_COND_INITIALIZER,
+                    events_completed: 0,
+                });
+                Ok(srq)
+            }
+        }
     })
 }
 
@@ -47,7 +64,7 @@ pub unsafe extern "C" fn create_srq_ex(
         // SAFETY: the caller's promise.
         let pd = context.get()?.beside(unsafe { Handle::new(get!(init.pd)) }.get()?)?;
         let mut attr = get!(init.attr);
-        let srq = pd.backend().create_srq(pd, get!(init.srq_context), &mut attr)?;
+        let srq = pd.native()?.create_srq(pd, get!(init.srq_context), &mut attr)?;
         set!(init.attr = attr);
         Ok(srq)
     })
@@ -58,13 +75,26 @@ pub extern "C" fn ibv_modify_srq(
     attr: In<'_, ibv_srq_attr>,
     mask: ibv_srq_attr_mask,
 ) -> c_int {
-    call!(ibv_modify_srq(srq, attr, mask))
-        .or_errno(|| srq.get().and_then(|srq| srq.backend().modify_srq(srq, attr.get()?, mask)))
+    call!(ibv_modify_srq(srq, attr, mask)).or_errno(|| {
+        let (srq, new) = (srq.get()?, attr.get()?);
+        match srq.driver() {
+            Native(native) => native.modify_srq(srq, new, mask),
+            Hosted(hosted) => hosted
+                .explain(forward!(hosted.modify_srq(srq, attr.for_c()?, mask)), |why, errno| {
+                    why.srq_not_modified(refused(errno), get!(srq.handle), new, mask)
+                }),
+        }
+    })
 }
 
 pub extern "C" fn ibv_query_srq(srq: Handle<ibv_srq>, attr: Out<'_, ibv_srq_attr>) -> c_int {
-    call!(ibv_query_srq(srq))
-        .or_errno(|| attr.fill(|| srq.get().and_then(|srq| srq.backend().query_srq(srq))))
+    call!(ibv_query_srq(srq)).or_errno(|| {
+        let srq = srq.get()?;
+        match srq.driver() {
+            Native(native) => attr.fill(|| native.query_srq(srq)),
+            Hosted(hosted) => forward!(hosted.query_srq(srq, attr.get()?)),
+        }
+    })
 }
 
 /// # Safety
@@ -73,11 +103,13 @@ pub extern "C" fn ibv_query_srq(srq: Handle<ibv_srq>, attr: Out<'_, ibv_srq_attr
 pub unsafe extern "C" fn ibv_destroy_srq(srq: Handle<ibv_srq>) -> c_int {
     call!(ibv_destroy_srq(srq)).or_errno(|| {
         let srq = srq.get()?;
-        let events = destroyed(srq.backend().destroy_srq(srq))?;
-        let name = format_args!("the SRQ at {:p}", srq.as_ptr());
-        ibv_srq::async_acks(srq).wait(events.asynchronous, name, &mut false);
+        let native = match srq.driver() {
+            Native(native) => native,
+            Hosted(hosted) => return forward!(hosted.destroy_srq(srq)),
+        };
+        ibv_srq::settle(srq, destroyed(native.destroy_srq(srq))?);
         // SAFETY: the caller's promise.
-        unsafe { srq.backend().free(AnyObject::Srq(srq)) };
+        unsafe { native.free(AnyObject::Srq(srq)) };
         Ok(())
     })
 }

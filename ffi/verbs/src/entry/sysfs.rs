@@ -8,7 +8,7 @@ use std::{
     sync::LazyLock,
 };
 
-use ibvrs_core::{Doing, Errno, Error};
+use ibvrs_core::{Doing, Errno, Error, Result};
 use libibverbs_rs::internal::sysfs_root;
 
 pub extern "C" fn ibv_get_sysfs_path() -> *const c_char {
@@ -32,30 +32,49 @@ pub unsafe extern "C" fn ibv_read_sysfs_file(
     // SAFETY: the caller's promise.
     let [folder, file] =
         [folder, file].map(|text| (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }));
-    call!(ibv_read_sysfs_file(folder, file, size)).or_else(
-        |_| -1,
-        || {
-            let (Some(folder), Some(file), false) = (folder, file, buffer.is_null()) else {
-                return Err(Error::invalid("an argument is NULL"));
-            };
-            let path = [folder.to_bytes(), file.to_bytes()].join(&b'/');
-            let (path, mut text) = (OsStr::from_bytes(&path), Vec::new());
-            // A device outside the kernel has no folder, and nothing is to be read from the root.
-            if folder.is_empty() {
-                return Err(Error::new(Errno::ENOENT, "the device has no folder in sysfs"));
-            }
-            File::open(path)
-                .and_then(|file| file.take(size as u64).read_to_end(&mut text))
-                .doing(format_args!("read {}", path.display()))?;
-            text.pop_if(|last| *last == b'\n');
-            if text.len() >= size {
-                let cause = format!("{} does not fit in {size} bytes", path.display());
-                return Err(Error::new(Errno::EOVERFLOW, cause));
-            }
-            text.push(0);
-            // SAFETY: the text and its terminator fit in the caller's `size` bytes.
-            unsafe { buffer.copy_from_nonoverlapping(text.as_ptr(), text.len()) };
-            Ok(text.len() as c_int - 1)
-        },
-    )
+    call!(ibv_read_sysfs_file(folder, file, size)).or_negative(|| {
+        let (folder, file) = folder.zip(file).ok_or(Error::invalid("a name is NULL"))?;
+        // SAFETY: the caller's promise.
+        unsafe { read_into(folder.to_bytes(), file.to_bytes(), buffer, size) }
+    })
+}
+
+/// The body of [`ibv_read_sysfs_file`].
+///
+/// # Safety
+///
+/// As for [`give_text`].
+pub unsafe fn read_into(folder: &[u8], file: &[u8], buffer: *mut u8, size: usize) -> Result<c_int> {
+    // A device outside the kernel has no folder, and nothing is to be read from the root.
+    if folder.is_empty() {
+        return Err(Error::new(Errno::ENOENT, "the device has no folder in sysfs"));
+    }
+    let path = [folder, file].join(&b'/');
+    let (path, mut text) = (OsStr::from_bytes(&path), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(size as u64).read_to_end(&mut text))
+        .doing(format_args!("read {}", path.display()))?;
+    text.pop_if(|last| *last == b'\n');
+    // SAFETY: the caller's promise.
+    unsafe { give_text(&text, buffer, size) }
+}
+
+/// Writes `text` with a terminator, and returns its length.
+///
+/// # Safety
+///
+/// `buffer` is NULL or has room for `size` bytes.
+pub(super) unsafe fn give_text(text: &[u8], buffer: *mut u8, size: usize) -> Result<c_int> {
+    if buffer.is_null() {
+        return Err(Error::invalid("the buffer is NULL"));
+    }
+    if text.len() >= size {
+        return Err(Error::new(Errno::EOVERFLOW, format!("the text does not fit in {size} bytes")));
+    }
+    // SAFETY: the text and its terminator fit in the caller's `size` bytes.
+    unsafe {
+        buffer.copy_from_nonoverlapping(text.as_ptr(), text.len());
+        buffer.add(text.len()).write(0);
+    }
+    Ok(text.len() as c_int)
 }

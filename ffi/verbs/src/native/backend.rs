@@ -39,7 +39,7 @@ pub struct QpRequest<'a> {
 
 /// A provider of any type, in terms of C's objects.
 ///
-/// Every object passed to a method must be of this backend's context, which `Live::backend` and
+/// Every object passed to a method must be of this backend's context, which `Live::driver` and
 /// `Live::beside` see to: the methods cast it to the provider's type. A `destroy_*` ends the provider's
 /// object, and the `free` that follows ends its memory, so that acknowledgements can arrive in
 /// between.

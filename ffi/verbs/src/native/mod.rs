@@ -10,29 +10,21 @@
 
 mod backend;
 mod builder;
+mod context;
 mod object;
 mod poll;
 mod post;
 
 use std::ffi::c_int;
 
-use ibvrs_abi::verbs::ibv_context_ops;
-use ibvrs_core::{Errno, Provider, WorkError, log};
+use ibvrs_core::{Errno, WorkError, log};
 
 pub use self::{
     backend::{AnyObject, Backend, CqRequest, QpRequest},
+    context::{close, open},
     poll::CqHead,
+    post::{Linked, sges},
 };
-
-/// Puts the data path of `P` in the table.
-pub fn fill_data_path<P: Provider>(ops: &mut ibv_context_ops) {
-    ops.post_send = Some(post::post_send::<P>);
-    ops.post_recv = Some(post::post_recv::<P>);
-    ops.post_srq_recv = Some(post::post_srq_recv::<P>);
-    ops.bind_mw = Some(post::bind_mw::<P>);
-    ops.poll_cq = Some(poll::poll_cq::<P>);
-    ops.req_notify_cq = Some(poll::req_notify_cq::<P>);
-}
 
 /// Explains a failure of the data path, and returns its errno.
 #[cold]

@@ -17,7 +17,7 @@ use super::{
 use crate::args::array;
 
 /// A work request in a linked list.
-trait Linked: Sized {
+pub trait Linked: Sized {
     fn next(&self) -> *mut Self;
 }
 
@@ -102,8 +102,9 @@ unsafe fn reject<Request: Linked>(
     refuse(function, error)
 }
 
+/// The SGEs of a request.
 #[inline(always)]
-unsafe fn sges<'a>(list: *const ibv_sge, count: i32) -> Result<&'a [ibv_sge], WorkError> {
+pub unsafe fn sges<'a>(list: *const ibv_sge, count: i32) -> Result<&'a [ibv_sge], WorkError> {
     // SAFETY: the list is the caller's, as the module requires.
     let sges = usize::try_from(count).ok().and_then(|count| unsafe { array(list, count) });
     sges.ok_or(WorkError::Invalid(&"num_sge is negative, or sg_list is NULL"))
