@@ -29,13 +29,7 @@ impl Queries for Inquiry<'_> {
     }
 
     fn query_gid(&self, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
-        self.0.query_gid(port, index).map_err(|errno| {
-            refused(errno).explained_by(|| {
-                self.check_port(port)?;
-                let last = i64::from(self.query_port(port as u8)?.gid_tbl_len) - 1;
-                rules::at_most("the GID index", i64::from(index), last)
-            })
-        })
+        self.0.query_gid(port, index).map_err(|errno| self.no_gid(errno, port, index))
     }
 
     fn query_gids(&self) -> Result<Vec<ibv_gid_entry>> {
@@ -51,6 +45,15 @@ impl Inquiry<'_> {
     /// Why a port could not be queried.
     pub fn no_port(self, errno: Errno, port: u8) -> Error {
         refused(errno).explained_by(|| self.check_port(port.into()))
+    }
+
+    /// Why an entry of a GID table could not be read.
+    pub fn no_gid(self, errno: Errno, port: u32, index: u32) -> Error {
+        refused(errno).explained_by(|| {
+            self.check_port(port)?;
+            let last = i64::from(self.query_port(port as u8)?.gid_tbl_len) - 1;
+            rules::at_most("the GID index", i64::from(index), last)
+        })
     }
 
     /// Why there is no new PD.

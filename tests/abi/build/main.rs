@@ -65,7 +65,8 @@ fn mummy(abi: &Declarations, spellings: &str) -> Result<String, fmt::Error> {
         let Some(theirs) = spell(name, name) else { continue };
         writeln!(code, "record!({name:?}, {theirs});")?;
         for field in fields {
-            if let Some(path) = spell(&format!("{name}.{}", field.name), &field.designator) {
+            let usual = if field.designator == "type" { "type_" } else { &field.designator };
+            if let Some(path) = spell(&format!("{name}.{}", field.name), usual) {
                 writeln!(code, "field!({name:?}, {:?}, {theirs}, {path});", field.name)?;
             }
         }

@@ -47,7 +47,7 @@ static struct ibv_fd_arr *some_descriptors(void)
 
 static int get_context(struct verbs_context *extended)
 {
-	int error = CALL(extended, GET_CONTEXT_COMMAND, OR_NONE(RESP(get_context_resp)));
+	int error = CALL(extended, GET_CONTEXT_COMMAND, METHOD_RESP(get_context_resp));
 
 	print_context();
 	return error;

@@ -5,7 +5,7 @@
 CASE(ibv_cmd_create_cq)
 {
 	CALL(context, any32(), MAYBE(a_channel()), any32(), NEW(ibv_cq), OR_NONE(CMD(create_cq)),
-	     OR_NONE(RESP(create_cq_resp)));
+	     METHOD_RESP(create_cq_resp));
 }
 
 static struct ibv_cq_init_attr_ex *an_init_attr(void)
@@ -35,7 +35,7 @@ static struct verbs_create_cq_prov_attr *a_ring(void)
 #endif
 #define EXTENDED_ARGUMENTS                                                        \
 	context, ATTRIBUTES, NEW(ibv_cq_ex), OR_NONE(CMD_EX(ex_create_cq)),       \
-		OR_NONE(RESP_EX(ex_create_cq_resp)), FLAGS
+		METHOD_RESP_EX(ex_create_cq_resp), FLAGS
 
 CASE(ibv_cmd_create_cq_ex)
 {
@@ -84,5 +84,8 @@ CASE(ibv_cmd_poll_cq)
 	int room = below(9);
 
 	kernel.shape_reply = count_completions;
-	CALL_FOR(A_COUNT, a_cq(), room, allocate("completions", room * sizeof(struct ibv_wc)));
+	if (!room && make_up_for(EMPTY_POLL))
+		puts("returns 0");
+	else
+		CALL_FOR(A_COUNT, a_cq(), room, allocate("completions", room * sizeof(struct ibv_wc)));
 }

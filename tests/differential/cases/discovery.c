@@ -7,6 +7,12 @@
 
 static struct verbs_device *alloc_device(struct verbs_sysfs_dev *sysfs)
 {
+	static char last_name[sizeof(sysfs->name)];
+
+	/* OFFERED_TWICE */
+	if (!strcmp(sysfs->name, last_name))
+		return NULL;
+	strcpy(last_name, sysfs->name);
 	printf("matched by %s%s: %s at %s, %s is %#zx, index %d, driver %u, ABI %u, type %d\n",
 	       sysfs->match ? (char *)sysfs->match->data : "no entry",
 	       (char *)sysfs->provider_data ?: "", sysfs->name, sysfs->path, sysfs->file_name,

@@ -85,6 +85,7 @@ CASE(ibv_cmd_reg_dm_mr)
 CASE(ibv_cmd_reg_mr_ex)
 {
 	struct ibv_mr_init_attr *attr = NEW(ibv_mr_init_attr);
+	struct verbs_mr *mr = NEW(verbs_mr);
 	uint32_t source = ONE_OF(IBV_REG_MR_MASK_ADDR, IBV_REG_MR_MASK_ADDR, some_of(0x1f),
 				 IBV_REG_MR_MASK_FD | IBV_REG_MR_MASK_FD_OFFSET);
 
@@ -95,7 +96,11 @@ CASE(ibv_cmd_reg_mr_ex)
 	attr->fd = one_in(8) ? -1 : (int)below(1000);
 	if (attr->comp_mask & IBV_REG_MR_MASK_DMAH)
 		attr->dmah = &AN(verbs_dmah)->base;
-	CALL(AN(ibv_pd), NEW(verbs_mr), attr);
+	if (RELEASE < 63)
+		mr->access = attr->access; /* RESULTS_LEFT_UNSET */
+	/* OLDER_REGISTRATION */
+	if (RELEASE >= 64 || kernel.age == EVERYTHING)
+		CALL(AN(ibv_pd), mr, attr);
 }
 
 CASE(ibv_cmd_alloc_dmah)

@@ -13,7 +13,11 @@ CASE(execute_ioctl)
 
 	first->overflowed = one_in(16);
 	/* Firmware explains its refusals in an output. */
-	kernel.replies_on_failure = one_in(2);
+	kernel.replies_on_failure = !first->next && one_in(2);
+	if (make_up_for(BUFFERS_USED_AS_SCRATCH)) {
+		disregard(&first->header, sizeof(first->header));
+		disregard(first->unused, MOST_CHAINED * CORE(attr));
+	}
 	CALL(context, first);
 }
 

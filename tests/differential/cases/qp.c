@@ -36,20 +36,22 @@ CASE(ibv_cmd_create_qp)
 	struct ibv_qp_init_attr *attr = NEW(ibv_qp_init_attr);
 
 	memcpy(attr, an_init_attr(0), sizeof(*attr));
-	CALL(AN(ibv_pd), NEW(ibv_qp), attr, OR_NONE(CMD(create_qp)), OR_NONE(RESP(create_qp_resp)));
+	CALL(AN(ibv_pd), NEW(ibv_qp), attr, OR_NONE(CMD(create_qp)), METHOD_RESP(create_qp_resp));
 }
 
 CASE(ibv_cmd_create_qp_ex)
 {
 	CALL(context, NEW(verbs_qp),
 	     an_init_attr(IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS),
-	     OR_NONE(CMD(create_qp)), OR_NONE(RESP(create_qp_resp)));
+	     OR_NONE(CMD(create_qp)), METHOD_RESP(create_qp_resp));
 }
 
 CASE(ibv_cmd_create_qp_ex2)
 {
 	struct ibv_qp_init_attr_ex *attr = an_init_attr(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS * 2 - 1);
 
+	if (attr->qp_type == IBV_QPT_XRC_RECV)
+		attr->comp_mask &= ~IBV_QP_INIT_ATTR_IND_TABLE; /* UNUSED_FIELDS_SENT */
 	/* A QP that spreads packets over work queues receives nothing itself, and need not send. */
 	if (attr->comp_mask & IBV_QP_INIT_ATTR_IND_TABLE && !one_in(6)) {
 		attr->cap.max_recv_wr = attr->cap.max_recv_sge = 0;
@@ -59,7 +61,7 @@ CASE(ibv_cmd_create_qp_ex2)
 		attr->cap.max_send_wr *= attr->send_cq && one_in(2);
 	}
 	CALL(context, NEW(verbs_qp), attr, OR_NONE(CMD_EX(ex_create_qp)),
-	     OR_NONE(RESP_EX(ex_create_qp_resp)), RELEASE >= 64 ? CHAIN(QP, QP_CREATE) : (void *)1);
+	     METHOD_RESP_EX(ex_create_qp_resp), RELEASE >= 64 ? CHAIN(QP, QP_CREATE) : (void *)1);
 }
 
 CASE(ibv_cmd_open_xrcd)
@@ -83,10 +85,20 @@ CASE(ibv_cmd_open_qp)
 	CALL(context, allocate("verbs_qp", size), size, attr, CMD(open_qp), RESP(create_qp_resp));
 }
 
+static void state_signalling(void *reply, size_t size)
+{
+	(void)size;
+	((struct ib_uverbs_query_qp_resp *)reply)->sq_sig_all %= 2;
+}
+
 CASE(ibv_cmd_query_qp)
 {
-	CALL(a_qp(), NEW(ibv_qp_attr), some_of(IBV_QP_RATE_LIMIT - 1), NEW(ibv_qp_init_attr),
-	     CMD(query_qp));
+	struct ibv_qp_attr *attr = PADDED_NEW(ibv_qp_attr);
+
+	attr->en_sqd_async_notify = attr->rate_limit = 0; /* RESULTS_LEFT_UNSET */
+	kernel.shape_reply = state_signalling;
+	CALL(a_qp(), attr, some_of(IBV_QP_RATE_LIMIT - 1), PADDED_NEW(ibv_qp_init_attr),
+	     QUERY_CMD(query_qp));
 }
 
 CASE(ibv_cmd_modify_qp)

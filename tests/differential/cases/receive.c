@@ -1,12 +1,16 @@
 /* Shared receive queues, work queues, and the tables that spread packets over those. */
-#include "harness/intended.h"
 #include "pretend/kernel.h"
 #include "pretend/provider.h"
 
 CASE(ibv_cmd_create_srq)
 {
-	CALL(AN(ibv_pd), NEW(ibv_srq), NEW(ibv_srq_init_attr), OR_NONE(CMD(create_srq)),
-	     OR_NONE(RESP(create_srq_resp)));
+	struct ibv_pd *pd = AN(ibv_pd);
+	struct ibv_srq *srq = NEW(ibv_srq);
+
+	if (RELEASE < 65)
+		srq->pd = pd; /* RESULTS_LEFT_UNSET */
+	CALL(pd, srq, NEW(ibv_srq_init_attr), OR_NONE(CMD(create_srq)),
+	     METHOD_RESP(create_srq_resp));
 }
 
 CASE(ibv_cmd_create_srq_ex)
@@ -16,6 +20,7 @@ CASE(ibv_cmd_create_srq_ex)
 		[IBV_SRQT_TM] = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_CQ | IBV_SRQ_INIT_ATTR_TM,
 	};
 	struct ibv_srq_init_attr_ex *attr = NEW(ibv_srq_init_attr_ex);
+	struct verbs_srq *srq = NEW(verbs_srq);
 
 	attr->srq_type = below(COUNT(needs));
 	attr->comp_mask = mostly(IBV_SRQ_INIT_ATTR_PD | needs[attr->srq_type]);
@@ -29,17 +34,31 @@ CASE(ibv_cmd_create_srq_ex)
 		attr->cq = a_cq();
 	if (!(attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE) && make_up_for(UNUSED_FIELDS_SENT))
 		attr->srq_type = IBV_SRQT_BASIC;
-	CALL(context, NEW(verbs_srq), attr, OR_NONE(CMD(create_xsrq)), OR_NONE(RESP(create_srq_resp)));
+	/* RESULTS_LEFT_UNSET */
+	if (RELEASE < 65)
+		srq->base.pd = attr->pd;
+	if (kernel.age && (!(attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE) || !attr->srq_type)) {
+		srq->type = IBV_SRQT_BASIC;
+		srq->cq = attr->cq;
+	}
+	CALL(context, srq, attr, OR_NONE(CMD(create_xsrq)), METHOD_RESP(create_srq_resp));
 }
 
 CASE(ibv_cmd_modify_srq)
 {
-	CALL(a_srq(), NEW(ibv_srq_attr), some_of(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT), CMD(modify_srq));
+	struct ibv_srq_attr *attr = NEW(ibv_srq_attr);
+	uint32_t mask = some_of(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT);
+
+	if (make_up_for(UNUSED_FIELDS_SENT)) {
+		attr->max_wr *= !!(mask & IBV_SRQ_MAX_WR);
+		attr->srq_limit *= !!(mask & IBV_SRQ_LIMIT);
+	}
+	CALL(a_srq(), attr, mask, CMD(modify_srq));
 }
 
 CASE(ibv_cmd_query_srq)
 {
-	CALL(a_srq(), NEW(ibv_srq_attr), CMD(query_srq));
+	CALL(a_srq(), NEW(ibv_srq_attr), QUERY_CMD(query_srq));
 }
 
 CASE(ibv_cmd_create_wq)
@@ -54,7 +73,7 @@ CASE(ibv_cmd_create_wq)
 	if (!(attr->comp_mask & IBV_WQ_INIT_ATTR_FLAGS) && make_up_for(UNUSED_FIELDS_SENT))
 		attr->create_flags = 0;
 	CALL(context, attr, NEW(ibv_wq), OR_NONE(CMD_EX(ex_create_wq)),
-	     OR_NONE(RESP_EX(ex_create_wq_resp)));
+	     METHOD_RESP_EX(ex_create_wq_resp));
 }
 
 CASE(ibv_cmd_modify_wq)

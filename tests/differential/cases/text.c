@@ -8,11 +8,20 @@ BARE_CASE(ibv_read_ibdev_sysfs_file)
 {
 	static const char *const texts[] = { "", "\n", "1234567", "1234567\n", "12345678", "a\nb\n", NULL };
 	struct verbs_sysfs_dev *sysfs = ((struct verbs_device *)pretend_device())->sysfs;
+	const char *text = texts[below(COUNT(texts))];
 	size_t size = ONE_OF(4, 8, 8, 9, 64);
+	void *device = one_in(12) ? NULL : sysfs;
+	char *buffer = allocate("text", size);
 
-	set_device_file("ports/1/2/3/4/file", texts[below(COUNT(texts))]);
+	set_device_file("ports/1/2/3/4/file", text);
+	if (text && !*text)
+		*buffer = 0; /* RESULTS_LEFT_UNSET */
+	if (text && device && strcspn(text, "\n") >= size && make_up_for(OVERFLOW_UNREPORTED)) {
+		printf("fails with -1, errno %d\n", EOVERFLOW);
+		return;
+	}
 	/* The last of these arguments are passed on the stack. */
-	CALL_FOR(A_COUNT, allocate("text", size), size, one_in(12) ? NULL : sysfs,
+	CALL_FOR(A_COUNT, buffer, size, device,
 		 "%s/%d/%u/%ld/%x/%s", "ports", 1, 2, 3, 4, "file");
 }
 

@@ -72,10 +72,8 @@ DOES(ibv_query_srq, a_srq(), NEW(ibv_srq_attr))
 DOES(ibv_destroy_srq, a_srq())
 
 MAKES(ibv_create_qp, AN(ibv_pd), ZEROED(ibv_qp_init_attr))
-MAKES(ibv_qp_to_qp_ex, a_qp())
 DOES(ibv_modify_qp, a_qp(), a_qp_attr(), any32())
 DOES(ibv_query_qp, a_qp(), a_qp_attr(), any32(), NEW(ibv_qp_init_attr))
-VERB(A_COUNT, ibv_query_qp_data_in_order, a_qp(), below(16), below(5))
 DOES(ibv_query_ece, a_qp(), NEW(ibv_ece))
 DOES(ibv_set_ece, a_qp(), WITH(NEW(ibv_ece), vendor_id, below(4)))
 DOES(ibv_attach_mcast, a_qp(), BYTES(16), below(1 << 16))
@@ -87,14 +85,10 @@ DOES(ibv_destroy_ah, AN(ibv_ah))
 #if RELEASE >= 59
 MAKES(ibv_alloc_dmah, context, NEW(ibv_dmah_init_attr))
 DOES(ibv_dealloc_dmah, AN(verbs_dmah))
-MAKES(ibv_reg_mr_ex, AN(ibv_pd), WITH(NEW(ibv_mr_init_attr), comp_mask, below(32)))
 #endif
 #if RELEASE >= 62
 VERB(A_COUNT, ibv_dm_export_dmabuf_fd, AN(verbs_dm))
 DOES(ibv_query_port_speed, context, any32(), BYTES(8))
-#endif
-#if RELEASE >= 64
-MAKES(ibv_alloc_buf, AN(ibv_pd), any32(), BYTES(8))
 #endif
 #if RELEASE >= 65
 DOES(ibv_query_comp_cntr_caps, context, NEW(ibv_comp_cntr_caps))
@@ -107,6 +101,42 @@ DOES(ibv_inc_err_comp_cntr, AN(ibv_comp_cntr), any64())
 DOES(ibv_read_comp_cntr, AN(ibv_comp_cntr), BYTES(8))
 DOES(ibv_read_err_comp_cntr, AN(ibv_comp_cntr), BYTES(8))
 DOES(ibv_destroy_comp_cntr, AN(ibv_comp_cntr))
+#endif
+
+#define PROVIDER_HAS(slot) operation_at(verbs_get_ctx(context)->slot)
+
+/* On any provider we know the flags and the answers of release 65. */
+BARE_CASE(ibv_query_qp_data_in_order)
+{
+	prepare(A_COUNT);
+	operations_answer.result = below(RELEASE >= 65 ? 4 : 2);
+	OBSERVE(A_COUNT, ibv_query_qp_data_in_order, a_qp(), below(16), RELEASE >= 65 ? below(5) : 0);
+}
+
+BARE_CASE(ibv_qp_to_qp_ex)
+{
+	prepare(NOTHING);
+	struct verbs_qp *qp = (void *)a_qp();
+
+	if (!PROVIDER_HAS(create_qp_ex) && make_up_for(QP_OVERREAD))
+		qp->comp_mask = 0;
+	OBSERVE(A_POINTER, ibv_qp_to_qp_ex, qp);
+}
+
+/* OLDER_REGISTRATION */
+#if RELEASE >= 64
+MAKES(ibv_reg_mr_ex, AN(ibv_pd), WITH(NEW(ibv_mr_init_attr), comp_mask, below(32)))
+
+BARE_CASE(ibv_alloc_buf)
+{
+	prepare(A_POINTER);
+	void *buffer = BYTES(8);
+
+	/* It gets an address that the library chooses. */
+	if (!PROVIDER_HAS(alloc_buf))
+		disregard(buffer, 8);
+	OBSERVE(A_POINTER, ibv_alloc_buf, AN(ibv_pd), 1 + below(1 << 20), buffer);
+}
 #endif
 
 /* A descriptor from which this event can be read. */

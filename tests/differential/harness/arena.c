@@ -11,7 +11,7 @@
 static struct block {
 	const char *label;
 	size_t start, size;
-} blocks[512], disregarded[16];
+} blocks[512], disregarded[64];
 static size_t block_count, disregarded_count, used;
 static uint64_t before[ARENA_SIZE / 8];
 
@@ -46,6 +46,13 @@ void disregard(void *bytes, size_t size)
 {
 	REQUIRE(disregarded_count < COUNT(disregarded));
 	disregarded[disregarded_count++] = (struct block){ NULL, (uint8_t *)bytes - ARENA, size };
+}
+
+void disregard_zeros(void *bytes, const uint8_t *mask, size_t size)
+{
+	for (size_t at = 0; at < size; at++)
+		if (!mask[at])
+			disregard((uint8_t *)bytes + at, 1);
 }
 
 void remember_arena(void)

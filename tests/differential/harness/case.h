@@ -68,6 +68,17 @@ void remember_arena(void);
 void print_arena_changes(void);
 /* Undoes whatever the next call writes to these bytes. */
 void disregard(void *bytes, size_t size);
+/* Likewise for the bytes that are zero in `mask`. */
+void disregard_zeros(void *bytes, const uint8_t *mask, size_t size);
+/* A new struct whose padding may become anything. */
+#define PADDED_NEW(type)                                             \
+	({                                                           \
+		struct type *result = NEW(type), mask;               \
+		memset(&mask, 0xff, sizeof(mask));                   \
+		__builtin_clear_padding(&mask);                      \
+		disregard_zeros(result, (void *)&mask, sizeof(mask)); \
+		result;                                              \
+	})
 void print_words(const void *bytes, size_t size);
 
 /* call.c */

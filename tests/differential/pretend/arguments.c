@@ -27,9 +27,22 @@ void *new_command(size_t core, size_t size)
 
 void *new_reply(size_t core, size_t size)
 {
+	void *reply = allocate("reply", size);
+
 	/* The driver in an older kernel knows only the start of its reply. */
 	kernel.unwritten = one_in(3) ? below(size - core + 1) : 0;
-	return allocate("reply", size);
+	if (kernel.failures && make_up_for(BUFFERS_USED_AS_SCRATCH))
+		disregard(reply, core);
+	return reply;
+}
+
+void *new_method_reply(size_t core, size_t size)
+{
+	void *reply = new_reply(core, size);
+
+	if (make_up_for(BUFFERS_USED_AS_SCRATCH))
+		disregard(reply, core);
+	return reply;
 }
 
 static struct ib_uverbs_attr new_attribute(uint16_t number)

@@ -4,6 +4,7 @@
 #include <rdma/ib_user_verbs.h>
 
 #include "harness/case.h"
+#include "harness/intended.h"
 #include "pretend/private.h"
 
 /* provider.c */
@@ -38,6 +39,8 @@ extern struct driver_data {
 void choose_driver_data(void);
 void *new_command(size_t core, size_t size);
 void *new_reply(size_t core, size_t size);
+/* For a command that has a method, which has no core reply. */
+void *new_method_reply(size_t core, size_t size);
 
 /* Each of these is two arguments: a buffer around a struct ib_uverbs_NAME, and its size. */
 #define BUFFER(make, core, extra) make(core, (core) + (extra)), (core) + (extra)
@@ -47,6 +50,9 @@ void *new_reply(size_t core, size_t size);
 #define CMD_EX(name) \
 	BUFFER(new_command, CORE(cmd_hdr) + CORE(ex_cmd_hdr) + CORE(name), driver_data.in & ~7)
 #define RESP_EX(name) BUFFER(new_reply, CORE(name), driver_data.out & ~7)
+#define METHOD_RESP(name) OR_NONE(BUFFER(new_method_reply, CORE(name), driver_data.out))
+#define METHOD_RESP_EX(name) OR_NONE(BUFFER(new_method_reply, CORE(name), driver_data.out & ~7))
+#define QUERY_CMD(name) CMD(name) - (make_up_for(QUERY_DATA_SENT) ? driver_data.in : 0)
 #define OR_NONE(buffer) UNLESS_OMITTED(buffer)
 #define UNLESS_OMITTED(bytes, size) driver_data.omitted ? NULL : bytes, driver_data.omitted ? 0 : size
 

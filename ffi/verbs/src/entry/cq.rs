@@ -188,7 +188,7 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: Handle<ibv_cq>) -> c_int {
         match cq.driver() {
             Hosted(hosted) => forward!(hosted.destroy_cq(cq))?,
             Native(native) => {
-                ibv_cq::settle(cq, destroyed(native.destroy_cq(cq))?);
+                destroyed(native.destroy_cq(cq).map(|events| ibv_cq::settle(cq, events)))?;
                 // SAFETY: the caller's promise.
                 unsafe { native.free(AnyObject::Cq(cq)) };
             }

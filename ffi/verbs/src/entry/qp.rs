@@ -216,7 +216,7 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: Handle<ibv_qp>) -> c_int {
             Native(native) => native,
             Hosted(hosted) => return forward!(hosted.destroy_qp(qp)),
         };
-        ibv_qp::settle(qp, destroyed(native.destroy_qp(qp))?);
+        destroyed(native.destroy_qp(qp).map(|events| ibv_qp::settle(qp, events)))?;
         // SAFETY: the caller's promise.
         unsafe { native.free(AnyObject::Qp(qp)) };
         Ok(())

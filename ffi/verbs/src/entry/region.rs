@@ -23,7 +23,7 @@ fn pin(region: &Region) -> Result<Pinned> {
 }
 
 /// Registers `region`, which is in the dma-buf if there is one, and else in this process.
-/// `in_c` does it where the provider is hosted.
+/// `described` is the same request for a C provider that has `reg_mr_ex`.
 ///
 /// # Safety
 ///
@@ -32,14 +32,25 @@ unsafe fn register(
     pd: Live<ibv_pd>,
     dmabuf: Option<c_int>,
     region: &Region,
-    in_c: impl FnOnce(&crate::hosted::Hosted) -> Result<Live<ibv_mr>>,
+    described: Option<&mut ibv_mr_init_attr>,
 ) -> Result<Live<ibv_mr>> {
     let pinned = if dmabuf.is_some() { Pinned::default() } else { pin(region)? };
     let mr = match pd.driver() {
         // SAFETY: the caller's promise.
         Native(native) => unsafe { register_natively(&**native, pd, dmabuf, region) }?,
         Hosted(hosted) => {
-            hosted.explain(in_c(hosted), |why, errno| why.no_region(errno, region))?
+            let Region { start, length, iova, access } = *region;
+            let made = match (described, dmabuf) {
+                (Some(attr), _) => forward!(hosted.reg_mr_ex(pd, attr)),
+                (None, Some(fd)) => {
+                    forward!(hosted.reg_dmabuf_mr(pd, start, length, iova, fd, access))
+                }
+                (None, None) => {
+                    let (addr, access) = (start as *mut c_void, hosted.acceptable(access));
+                    forward!(hosted.reg_mr(pd, addr, length, iova, access))
+                }
+            };
+            hosted.explain(made, |why, errno| why.no_region(errno, region))?
         }
     };
     set!(mr {
@@ -83,15 +94,9 @@ pub unsafe extern "C" fn ibv_reg_mr_iova2(
     access: ibv_access_flags,
 ) -> *mut ibv_mr {
     let region = Region { start: addr as u64, length: length as u64, iova: iova as u64, access };
-    call!(ibv_reg_mr(pd, addr, length, iova, access)).or_null(|| {
-        let (pd, Region { length, iova, .. }) = (pd.get()?, region);
+    call!(ibv_reg_mr(pd, addr, length, iova, access))
         // SAFETY: the caller's promise.
-        unsafe {
-            register(pd, None, &region, |hosted| {
-                forward!(hosted.reg_mr(pd, addr, length, iova, hosted.acceptable(access)))
-            })
-        }
-    })
+        .or_null(|| unsafe { register(pd.get()?, None, &region, None) })
 }
 
 /// # Safety
@@ -115,15 +120,10 @@ pub extern "C" fn ibv_reg_dmabuf_mr(
     fd: c_int,
     access: ibv_access_flags,
 ) -> *mut ibv_mr {
-    call!(ibv_reg_dmabuf_mr(pd, offset, length, iova, fd, access)).or_null(|| {
-        let (pd, region) = (pd.get()?, Region { start: offset, length, iova, access });
+    let region = Region { start: offset, length, iova, access };
+    call!(ibv_reg_dmabuf_mr(pd, offset, length, iova, fd, access))
         // SAFETY: the region is none of this process's memory.
-        unsafe {
-            register(pd, Some(fd), &region, |hosted| {
-                forward!(hosted.reg_dmabuf_mr(pd, offset, length, iova, fd, access))
-            })
-        }
-    })
+        .or_null(|| unsafe { register(pd.get()?, Some(fd), &region, None) })
 }
 
 /// A copy of a struct that may be an older, shorter one: the fields that its `comp_mask` names.
@@ -173,7 +173,12 @@ pub(super) unsafe fn register_described(
         // SAFETY: the caller's promise.
         buffer::resolve(unsafe { Handle::new(attr.buf.cast()) }.get()?, pd, &mut attr)?;
     }
-    if let Native(_) = pd.driver() {
+    let mut takes_all = false;
+    if let Hosted(hosted) = pd.driver() {
+        (attr.access, takes_all) =
+            (hosted.acceptable(attr.access), hosted.ops().reg_mr_ex.is_some());
+    }
+    if !takes_all {
         let mask = attr.comp_mask;
         if !(ibv_mr_init_attr_mask::all() - IBV_REG_MR_MASK_DMAH).contains(mask) {
             return Err(Error::unsupported(format_args!("registering with {mask:?}")));
@@ -182,12 +187,7 @@ pub(super) unsafe fn register_described(
     }
     let (dmabuf, region) = described_region(&attr);
     // SAFETY: the caller's promise.
-    unsafe {
-        register(pd, dmabuf, &region, |hosted| {
-            attr.access = hosted.acceptable(attr.access);
-            forward!(hosted.reg_mr_ex(pd, &mut attr))
-        })
-    }
+    unsafe { register(pd, dmabuf, &region, takes_all.then_some(&mut attr)) }
 }
 
 /// # Safety

@@ -16,10 +16,10 @@ pub(super) fn read_environment() {
 
 /// The outcome of a destroy. With `RDMAV_ALLOW_DISASSOC_DESTROY`, an object whose device is gone
 /// counts as destroyed even if the kernel can no longer say so.
-pub fn destroyed<T: Default>(outcome: Result<T>) -> Result<T> {
+pub fn destroyed(outcome: Result<()>) -> Result<()> {
     let allowed = ibvrs_allow_disassociate_destroy.load(Relaxed);
     match outcome {
-        Err(error) if allowed && error.errno() == Errno::EIO => Ok(T::default()),
+        Err(error) if allowed && error.errno() == Errno::EIO => Ok(()),
         outcome => outcome,
     }
 }

@@ -107,7 +107,7 @@ pub unsafe extern "C" fn ibv_destroy_srq(srq: Handle<ibv_srq>) -> c_int {
             Native(native) => native,
             Hosted(hosted) => return forward!(hosted.destroy_srq(srq)),
         };
-        ibv_srq::settle(srq, destroyed(native.destroy_srq(srq))?);
+        destroyed(native.destroy_srq(srq).map(|events| ibv_srq::settle(srq, events)))?;
         // SAFETY: the caller's promise.
         unsafe { native.free(AnyObject::Srq(srq)) };
         Ok(())

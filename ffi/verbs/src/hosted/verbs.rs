@@ -219,7 +219,8 @@ impl Queries for Hosted {
     }
 
     fn query_gid(&self, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
-        self.inquiry()?.query_gid(port, index)
+        let found = self.uverbs()?.query_gid(port, index).map_err(refused);
+        self.explain(found, |why, errno| why.no_gid(errno, port, index))
     }
 
     fn query_gids(&self) -> Result<Vec<ibv_gid_entry>> {

@@ -143,7 +143,8 @@ impl Uverbs {
         for out in out.chunks_mut(POLL_BATCH) {
             let request = ib_uverbs_poll_cq { response: 0, cq_handle, ne: out.len() as u32 };
             let mut reply = Reply::default();
-            let (request, bytes) = (request.as_bytes(), reply.as_mut_bytes());
+            let room = size_of_val(&reply.0) + out.len() * size_of::<ib_uverbs_wc>();
+            let (request, bytes) = (request.as_bytes(), &mut reply.as_mut_bytes()[..room]);
             match self.command_bytes(
                 IB_USER_VERBS_CMD_POLL_CQ,
                 request,

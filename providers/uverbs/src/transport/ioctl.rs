@@ -186,11 +186,11 @@ impl<'a, const N: usize> Method<'a, N> {
         head.copy_from_slice(header.as_bytes());
         rest[..own.len()].copy_from_slice(own);
         rest[own.len()..].copy_from_slice(chained);
-        call(message.as_mut_ptr().cast())?;
+        let outcome = call(message.as_mut_ptr().cast());
         let (first, second) = message.as_bytes()[size_of_val(&header)..].split_at(own.len());
         own.copy_from_slice(first);
         chained.copy_from_slice(second);
-        Ok(())
+        outcome
     }
 }
 

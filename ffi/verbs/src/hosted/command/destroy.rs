@@ -15,8 +15,8 @@ macro_rules! destructors {
             call!($name(object)).or_errno(|| {
                 let object = object.get()?;
                 let handle = $($wrap)?(get!(object.$($field).+));
-                let outcome = destroyed(ask(object, |uverbs| uverbs.$command(handle)));
-                outcome$(.map(|events| HasEvents::$settle(object, events)))?
+                let outcome = ask(object, |uverbs| uverbs.$command(handle));
+                destroyed(outcome$(.map(|events| HasEvents::$settle(object, events)))?)
             })
         }
     )*};

@@ -35,8 +35,8 @@ impl Chain {
         })
     }
 
-    /// Lends `command` all the attributes in one piece. If it succeeds, the provider gets them back
-    /// as the kernel left them.
+    /// Lends `command` all the attributes in one piece. The provider gets them back as the kernel
+    /// left them, since firmware explains a refusal in an output.
     fn lend<T>(
         self,
         command: impl FnOnce(&mut [ib_uverbs_attr]) -> Result<T, Errno>,
@@ -47,9 +47,9 @@ impl Chain {
         }
         let mut all = SmallVec::<[_; 32]>::new();
         self.parts().for_each(|part| all.extend_from_slice(part));
-        let value = command(&mut all)?;
+        let outcome = command(&mut all);
         self.parts().flatten().zip(all).for_each(|(place, attribute)| *place = attribute);
-        Ok(value)
+        outcome
     }
 
     /// Runs `command` with the attributes added to `udata`.

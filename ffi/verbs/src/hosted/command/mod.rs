@@ -57,7 +57,9 @@ fn ask<T>(
     object: Live<impl Member>,
     command: impl FnOnce(&Uverbs) -> Result<T, Errno>,
 ) -> Result<T> {
-    command(host(&object)?.uverbs()?).map_err(refused)
+    // Providers tell a kernel that lacks a method by the errno, so that stays as it is.
+    command(host(&object)?.uverbs()?)
+        .map_err(|errno| Error::new(errno, refused(errno).cause().to_owned()))
 }
 
 fn host(object: &Live<impl Member>) -> Result<&Hosted> {
