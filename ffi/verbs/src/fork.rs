@@ -15,9 +15,8 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Doing, Errno, Error, Result, lock};
+use ibvrs_core::{Counts, Doing, Errno, Error, Result, lock};
 use libibverbs_rs::internal::copies_on_fork;
-use rangemap::RangeMap;
 
 use crate::args::Live;
 
@@ -60,7 +59,7 @@ pub fn protect(start: usize, length: usize) -> Result<()> {
         let advised = advise(&pages, libc::MADV_DONTFORK);
         match advised {
             Ok(()) => counts.add(pages),
-            Err(_) => counts.0.gaps(&pages).for_each(|gap| let_fork(gap, page)),
+            Err(_) => counts.unused(&pages).for_each(|gap| let_fork(gap, page)),
         }
         advised.doing(format_args!("keep the {length} bytes at {start:#x} from forked children"))
     })
@@ -161,55 +160,9 @@ fn mapped_page_size(address: usize) -> Option<usize> {
     Some(size.trim_end_matches("kB").trim().parse::<usize>().ok()? << 10)
 }
 
-/// For each range of addresses, how many regions cover it.
-#[derive(Default)]
-struct Counts(RangeMap<usize, u32>);
-
-impl Counts {
-    fn within(&self, range: &Range<usize>) -> Vec<(Range<usize>, u32)> {
-        let clip = |part: &Range<usize>| part.start.max(range.start)..part.end.min(range.end);
-        self.0.overlapping(range).map(|(part, &count)| (clip(part), count)).collect()
-    }
-
-    fn add(&mut self, range: Range<usize>) {
-        let before = self.within(&range);
-        self.0.insert(range, 1);
-        self.0.extend(before.into_iter().map(|(part, count)| (part, count + 1)));
-    }
-
-    /// Returns the parts that no region covers any more.
-    fn remove(&mut self, range: Range<usize>) -> Vec<Range<usize>> {
-        let (last, shared): (Vec<_>, Vec<_>) =
-            self.within(&range).into_iter().partition(|&(_, count)| count == 1);
-        self.0.remove(range);
-        self.0.extend(shared.into_iter().map(|(part, count)| (part, count - 1)));
-        last.into_iter().map(|(part, _)| part).collect()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_page_is_let_go_with_its_last_region() {
-        let mut random = fastrand::Rng::with_seed(3);
-        let (mut counts, mut model, mut regions) = (Counts::default(), [0u32; 64], Vec::new());
-        for _ in 0..5000 {
-            if regions.len() < random.usize(1..12) {
-                let start = random.usize(0..63);
-                let region = start..random.usize(start + 1..=64);
-                model[region.clone()].iter_mut().for_each(|count| *count += 1);
-                counts.add(region.clone());
-                regions.push(region);
-            } else {
-                let region = regions.swap_remove(random.usize(..regions.len()));
-                model[region.clone()].iter_mut().for_each(|count| *count -= 1);
-                let freed = counts.remove(region.clone()).into_iter().flatten();
-                assert!(freed.eq(region.filter(|&page| model[page] == 0)));
-            }
-        }
-    }
 
     #[test]
     fn the_stack_has_base_pages_and_null_has_none() {

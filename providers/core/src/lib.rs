@@ -4,6 +4,7 @@
 
 mod cancel;
 mod convert;
+mod counts;
 mod device;
 mod error;
 mod event;
@@ -19,8 +20,8 @@ pub use nix::errno::Errno;
 use nix::unistd::{getegid, geteuid, getgid, getuid};
 
 pub use self::{
-    cancel::*, convert::*, device::*, error::*, event::*, event_queue::Events, provider::*,
-    threads::*, waiting::*, work::*,
+    cancel::*, convert::*, counts::Counts, device::*, error::*, event::*, event_queue::Events,
+    provider::*, threads::*, waiting::*, work::*,
 };
 
 /// The lock of a queue. It is seldom contended, so it costs one atomic instruction. A waiter
