@@ -1,0 +1,141 @@
+// The latency of one busy RC QP on shm0, among idle QPs and regions: half a round trip of 8 bytes.
+//
+//   crowd IDLE_QPS IDLE_REGIONS ROUNDS
+//
+// Each of the two processes has that many. The idle QPs share the busy one's PD and CQ, and each
+// has carried a message in both directions.
+#define _GNU_SOURCE
+#include <infiniband/verbs.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "timing.h"
+
+enum { DEPTH = 4, WARM_UP = 10000 };
+
+static int peer;
+static struct ibv_pd *pd;
+static struct ibv_cq *cq;
+static uint16_t lid;
+static struct ibv_sge incoming, outgoing;
+
+// Gives the peer a number and returns the peer's, which also makes each wait for the other.
+static uint32_t swap(uint32_t mine) {
+    uint32_t theirs;
+    CHECK(write(peer, &mine, sizeof mine) == sizeof mine);
+    CHECK(read(peer, &theirs, sizeof theirs) == sizeof theirs);
+    return theirs;
+}
+
+static void open_shm0(void) {
+    struct ibv_device **device = ibv_get_device_list(NULL);
+    CHECK(device);
+    while (*device && strcmp(ibv_get_device_name(*device), "shm0")) device++;
+    CHECK(*device);
+    struct ibv_context *context = ibv_open_device(*device);
+    struct ibv_port_attr port;
+    CHECK(context && !ibv_query_port(context, 1, &port));
+    CHECK((pd = ibv_alloc_pd(context)) && (cq = ibv_create_cq(context, 64, NULL, NULL, 0)));
+    lid = port.lid;
+}
+
+static struct ibv_sge new_region(void) {
+    void *memory = calloc(1, 8);
+    CHECK(memory);
+    struct ibv_mr *mr = ibv_reg_mr(pd, memory, 8, IBV_ACCESS_LOCAL_WRITE);
+    CHECK(mr);
+    return (struct ibv_sge){(uintptr_t)memory, 8, mr->lkey};
+}
+
+static void post_recv(struct ibv_qp *qp) {
+    struct ibv_recv_wr wr = {.sg_list = &incoming, .num_sge = 1}, *bad;
+    CHECK(!ibv_post_recv(qp, &wr, &bad));
+}
+
+static void post_send(struct ibv_qp *qp) {
+    struct ibv_send_wr wr = {.sg_list = &outgoing, .num_sge = 1, .opcode = IBV_WR_SEND}, *bad;
+    CHECK(!ibv_post_send(qp, &wr, &bad));
+}
+
+static struct ibv_qp *new_connection(void) {
+    struct ibv_qp *qp = ibv_create_qp(pd, &(struct ibv_qp_init_attr){.send_cq = cq, .recv_cq = cq,
+        .cap = {DEPTH, DEPTH, 1, 1}, .qp_type = IBV_QPT_RC, .sq_sig_all = 1});
+    CHECK(qp);
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .path_mtu = IBV_MTU_1024,
+        .dest_qp_num = swap(qp->qp_num), .timeout = 18, .retry_cnt = 7, .rnr_retry = 7,
+        .ah_attr = {.dlid = lid, .port_num = 1}};
+    CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    post_recv(qp);
+    post_recv(qp);
+    attr.qp_state = IBV_QPS_RTR;
+    CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+        IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+    attr.qp_state = IBV_QPS_RTS;
+    CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+        IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
+    swap(0);
+    return qp;
+}
+
+// Polls until that many sends and receives have completed.
+static void await(long sends, long receives) {
+    static long sent, received;
+    while (sent < sends || received < receives) {
+        struct ibv_wc wc;
+        int count = ibv_poll_cq(cq, 1, &wc);
+        if (!count) continue;
+        CHECK(count == 1 && wc.status == IBV_WC_SUCCESS);
+        ++*(wc.opcode == IBV_WC_RECV ? &received : &sent);
+    }
+    sent -= sends;
+    received -= receives;
+}
+
+static void ping_pong(struct ibv_qp *qp, int serves, long rounds) {
+    while (rounds--) {
+        if (serves) await(0, 1);
+        post_send(qp);
+        post_recv(qp);
+        await(1, !serves);
+    }
+}
+
+static void add_crowd(int serves, long qps, long regions) {
+    while (regions--) new_region();
+    while (qps--) ping_pong(new_connection(), serves, 1);
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc == 4);
+    long qps = atol(argv[1]), regions = atol(argv[2]), rounds = atol(argv[3]);
+    int sockets[2];
+    CHECK(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
+    cpu_set_t allowed = allowed_cpus();
+    pid_t child = fork();
+    CHECK(child >= 0);
+    int serves = !child;
+    if (serves) CHECK(!prctl(PR_SET_PDEATHSIG, SIGKILL));
+    peer = sockets[serves];
+    close(sockets[!serves]);
+    pin(&allowed, serves);
+
+    // The busy QP and its regions lie in the middle, where no search from either end is lucky.
+    open_shm0();
+    incoming = outgoing = new_region();
+    add_crowd(serves, qps / 2, regions / 2);
+    incoming = new_region();
+    outgoing = new_region();
+    struct ibv_qp *busy = new_connection();
+    add_crowd(serves, qps - qps / 2, regions - regions / 2);
+
+    ping_pong(busy, serves, WARM_UP);
+    double start = now();
+    ping_pong(busy, serves, rounds);
+    if (!serves) printf("latency_ns %.1f\n", (now() - start) / rounds / 2 * 1e9);
+    swap(0);
+    CHECK(serves || waitpid(child, NULL, 0) == child);
+}
