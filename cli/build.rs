@@ -20,9 +20,13 @@ struct SharedObject {
     soname: &'static str,
 }
 
+/// Nothing links against it, so it has only the one name.
+const SHM_NODE: &str = "libibvrs_shm_node.so";
+
 const SHARED_OBJECTS: &[SharedObject] = &[
     SharedObject { package: "ibvrs-verbs", link_name: "libibverbs.so", soname: "libibverbs.so.1" },
     SharedObject { package: "ibvrs-rdmacm", link_name: "librdmacm.so", soname: "librdmacm.so.1" },
+    SharedObject { package: "ibvrs-shm-node", link_name: SHM_NODE, soname: SHM_NODE },
 ];
 
 fn main() -> Result<()> {
@@ -45,6 +49,7 @@ fn main() -> Result<()> {
         }
     }
     writeln!(code, "];\nconst DIGEST: &str = \"{:016x}\";", digest.finish())?;
+    writeln!(code, "const SHM_NODE: &str = {SHM_NODE:?};")?;
     Ok(fs::write(out_dir.join("embedded.rs"), code)?)
 }
 

@@ -24,7 +24,7 @@ struct Library {
     image: &'static [u8],
 }
 
-// `LIBRARIES`, and `DIGEST` of their contents.
+// `LIBRARIES`, `DIGEST` of their contents, and `SHM_NODE`, the one that fakes shm0's device node.
 include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 
 /// A folder that holds all the libraries, intact.
@@ -72,6 +72,9 @@ impl Library {
             }
             Err(error) => return Err(error),
         }
+        if self.link_name == self.soname {
+            return Ok(());
+        }
         first_wins(symlink(self.soname, folder.join(self.link_name)))
     }
 
@@ -99,8 +102,8 @@ impl Libdir {
         &self.0
     }
 
-    /// Makes `command` and its descendants load these libraries.
-    pub fn apply_to(&self, command: &mut Command) {
+    /// Makes `command` and its descendants load these libraries. `shm` says that they have shm0.
+    pub fn apply_to(&self, command: &mut Command, shm: bool) {
         let [search, preload, asan] = ["LD_LIBRARY_PATH", "LD_PRELOAD", "ASAN_OPTIONS"]
             .map(|name| env::var_os(name).unwrap_or_default());
         command.env("LD_LIBRARY_PATH", join([self.0.clone().into(), search]));
@@ -108,7 +111,8 @@ impl Libdir {
         // A program's DT_RPATH, which conda sets, comes before LD_LIBRARY_PATH, but no search
         // takes place for a soname that is already loaded. The user's own preloads stay first,
         // where they can wrap our functions.
-        let libraries = LIBRARIES.iter().map(|library| self.0.join(library.soname).into());
+        let libraries = LIBRARIES.iter().filter(|library| shm || library.soname != SHM_NODE);
+        let libraries = libraries.map(|library| self.0.join(library.soname).into());
         command.env("LD_PRELOAD", join(iter::once(preload).chain(libraries)));
 
         // AddressSanitizer refuses to start behind a preloaded library, lest that one define

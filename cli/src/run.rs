@@ -28,7 +28,7 @@ pub fn run(shm: Option<bool>, explain: bool, command: &[OsString]) -> Result<Inf
 
     let mut command = Command::new(program);
     command.args(arguments).env(shm::VARIABLE, if shm { "1" } else { "0" });
-    libdir::unpack()?.apply_to(&mut command);
+    libdir::unpack()?.apply_to(&mut command, shm);
     if explain {
         command.env("IBVRS_LOG", "warn");
     }

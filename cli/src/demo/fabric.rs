@@ -66,7 +66,7 @@ impl Fabric {
         command.args(["demo-child", &process::id().to_string()]).args(role);
         command.env(shm::VARIABLE, "1").env("IBVRS_FABRIC", self.home.path().join("fabric"));
         command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-        self.libdir.apply_to(&mut command);
+        self.libdir.apply_to(&mut command, true);
         let child = command.spawn().context("cannot start a process")?;
         Ok(Member { child, deadline: Instant::now() + TIME_LIMIT, stdout, stderr })
     }

@@ -9,7 +9,8 @@ use nix::unistd::geteuid;
 
 use crate::sandbox::{Sandbox, assert_fails, names_in, output, stdout};
 
-const CONTENTS: [&str; 4] = ["libibverbs.so", "libibverbs.so.1", "librdmacm.so", "librdmacm.so.1"];
+const CONTENTS: [&str; 5] =
+    ["libibverbs.so", "libibverbs.so.1", "libibvrs_shm_node.so", "librdmacm.so", "librdmacm.so.1"];
 
 fn fallback(sandbox: &Sandbox) -> PathBuf {
     sandbox.path(&format!("tmp/ibvrs-{}", geteuid()))
@@ -55,7 +56,7 @@ fn an_intact_library_is_left_alone() {
 #[test]
 fn a_damaged_or_missing_file_is_restored() {
     let sandbox = Sandbox::new();
-    for names in CONTENTS.chunks(2) {
+    for names in [["libibverbs.so", "libibverbs.so.1"], ["librdmacm.so", "librdmacm.so.1"]] {
         let [link, library] = [names[0], names[1]].map(|name| sandbox.libdir().join(name));
         let image = fs::read(&library).unwrap();
         for path in [&link, &library] {

@@ -126,13 +126,46 @@ fn the_users_search_path_and_preloads_are_kept() {
     let sandbox = Sandbox::new();
     let libdir = sandbox.libdir().display().to_string();
     let show = |search, preload| {
-        let mut command = sandbox.shell("", "echo $LD_LIBRARY_PATH $LD_PRELOAD");
+        let mut command = sandbox.shell("--no-shm", "echo $LD_LIBRARY_PATH $LD_PRELOAD");
         stdout(command.env("LD_LIBRARY_PATH", search).env("LD_PRELOAD", preload))
     };
     let ours = format!("{libdir}/libibverbs.so.1:{libdir}/librdmacm.so.1");
     assert_eq!(show("", ""), format!("{libdir} {ours}"));
     let both = format!("{libdir}:/opt/lib libm.so.6:{ours}");
     assert_eq!(show("/opt/lib", "libm.so.6"), both);
+}
+
+#[test]
+fn shm0_alone_seems_to_have_a_device_node_and_only_while_it_is_offered() {
+    let sandbox = Sandbox::new();
+    let source = r#"
+        #define _GNU_SOURCE
+        #include <errno.h>
+        #include <stdio.h>
+        #include <sys/stat.h>
+        #include <unistd.h>
+        int __xstat(int, const char *, struct stat *), __xstat64(int, const char *, struct stat64 *);
+        #define SHOW(call, mode) (mode = 0, printf("%d ", call ? -errno : S_ISCHR(mode)))
+        int main(int argc, char **argv) {
+            struct stat s;
+            struct stat64 l;
+            SHOW(stat(argv[1], &s), s.st_mode);
+            SHOW(stat64(argv[1], &l), l.st_mode);
+            SHOW(__xstat(0, argv[1], &s), s.st_mode);
+            SHOW(__xstat64(0, argv[1], &l), l.st_mode);
+            printf("%d", access(argv[1], R_OK | W_OK) ? -errno : 1);
+        }"#;
+    sandbox.compile("look", source, "");
+    for (arguments, answers) in [
+        ("--shm -- ./look /dev/infiniband/shm0", "1 1 1 1 1"),
+        ("--no-shm -- ./look /dev/infiniband/shm0", "-2 -2 -2 -2 -2"),
+        ("--shm -- ./look /dev/infiniband/shm00", "-2 -2 -2 -2 -2"),
+        ("--shm -- ./look source.c", "0 0 0 0 1"),
+        // A null path is still `EFAULT`.
+        ("--shm -- ./look", "-14 -14 -14 -14 -14"),
+    ] {
+        assert_eq!(stdout(&mut sandbox.ibvrs(&format!("run {arguments}"))), answers, "{arguments}");
+    }
 }
 
 #[test]
