@@ -59,6 +59,8 @@ pub struct Endpoint {
     pub timeout: Option<u8>,
     /// The path that the application gave, if it did.
     pub path: Option<ibv_path_data>,
+    /// The handles of its memberships.
+    pub groups: Vec<Handle>,
     reuse: bool,
     family_only: bool,
 }
@@ -87,6 +89,7 @@ impl Endpoint {
             deadline: None,
             timeout: None,
             path: None,
+            groups: Vec::new(),
             reuse: false,
             family_only: false,
         }
@@ -198,13 +201,15 @@ impl Endpoint {
             }
             _ => return Err(Error::invalid("the id listens, or has resolved an address already")),
         };
-        if !is_local(fabric, to)? {
+        let to_group = to.host().is_multicast();
+        if !to_group && !is_local(fabric, to)? {
             self.raise(notice(RDMA_CM_EVENT_ADDR_ERROR, -(Errno::ENODEV as i32)));
             return Ok(());
         }
         let to = to.or_loopback();
         if !self.is_placed() {
-            self.source = Some(to.with_port(source.port()));
+            let loopback = Address::any(to.family()).filter(|_| to_group).map(Address::or_loopback);
+            self.source = Some(loopback.unwrap_or(to).with_port(source.port()));
         }
         (self.role, self.destination) = (Role::Resolved, Some(to));
         self.raise(notice(RDMA_CM_EVENT_ADDR_RESOLVED, 0));
@@ -217,6 +222,16 @@ impl Endpoint {
         }
         self.role = Role::Routed;
         self.raise(notice(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
+        Ok(())
+    }
+
+    pub fn check_may_join(&self) -> Result<()> {
+        if !self.datagram {
+            return Err(Error::invalid("only a UD id can join a group"));
+        }
+        if !self.is_placed() || !matches!(self.role, Role::Bound | Role::Resolved) {
+            return Err(Error::invalid("the id has no device yet, listens, or has a route"));
+        }
         Ok(())
     }
 

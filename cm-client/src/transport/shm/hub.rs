@@ -16,6 +16,7 @@ use super::{
     connection::{ANSWER, Connection, Stage},
     endpoint::{Call, Endpoint, Queue, Role},
     message::Message,
+    multicast::{self, Membership},
     ports::{Ports, Span},
     sockets::{self, Heard, TIMER, Watcher},
 };
@@ -32,6 +33,7 @@ pub struct Hub {
     pub fabric: Fabric,
     pub ports: Ports,
     pub ids: HashMap<Handle, Endpoint>,
+    memberships: HashMap<Handle, Membership>,
     last_handle: Handle,
     watcher: Arc<Watcher>,
     deadlines: BTreeSet<(Instant, Handle)>,
@@ -69,6 +71,7 @@ impl Hub {
                 fabric: fabric.clone(),
                 ports: Ports::new(fabric)?,
                 ids: HashMap::new(),
+                memberships: HashMap::new(),
                 last_handle: TIMER,
                 watcher: watcher.clone(),
                 deadlines: BTreeSet::new(),
@@ -85,6 +88,18 @@ impl Hub {
         HUB.get_or_make(start).map(|hub| &**hub)
     }
 
+    /// Ids and memberships share handles, since a channel counts its events by handle.
+    fn new_handle(&mut self) -> Handle {
+        loop {
+            let handle = self.last_handle.wrapping_add(1);
+            self.last_handle = handle;
+            let used = self.ids.contains_key(&handle) || self.memberships.contains_key(&handle);
+            if handle != TIMER && !used {
+                return handle;
+            }
+        }
+    }
+
     pub fn create(
         &mut self,
         cookie: Cookie,
@@ -92,17 +107,14 @@ impl Hub {
         space: rdma_port_space,
         datagram: bool,
     ) -> &mut Endpoint {
-        let handle = loop {
-            self.last_handle = self.last_handle.wrapping_add(1);
-            if self.last_handle != TIMER && !self.ids.contains_key(&self.last_handle) {
-                break self.last_handle;
-            }
-        };
+        let handle = self.new_handle();
         self.ids.entry(handle).or_insert(Endpoint::new(handle, cookie, queue, space, datagram))
     }
 
     pub fn destroy(&mut self, id: Handle) -> u32 {
         self.set_deadline(id, None);
+        let groups = self.ids.get(&id).map(|end| end.groups.clone()).unwrap_or_default();
+        groups.into_iter().for_each(|group| _ = self.leave(group));
         let Some(ended) = self.ids.remove(&id) else { return 0 };
         if let Role::Listening(span) = &ended.role {
             sockets::unlist(&self.fabric, span);
@@ -117,14 +129,40 @@ impl Hub {
 
     pub fn migrate(&mut self, id: Handle, to: &Queue) -> Result<u32> {
         let moved = find(&mut self.ids, id)?;
-        let (unread, read) = std::mem::replace(&mut moved.queue, to.clone()).withdraw(id.into());
-        moved.reported = moved.reported.wrapping_add(read);
-        let reported = moved.reported;
-        for event in unread {
-            find(&mut self.ids, event.id)?.queue = to.clone();
-            to.raise(id.into(), event);
+        let from = std::mem::replace(&mut moved.queue, to.clone());
+        let mut reported = moved.reported;
+        for handle in [&[id], &moved.groups[..]].concat() {
+            let (unread, read) = from.withdraw(handle.into());
+            reported = reported.wrapping_add(read);
+            self.memberships.entry(handle).and_modify(|membership| membership.reported += read);
+            for event in unread {
+                find(&mut self.ids, event.id)?.queue = to.clone();
+                to.raise(handle.into(), event);
+            }
         }
+        find(&mut self.ids, id)?.reported = reported;
         Ok(reported)
+    }
+
+    pub fn join(&mut self, id: Handle, cookie: Cookie, group: &Address) -> Result<Handle> {
+        let handle = self.new_handle();
+        let member = find(&mut self.ids, id)?;
+        member.check_may_join()?;
+        member.groups.push(handle);
+        self.memberships.insert(handle, Membership { id, reported: 0 });
+        let event = rdma_ucm_event_resp { id, ..multicast::answer(group, member.space, cookie) };
+        member.queue.raise(handle.into(), event);
+        Ok(handle)
+    }
+
+    /// As with the kernel, a group's events count for the id too.
+    pub fn leave(&mut self, group: Handle) -> u32 {
+        let Some(Membership { id, reported }) = self.memberships.remove(&group) else { return 0 };
+        let Some(member) = self.ids.get_mut(&id) else { return reported };
+        member.groups.retain(|&other| other != group);
+        let read = member.queue.forget(group.into());
+        member.reported = member.reported.wrapping_add(read);
+        reported + read
     }
 
     pub fn listen(&mut self, id: Handle) -> Result<()> {
@@ -148,7 +186,9 @@ impl Hub {
             Address::Ib(ib) => rdma_port_space((u64::from_be(ib.sib_sid) >> 16) as u32),
             Address::Ip(_) => caller.space,
         };
-        let spans = Span::around(space, &to).map_or(Vec::new(), Vec::from);
+        // Not even a wildcard listens at a group's address.
+        let spans = Span::around(space, &to).ok().filter(|_| !to.host().is_multicast());
+        let spans = spans.map_or(Vec::new(), Vec::from);
         let socket = sockets::call(&self.fabric, &spans)?;
         caller.role = Role::Connected(connection.into());
         self.deliver(id, Call { request, spans, pause: FIRST_PAUSE }, socket)

@@ -5,12 +5,14 @@
 //!
 //! - `connection` and `message`: the protocol, without I/O.
 //! - `endpoint`, `ports` and `path`: an id's addresses.
+//! - `multicast`: the addresses of groups.
 //! - `hub` and `sockets`: the process's ids, and the thread that serves them.
 
 pub mod connection;
 mod endpoint;
 mod hub;
 pub mod message;
+mod multicast;
 mod path;
 mod ports;
 mod sockets;
@@ -198,12 +200,19 @@ impl Transport for Shm {
         })
     }
 
-    fn join(&self, _: Handle, _: Cookie, _: &Address, _: rdma_cm_mc_join_flags) -> Result<Handle> {
-        Err(Error::unsupported("multicast"))
+    /// Anyone may send to a group, and receiving is a matter between the QP and the device.
+    fn join(
+        &self,
+        id: Handle,
+        cookie: Cookie,
+        group: &Address,
+        _: rdma_cm_mc_join_flags,
+    ) -> Result<Handle> {
+        self.hub()?.join(id, cookie, group)
     }
 
-    fn leave(&self, _: Handle) -> Result<u32> {
-        Err(Error::unsupported("multicast"))
+    fn leave(&self, group: Handle) -> Result<u32> {
+        Ok(self.hub()?.leave(group))
     }
 
     fn post_event(
