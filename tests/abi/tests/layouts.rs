@@ -25,7 +25,10 @@ fn what_the_hosts_headers_have_is_the_same() {
 fn forkys_headers_have_every_item_and_it_is_the_same() {
     let verdict = judge(&Abi::measure(), &ibvrs_abi_tests::forky_root());
     verdict.assert_consistent();
-    assert_eq!(verdict.unknown, [""; 0]);
+    // Forky's kernel headers are older than completion counters. The differential test holds those
+    // numbers against the ones that rdma-core sends.
+    let unknown = verdict.unknown.iter().filter(|name| !name.contains("_COMP_CNTR"));
+    assert_eq!(Vec::from_iter(unknown), [""; 0]);
 }
 
 #[test]

@@ -52,10 +52,28 @@ static char *said(void)
 	return text;
 }
 
+/* Skips what a C provider adds to a call: the lines of its commands, and those of its own log. */
+static char *without_the_providers(char *text)
+{
+	char *out = text, *rest = text;
+
+	while (*rest) {
+		size_t length = strcspn(rest, "\n") + !!strchr(rest, '\n');
+		char *line = strndupa(rest, length);
+
+		if (fnmatch("ibvrs: @(ibv_cmd_*|execute_ioctl*|+([!: ]): +([!: ]):+([0-9]): *)", line,
+			    FNM_EXTMATCH))
+			out = mempcpy(out, line, length);
+		rest += length;
+	}
+	*out = 0;
+	return text;
+}
+
 /* Exactly one line was said, and it matches the shell pattern. */
 PRINTF(1) static void expect_line(const char *format, ...)
 {
-	char pattern[256], *text = said(), *end = strchr(text, '\n');
+	char pattern[256], *text = without_the_providers(said()), *end = strchr(text, '\n');
 	va_list arguments;
 
 	va_start(arguments, format);

@@ -35,6 +35,13 @@ fn conforms(#[case] device: &str, #[case] nth: usize, #[case] always: &str) {
     });
 }
 
+/// Hides the machine's own providers, which would be loaded for the guest's other devices.
+fn on_one_provider(release: &Release, provider: &str, command: &str) -> Outcome {
+    let script = format!("mount -t tmpfs none /etc/libibverbs.d && exec {command}");
+    let program = Program::new("unshare").options("--mount sh -fc").arg(script);
+    release.hosted(provider, program).limit_seconds(900).start().wait()
+}
+
 fn passes(run: &Outcome) -> BTreeSet<String> {
     let rows = suite::rows(run).into_iter();
     rows.filter(|row| row.verdict == Verdict::Pass).map(|row| row.case).collect()
@@ -53,10 +60,10 @@ fn each_layout_passes_what_it_passes_on_its_own_library(
     let release = Release::new(number);
     with_every_device(|| {
         let cases = if every_case() { VERBS } else { LAYOUTS };
-        let suite = Program::new("env").options(&format!("{} {cases}", command("rxe")));
-        let suite = suite.limit_seconds(900);
-        let theirs = release.original(suite.clone()).start().wait();
-        let ours = release.hosted("rxe", suite).start().wait();
+        let command = format!("{} {cases}", command("rxe"));
+        let original = release.original(Program::new("env").options(&command));
+        let theirs = original.limit_seconds(900).start().wait();
+        let ours = on_one_provider(&release, "rxe", &command);
 
         assert_eq!(suite::provider(&ours), suite::provider(&theirs));
         let (wanted, got) = (passes(&theirs), passes(&ours));
@@ -73,8 +80,7 @@ fn valgrind_finds_nothing(#[case] device: &str, #[case] cases: &str) {
     let release = Release::new(65);
     with_every_device(|| {
         let command = format!("{} {} {cases}", suite::VALGRIND, command(device));
-        let program = Program::new("env").options(&command).limit_seconds(900);
-        let run = release.hosted(provider_of(device), program).start().wait();
+        let run = on_one_provider(&release, provider_of(device), &command);
         assert_eq!(suite::provider(&run), release.provider(provider_of(device)));
         super::assert_all_passed(&run, cases.split_whitespace().count());
     });

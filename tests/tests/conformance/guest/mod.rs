@@ -64,8 +64,9 @@ fn finish(program: Program, library: Library) -> Outcome {
     program.on(library).limit_seconds(900).start().wait()
 }
 
+/// Without netlink no native provider knows fake0, and the C providers would be loaded to ask them.
 fn on_ours(command: &str) -> Outcome {
-    finish(Program::new("env").options(command), Library::Ours)
+    finish(Program::new("env").env("IBVRS_PROVIDERS", "native").options(command), Library::Ours)
 }
 
 /// Beside the release whose ABI we implement, less the providers that would only slow each case.
