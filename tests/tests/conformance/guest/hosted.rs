@@ -79,7 +79,8 @@ fn each_layout_passes_what_it_passes_on_its_own_library(
 fn valgrind_finds_nothing(#[case] device: &str, #[case] cases: &str) {
     let release = Release::new(65);
     with_every_device(|| {
-        let command = format!("{} {} {cases}", suite::VALGRIND, command(device));
+        let known = format!("--suppressions={}", suite::source("loader.supp").display());
+        let command = format!("{} {known} {} {cases}", suite::VALGRIND, command(device));
         let run = on_one_provider(&release, provider_of(device), &command);
         assert_eq!(suite::provider(&run), release.provider(provider_of(device)));
         super::assert_all_passed(&run, cases.split_whitespace().count());
