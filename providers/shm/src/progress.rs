@@ -34,7 +34,7 @@ impl Progress {
 impl Drop for Progress {
     fn drop(&mut self) {
         self.stop.store(true, SeqCst);
-        self.node.segment.doorbell.ring();
+        self.node.segment.doorbell.insist();
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -31,9 +31,19 @@ const RUNG: u32 = 2;
 impl Doorbell {
     pub fn ring(&self) {
         if self.state.fetch_or(RUNG, SeqCst) & ASLEEP != 0 {
-            // SAFETY: waking reads no memory.
-            unsafe { libc::syscall(libc::SYS_futex, self.state.as_ptr(), libc::FUTEX_WAKE, 1) };
+            self.wake();
         }
+    }
+
+    /// Rings without believing the word, which a stray store may have cleared under the sleeper.
+    pub fn insist(&self) {
+        self.state.fetch_or(RUNG, SeqCst);
+        self.wake();
+    }
+
+    fn wake(&self) {
+        // SAFETY: waking reads no memory.
+        unsafe { libc::syscall(libc::SYS_futex, self.state.as_ptr(), libc::FUTEX_WAKE, 1) };
     }
 
     /// Sleeps until the bell rings or the time is up, unless it rang since the last call.
