@@ -1,12 +1,7 @@
 /* What shm0 promises beyond an adapter. */
+#include "fixture/network.h"
+#include "fixture/shm.h"
 #include "fixture/work.h"
-
-#include <time.h>
-
-static void need_shm0(void)
-{
-	NEED(!is_kernel_device(), "needs shm0");
-}
 
 CASE(forked_child_cannot_use_the_context)
 {
@@ -49,14 +44,29 @@ CASE(closing_leaves_no_thread_or_descriptor)
 CASE(idle_device_uses_no_processor_time)
 {
 	struct end *a;
-	clock_t before;
 
 	need_shm0();
 	a = connected_pair((struct shape){ .channel = true });
 	move(a, IBV_WR_SEND, 0, 0, 100);
 	OK(ibv_req_notify_cq(a->peer->recv_cq, false));
-	sleep_ms(200);
-	before = clock();
-	sleep_ms(400);
-	CHECK(clock() - before < CLOCKS_PER_SEC / 100);
+	expect_idle();
+}
+
+/* Root is kept out too, although the folder's mode means nothing to it. */
+CASE(another_user_cannot_join, "root nobody")
+{
+	enum { NOBODY = 65534 };
+	bool first;
+
+	use_private_fabric();
+	need_lab();
+	first = split_process();
+	if (first != variant("nobody"))
+		OK(setuid(NOBODY));
+	if (first)
+		context();
+	meet();
+	if (!first)
+		FAILS_WITH(ibv_open_device(find_device(options.device)), NULL, EACCES);
+	meet();
 }

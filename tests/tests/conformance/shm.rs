@@ -7,6 +7,8 @@ use crate::suite;
 
 /// That case runs or skips as the host's kernel has RDMA or not.
 const LEFT_OUT: &str = "--exclude fork.copy_on_fork_needs_nothing";
+/// These take seconds each.
+const LONG: &str = "shm_@(scale.*|soak.thousand_kills*)";
 
 /// Runs the suite on a fabric of its own, under the command in `wrapper`, if any.
 fn run(wrapper: &str, cases: &str) -> Outcome {
@@ -18,7 +20,13 @@ fn run(wrapper: &str, cases: &str) -> Outcome {
 
 #[test]
 fn conforms() {
-    Expected::load("shm", Library::Ours).check(&run("", LEFT_OUT));
+    Expected::load("shm", Library::Ours).check(&run("", &format!("{LEFT_OUT} --exclude {LONG}")));
+}
+
+#[cfg(feature = "lab")]
+#[test]
+fn the_long_cases_pass() {
+    Expected::load("shm", Library::Ours).check_part(&run("", LONG));
 }
 
 #[cfg(feature = "lab")]
@@ -29,7 +37,8 @@ fn valgrind_finds_nothing() {
         rsocket_peer.message_is_malformed/*";
 
     let (expected, binary) = (Expected::load("shm", Library::Ours), suite::binary());
-    let names = suite::names(&binary, &format!("{LEFT_OUT} --exclude cm_cycles.*/10000"));
+    let too_slow = "--exclude cm_cycles.*/10000 --exclude shm_*";
+    let names = suite::names(&binary, &format!("{LEFT_OUT} {too_slow}"));
     let mut cases = suite::matching(&binary, ALWAYS);
     cases.extend(expected.sample(&names, 2));
     let cases = Vec::from_iter(cases);

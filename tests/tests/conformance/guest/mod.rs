@@ -137,6 +137,16 @@ fn shm0_takes_the_hosts_addresses_and_no_other() {
     });
 }
 
+/// These make namespaces and change their user, which takes root.
+#[test]
+fn shm0_spans_containers_and_keeps_other_users_out() {
+    const CASES: &str = "shm_soak.in_containers/* shm.another_user_cannot_join/*";
+    with_every_device(|| {
+        let run = on_ours(&format!("IBVRS_SHM=1 {BINARY} --lab --device shm0 {CASES}"));
+        assert_all_passed(&run, 3);
+    });
+}
+
 /// Valgrind takes seconds for each case on an emulated processor, so these stand for the parts of
 /// the library that shm0, where it sees every case, does not reach.
 #[rstest]

@@ -1,0 +1,148 @@
+/* Stray stores into shm0's shared state may fail requests, and must do no other harm. */
+#include "fixture/random.h"
+#include "fixture/shm.h"
+#include "fixture/work.h"
+
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+/* Only the middle of each buffer is registered. */
+enum { SIZE = 256 << 10, START = 96 << 10, LENGTH = 64 << 10, ROUNDS = 100, STEPS = 6 };
+
+static struct tally {
+	_Atomic unsigned int succeeded, failed;
+} *tally;
+
+/* The words of the segments' cache lines that hold anything. */
+static uint32_t *words[1 << 16];
+static size_t word_count;
+
+static void note_used_lines(uint8_t *start, size_t length)
+{
+	static const uint8_t zeros[64];
+	size_t page = page_size();
+	uint8_t *resident = malloc(length / page);
+
+	OK(mincore(start, length, resident));
+	for (size_t at = 0; at < length; at += resident[at / page] & 1 ? sizeof(zeros) : page) {
+		if (!(resident[at / page] & 1) || !memcmp(start + at, zeros, sizeof(zeros)))
+			continue;
+		for (size_t word = 0; word < sizeof(zeros) / 4 && word_count < COUNT(words); word++)
+			words[word_count++] = (uint32_t *)(start + at) + word;
+	}
+	free(resident);
+}
+
+/* Before any message has filled a buffer, so that nearly all that is found is bookkeeping. */
+static void find_words(void)
+{
+	FILE *maps = fopen("/proc/self/maps", "r");
+	uint8_t *start, *end;
+	char line[512];
+
+	CHECK(maps);
+	while (fgets(line, sizeof(line), maps))
+		if (strstr(line, "memfd:ibvrs-shm0") && strstr(line, " rw-s ") &&
+		    sscanf(line, "%p-%p", (void **)&start, (void **)&end) == 2)
+			note_used_lines(start, end - start);
+	fclose(maps);
+	CHECK(word_count);
+}
+
+static void scribble(void)
+{
+	uint32_t *word = words[random_below(word_count)];
+	const uint32_t values[] = {
+		0, ~0u, random_word(), *word ^ 1u << random_below(32), *word + 1, *word - 1,
+		*words[random_below(word_count)],
+	};
+
+	*word = values[random_below(COUNT(values))];
+}
+
+static void poll_both(struct end *end)
+{
+	struct ibv_wc wc;
+
+	for (int i = 0; end->here && i < 64; i++) {
+		int found = ibv_poll_cq(i % 2 ? end->send_cq : end->recv_cq, 1, &wc);
+
+		tally->succeeded += found > 0 && !wc.status;
+		tally->failed += found < 0 || (found && wc.status);
+	}
+}
+
+/* Posts a request of each kind. Any of them may be refused. */
+static void post_some(struct end *from, uint32_t longest)
+{
+	struct ibv_recv_wr *bad_recv;
+	struct ibv_send_wr *bad;
+
+	FOR_EACH_OPCODE(opcode, from) {
+		uint32_t length = 1 + random_below(longest >> random_below(3) * 4 ?: 1);
+		struct ibv_send_wr *wr = request(from, opcode, START, START + LENGTH - length - GRH_SIZE, length);
+
+		if (from->peer->here && consumes_receive(opcode))
+			try_post_receive(from->peer, receive(from->peer, START + LENGTH - length - GRH_SIZE,
+							     length + GRH_SIZE), &bad_recv);
+		meet();
+		if (from->here)
+			try_post(from, wr, &bad);
+	}
+}
+
+static void one_round(void)
+{
+	struct end *a = connected_pair((struct shape){ .size = SIZE }), *ends[] = { a, a->peer };
+	uint32_t longest = a->type == IBV_QPT_UD ? 1024 : 30000;
+
+	for (int i = 0; i < 2; i++) {
+		struct ibv_mr *middle = region(ends[i], START, LENGTH, full_access());
+
+		if (ends[i]->here)
+			release(ends[i]->mr);
+		ends[i]->card.lkey = middle->lkey;
+		ends[i]->card.rkey = middle->rkey;
+	}
+	for (int i = 0; i < 2; i++)
+		post_some(ends[i], 40);
+	meet();
+	find_words();
+	for (int step = 0; step < STEPS; step++) {
+		for (int stores = 0; stores < 1 << step; stores++)
+			scribble();
+		post_some(ends[step % 2], longest);
+		poll_both(a);
+		poll_both(a->peer);
+	}
+	/* Whatever the regions hold now is accepted. Ending the case checks all around them. */
+	for (int i = 0; i < 2; i++)
+		if (ends[i]->here)
+			ibv_modify_qp(ends[i]->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RESET }, IBV_QP_STATE);
+	meet();
+	for (int i = 0; i < 2; i++)
+		memcpy(ends[i]->shadow + START, ends[i]->buffer + START, LENGTH);
+}
+
+CASE(writes_only_to_regions, "rc-2p")
+{
+	use_private_fabric();
+	tally = mmap(NULL, sizeof(*tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	CHECK(tally != MAP_FAILED);
+	for (int round = 0; round < ROUNDS; round++) {
+		int status;
+		pid_t child;
+
+		doing("with the seed %u", ++options.seed);
+		CHECK((child = fork()) >= 0);
+		if (!child) {
+			OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+			one_round();
+			finish_case();
+		}
+		CHECK_EQ(waitpid(child, &status, 0), child);
+		CHECK_EQ(status, 0);
+	}
+	CHECK(tally->succeeded > ROUNDS && tally->failed > ROUNDS / 10);
+}
