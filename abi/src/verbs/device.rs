@@ -38,8 +38,28 @@ c_enum! {
 c_flags! {
     flags ibv_device_cap_flags: u32 {
         IBV_DEVICE_CURR_QP_STATE_MOD = 1 << 7,
+        IBV_DEVICE_PORT_ACTIVE_EVENT = 1 << 10,
         IBV_DEVICE_SYS_IMAGE_GUID = 1 << 11,
         IBV_DEVICE_RC_RNR_NAK_GEN = 1 << 12,
+        IBV_DEVICE_SRQ_RESIZE = 1 << 13,
+        IBV_DEVICE_MEM_WINDOW = 1 << 17,
+        IBV_DEVICE_XRC = 1 << 20,
+        IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
+    }
+    flags ibv_odp_general_caps: u64 {
+        IBV_ODP_SUPPORT = 1 << 0,
+        IBV_ODP_SUPPORT_IMPLICIT = 1 << 1,
+    }
+    flags ibv_odp_transport_cap_bits: u32 {
+        IBV_ODP_SUPPORT_SEND = 1 << 0,
+        IBV_ODP_SUPPORT_RECV = 1 << 1,
+        IBV_ODP_SUPPORT_WRITE = 1 << 2,
+        IBV_ODP_SUPPORT_READ = 1 << 3,
+        IBV_ODP_SUPPORT_ATOMIC = 1 << 4,
+        IBV_ODP_SUPPORT_SRQ_RECV = 1 << 5,
+    }
+    flags ibv_values_mask: u32 {
+        IBV_VALUES_MASK_RAW_CLOCK = 1 << 0,
     }
 }
 
@@ -104,6 +124,12 @@ c_struct! {
 
     struct ibv_query_device_ex_input {
         comp_mask: u32,
+    }
+
+    struct ibv_values_ex {
+        comp_mask: ibv_values_mask,
+        seconds as "raw_clock.tv_sec": i64,
+        nanoseconds as "raw_clock.tv_nsec": i64,
     }
 
     struct ibv_odp_caps {

@@ -54,6 +54,10 @@ c_enum! {
 c_const! {
     u32 {
         IBV_DM_MASK_HANDLE = 1,
+        IBV_ADVISE_MR_ADVICE_PREFETCH = 0,
+        IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE = 1,
+        IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT = 2,
+        IBV_ADVISE_MR_FLAG_FLUSH = 1,
     }
     i32 {
         IBV_REREG_MR_ERR_INPUT = -1,

@@ -73,6 +73,10 @@ pub fn search<F>(
     }
     if discovery.shm {
         match Fabric::from_env() {
+            Ok(fabric) if fabric.is_removed() => {
+                let reason = "it has been removed with `ibvrs fault`".to_owned();
+                found.unusable.push(Unusable { name: "shm0".to_owned(), reason });
+            }
             Ok(fabric) => found.devices.push(Choice::Native(Native::Shm(fabric))),
             Err(error) if found.devices.is_empty() => return Err(error),
             Err(error) => found

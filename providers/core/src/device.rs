@@ -10,6 +10,10 @@ use crate::{AsyncEvent, Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pd(pub u32);
 
+/// An XRC domain.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Xrcd(pub u32);
+
 /// A registered region, or a memory window, which has no `lkey`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
@@ -65,6 +69,25 @@ pub trait Device: Queries + Send + Sync + 'static {
     fn async_event(&self) -> Result<AsyncEvent>;
     /// How many completion vectors a CQ can choose from.
     fn completion_vectors(&self) -> u32;
+
+    /// The clock that stamps completions: the nanoseconds of `CLOCK_MONOTONIC`.
+    fn clock(&self) -> Result<u64> {
+        Err(Error::unsupported("reading its clock"))
+    }
+
+    /// `ibv_open_xrcd`, of the domain of a file or else of a new one.
+    fn open_xrcd(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Xrcd> {
+        Err(Error::unsupported("XRC"))
+    }
+    /// `ibv_close_xrcd`.
+    fn close_xrcd(&self, xrcd: Xrcd) -> Result<()> {
+        Err(Error::unsupported("XRC"))
+    }
+
+    /// Whether its peers are faster on memory that they can map, which `ibv_alloc_buf` then gives.
+    fn wants_shareable_buffers(&self) -> bool {
+        false
+    }
 
     /// `ibv_alloc_pd`.
     fn alloc_pd(&self) -> Result<Pd>;

@@ -4,7 +4,9 @@ use std::{mem::MaybeUninit, os::fd::AsFd};
 
 use ibvrs_abi::verbs::*;
 
-use crate::{Cookie, Device, Error, EventCounts, Pd, RecvBatch, Result, SendBatch, WorkError};
+use crate::{
+    Cookie, Device, Error, EventCounts, Pd, RecvBatch, Result, SendBatch, WorkError, Xrcd,
+};
 
 /// A new object, and what the device granted it, which may be more than was asked.
 #[derive(Debug)]
@@ -89,6 +91,18 @@ pub trait Provider: Device {
     fn arm_cq(&self, cq: &Self::Cq, solicited_only: bool) -> Result<(), WorkError>;
     /// `ibv_poll_cq`: fills the start of `out`, and returns how much of it.
     fn poll_cq(&self, cq: &Self::Cq, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError>;
+    /// Has a new CQ note the time of each completion, by [`Device::clock`].
+    fn stamp_cq(&self, cq: &Self::Cq) -> Result<()> {
+        Err(Error::unsupported("completion timestamps"))
+    }
+    /// Polls one completion of such a CQ, and returns its time.
+    fn poll_stamped(
+        &self,
+        cq: &Self::Cq,
+        out: &mut MaybeUninit<ibv_wc>,
+    ) -> Result<Option<u64>, WorkError> {
+        Err(WorkError::Invalid(&"the CQ has no timestamps"))
+    }
     /// `ibv_destroy_cq`.
     fn destroy_cq(&self, cq: &Self::Cq) -> Result<EventCounts>;
 
@@ -99,6 +113,15 @@ pub trait Provider: Device {
         &self,
         spec: &QpSpec<'_, Self::Cq, Self::Srq>,
     ) -> Result<Created<Self::Qp, QpGrant>>;
+    /// Makes the receiving end of an XRC connection or, given its `number`, opens one.
+    fn xrc_target(
+        &self,
+        xrcd: Xrcd,
+        number: Option<u32>,
+        cookie: Cookie,
+    ) -> Result<Created<Self::Qp, u32>> {
+        Err(Error::unsupported("XRC"))
+    }
     /// `ibv_modify_qp`. The attributes outside `mask` are zero.
     fn modify_qp(&self, qp: &Self::Qp, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()>;
     /// `ibv_query_qp`: at least the attributes in `mask`, and whether every send is signalled.
@@ -121,6 +144,16 @@ pub trait Provider: Device {
         attr: &ibv_srq_attr,
         cookie: Cookie,
     ) -> Result<Created<Self::Srq, ibv_srq_attr>>;
+    /// Makes an SRQ of an XRC domain, whose receives complete on `cq`. Its handle is its number.
+    fn create_xrc_srq(
+        &self,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        (xrcd, cq): (Xrcd, &Self::Cq),
+        cookie: Cookie,
+    ) -> Result<Created<Self::Srq, ibv_srq_attr>> {
+        Err(Error::unsupported("XRC"))
+    }
     /// `ibv_modify_srq`.
     fn modify_srq(
         &self,

@@ -167,6 +167,10 @@ pub trait SendBatch<Ah>: Batch {
     /// Inline data is readable now. Other data, and the address handle, belong to the device until
     /// the request completes.
     unsafe fn push(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError>;
+
+    /// On an XRC QP, names the SRQ that the next requests are for.
+    #[inline(always)]
+    fn aim_at_srq(&mut self, _srq: u32) {}
 }
 
 /// A batch for a receive queue.

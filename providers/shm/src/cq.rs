@@ -22,7 +22,8 @@ use ibvrs_core::{
 
 use crate::{
     node::Node,
-    qp::Qp,
+    os,
+    recv::Receiver,
     shared::{ReadySet, Urgency},
 };
 
@@ -44,26 +45,34 @@ pub struct Cq {
 struct Inner {
     completions: Completions,
     /// The QPs whose receives complete here, by index.
-    receivers: HashMap<u32, Arc<Qp>>,
+    receivers: HashMap<u32, Arc<Receiver>>,
     /// Some of those, each with the harvest in which it last had something.
-    watched: ArrayVec<(Arc<Qp>, u32), WATCHED>,
+    watched: ArrayVec<(Arc<Receiver>, u32), WATCHED>,
     harvests: u32,
     /// How many send and receive queues complete here.
     users: usize,
 }
 
 /// The queue itself.
+#[derive(Default)]
 pub struct Completions {
-    /// Each with, for a send, how many of its QP's sends have retired once it is polled.
-    entries: VecDeque<(ibv_wc, Option<u32>)>,
+    entries: VecDeque<Entry>,
     capacity: usize,
     overrun: bool,
     ignore_overrun: bool,
+    stamping: bool,
     /// As in the CQ's record.
     armed: u32,
     index: u32,
     cookie: Cookie,
     channel: Option<Channel>,
+}
+
+struct Entry {
+    wc: ibv_wc,
+    /// For a send, how many of its QP's sends have retired once it is polled.
+    retires: Option<u32>,
+    time: u64,
 }
 
 impl Completions {
@@ -73,7 +82,11 @@ impl Completions {
         if (self.entries.len() == self.capacity || self.overrun) && !self.make_room(node) {
             return;
         }
-        self.entries.push_back((wc, retires));
+        self.entries.push_back(Entry {
+            wc,
+            retires,
+            time: if self.stamping { os::clock() } else { 0 },
+        });
         if urgency.fires(self.armed) {
             self.fire(node);
         }
@@ -103,8 +116,8 @@ impl Completions {
     }
 
     #[inline(always)]
-    fn pop(&mut self, node: &Node) -> Option<ibv_wc> {
-        let (wc, retires) = self.entries.pop_front()?;
+    fn pop(&mut self, node: &Node) -> Option<(ibv_wc, u64)> {
+        let Entry { wc, retires, time } = self.entries.pop_front()?;
         if let Some(count) = retires {
             node.segment.qp(wc.qp_num).own.retired.store(count, Release);
         }
@@ -112,7 +125,7 @@ impl Completions {
             // Back to the start of the ring, which is in the cache.
             self.entries.clear();
         }
-        Some(wc)
+        Some((wc, time))
     }
 
     /// Makes room for `entries`, rounded up as adapters do, and returns how many that is.
@@ -180,20 +193,24 @@ impl Inner {
 impl Cq {
     /// Returns the CQ, and how many entries it has.
     pub(crate) fn new(index: u32, spec: &CqSpec<'_, Channel>) -> Result<(Self, u32)> {
-        let mut completions = Completions {
-            entries: VecDeque::new(),
-            capacity: 0,
-            overrun: false,
-            ignore_overrun: spec.ignore_overrun,
-            armed: 0,
-            index,
-            cookie: spec.cookie,
-            channel: spec.channel.cloned(),
-        };
+        let mut cq = Self::unused(index);
+        let completions = &mut cq.inner.get_mut().completions;
+        (completions.cookie, completions.channel) = (spec.cookie, spec.channel.cloned());
+        completions.ignore_overrun = spec.ignore_overrun;
         let granted = completions.resize(spec.entries)?;
+        Ok((cq, granted))
+    }
+
+    /// One that has no entries, and that nobody polls.
+    pub(crate) fn unused(index: u32) -> Self {
+        let completions = Completions { index, ignore_overrun: true, ..Completions::default() };
         let (receivers, watched) = Default::default();
         let inner = Inner { completions, receivers, watched, harvests: 0, users: 0 };
-        Ok((Self { index, inner: inner.into(), stalled: ReadySet::default() }, granted))
+        Self { index, inner: inner.into(), stalled: ReadySet::default() }
+    }
+
+    pub(crate) fn start_stamping(&self) {
+        self.inner.lock().completions.stamping = true;
     }
 
     pub(crate) fn resize(&self, node: &Node, entries: u32) -> Result<u32> {
@@ -207,6 +224,7 @@ impl Cq {
         &self,
         node: &Node,
         out: &mut [MaybeUninit<ibv_wc>],
+        mut note_time: impl FnMut(u64),
     ) -> Result<usize, WorkError> {
         if !self.stalled.is_empty() {
             self.retry_stalled(node);
@@ -217,7 +235,8 @@ impl Cq {
         if completions.overrun && completions.entries.is_empty() {
             return Err(WorkError::Overrun(completions.capacity as u32));
         }
-        Ok(out.iter_mut().map_while(|place| Some(place.write(completions.pop(node)?))).count())
+        let mut next = || completions.pop(node).inspect(|&(_, time)| note_time(time));
+        Ok(out.iter_mut().map_while(|place| Some(place.write(next()?.0))).count())
     }
 
     #[inline(never)]
@@ -248,7 +267,7 @@ impl Cq {
         inner.harvest(node);
 
         // What could not be harvested yet must be tried again while the application sleeps.
-        let waiting = |qp: &Qp| node.segment.call_attention(qp.number);
+        let waiting = |qp: &Receiver| node.segment.call_attention(qp.number);
         inner.watched.iter().filter(|(qp, _)| qp.has_news(node)).for_each(|(qp, _)| waiting(qp));
         let ready = &node.segment.cq(self.index).ready;
         if !ready.is_empty() {
@@ -270,19 +289,24 @@ impl Cq {
     }
 
     /// Harvests one QP. Returns `false` if some of it has to wait.
-    pub(crate) fn harvest_from(&self, node: &Node, qp: &Qp) -> bool {
+    pub(crate) fn harvest_from(&self, node: &Node, qp: &Receiver) -> bool {
         qp.harvest(node, &mut self.inner.lock().completions)
     }
 
     /// Counts one more queue of a QP as completing here: its receive queue, if it is given.
-    pub(crate) fn attach(&self, receiver: Option<&Arc<Qp>>) {
+    pub(crate) fn attach(&self, node: &Node, receiver: Option<&Arc<Receiver>>) {
         let mut inner = self.inner.lock();
         inner.users += 1;
-        inner.receivers.extend(receiver.map(|qp| (qp.index(), qp.clone())));
+        if let Some(receiver) = receiver {
+            let settings = &receiver.record(node).settings;
+            settings.recv_cq.store(self.index, Relaxed);
+            settings.watched.store(0, Relaxed);
+            inner.receivers.insert(receiver.index(), receiver.clone());
+        }
     }
 
     /// Undoes an [`attach`](Self::attach).
-    pub(crate) fn detach(&self, receiver: Option<&Qp>) {
+    pub(crate) fn detach(&self, receiver: Option<&Receiver>) {
         let mut inner = self.inner.lock();
         inner.users -= 1;
         if let Some(qp) = receiver {
@@ -295,17 +319,14 @@ impl Cq {
     /// while nothing is being harvested.
     pub(crate) fn purge(&self, qp: u32, rewind: impl FnOnce()) {
         let mut inner = self.inner.lock();
-        inner.completions.entries.retain(|(wc, _)| wc.qp_num != qp);
+        inner.completions.entries.retain(|entry| entry.wc.qp_num != qp);
         rewind();
     }
 
     pub(crate) fn close(&self, node: &Node) -> Result<EventCounts> {
         let Inner { completions, users, .. } = &mut *self.inner.lock();
         if *users != 0 {
-            return Err(Error::new(
-                Errno::EBUSY,
-                format!("{users} queues of QPs still use the CQ"),
-            ));
+            return Err(Error::new(Errno::EBUSY, format!("{users} queues still use the CQ")));
         }
         completions.set_armed(node, 0);
         let cookie = completions.cookie;

@@ -1,4 +1,4 @@
-//! The open device: its attributes, protection domains and regions.
+//! The open device: its attributes, and the verbs whose objects are plain handles.
 
 use std::{
     mem::ManuallyDrop,
@@ -8,18 +8,11 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    AsyncEvent, Device, Errno, Error, Keys, Pd, Queries, Region, Result, WorkError, c_text, rules,
+    AsyncEvent, Device, Errno, Error, Keys, Pd, Queries, Region, Result, WorkError, Xrcd, c_text,
+    rules,
 };
 
-use crate::{
-    Fabric,
-    fabric::Greeter,
-    limits::*,
-    node::Node,
-    os,
-    progress::Progress,
-    shared::{Standing, Waiter},
-};
+use crate::{Fabric, fabric::Greeter, limits::*, node::Node, os, progress::Progress};
 
 /// An open shm0: a member of a fabric.
 ///
@@ -44,6 +37,12 @@ impl Shm {
         self.node.home.is_here().then_some(&*self.node).ok_or(WorkError::Forked)
     }
 
+    /// The node, for a call that needs the device to be there too.
+    pub(crate) fn present(&self) -> Result<&Node> {
+        let removed = || Error::new(Errno::EIO, "the device has been removed");
+        Some(self.node()?).filter(|node| !node.is_removed()).ok_or_else(removed)
+    }
+
     /// Ends an object, unless it is a forked child's copy.
     pub(crate) fn end<T: Default>(&self, end: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
         self.node().map_or(Ok(T::default()), end)
@@ -55,16 +54,23 @@ impl Shm {
             fw_ver: c_text(format!("{VERSION}.0.0").as_bytes()),
             node_guid: guid,
             sys_image_guid: guid,
+            // A locally administered OUI, as the GUID is.
+            vendor_id: 0x02_0000,
             max_mr_size: u64::MAX,
             page_size_cap: !0xfff,
             device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
                 | IBV_DEVICE_SYS_IMAGE_GUID
-                | IBV_DEVICE_RC_RNR_NAK_GEN,
+                | IBV_DEVICE_PORT_ACTIVE_EVENT
+                | IBV_DEVICE_RC_RNR_NAK_GEN
+                | IBV_DEVICE_SRQ_RESIZE
+                | IBV_DEVICE_MEM_WINDOW
+                | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+                | IBV_DEVICE_XRC,
             max_qp: MAX_QP as i32,
             max_qp_wr: MAX_WR as i32,
             max_sge: MAX_SGE as i32,
             max_sge_rd: MAX_SGE as i32,
-            max_cq: MAX_CQ as i32,
+            max_cq: MAX_CQ as i32 - 1,
             max_cqe: MAX_CQE as i32,
             max_mr: MAX_MR as i32,
             max_pd: MAX_PD as i32,
@@ -72,7 +78,15 @@ impl Shm {
             max_qp_init_rd_atom: MAX_RD_ATOMIC,
             max_res_rd_atom: MAX_RD_ATOMIC * MAX_QP as i32,
             atomic_cap: IBV_ATOMIC_HCA,
-            max_pkeys: 1,
+            max_mw: MAX_MR as i32,
+            max_ah: MAX_AH as i32,
+            max_srq: MAX_QP as i32,
+            max_srq_wr: MAX_WR as i32,
+            max_srq_sge: MAX_SGE as i32,
+            max_mcast_grp: MAX_ATTACHMENTS as i32,
+            max_mcast_qp_attach: MAX_ATTACHMENTS as i32,
+            max_total_mcast_qp_attach: MAX_ATTACHMENTS as i32,
+            max_pkeys: TABLE_LENGTH as u16,
             phys_port_cnt: 1,
             ..Default::default()
         }
@@ -87,19 +101,33 @@ impl Drop for Shm {
             let _ = ManuallyDrop::new((threads, self.node.clone()));
             return;
         };
-        // Peers reach memory only through QPs, so after this they touch none.
+        // Peers reach memory only through QPs and SRQs, so after this they touch none.
         let qps: Vec<_> = node.tables().qps.values().cloned().collect();
         qps.iter().for_each(|qp| _ = qp.destroy(node));
+        let srqs: Vec<_> = node.tables().srqs.values().cloned().collect();
+        srqs.iter().for_each(|srq| _ = srq.destroy(node));
     }
 }
 
 impl Queries for Shm {
     fn query_device(&self) -> Result<ibv_device_attr_ex> {
-        let orig_attr = self.limits();
+        self.present()?;
+        let (orig_attr, all) = (self.limits(), ibv_odp_transport_cap_bits::all());
+        let datagram = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
         let device_cap_flags_ex = orig_attr.device_cap_flags.0.into();
         Ok(ibv_device_attr_ex {
             orig_attr,
             device_cap_flags_ex,
+            odp_caps: ibv_odp_caps {
+                general_caps: ibv_odp_general_caps::all().0,
+                rc_odp_caps: all.0,
+                uc_odp_caps: (datagram | IBV_ODP_SUPPORT_WRITE).0,
+                ud_odp_caps: datagram.0,
+            },
+            xrc_odp_caps: (all - IBV_ODP_SUPPORT_RECV).0,
+            completion_timestamp_mask: u64::MAX,
+            // In kHz.
+            hca_core_clock: 1_000_000,
             phys_port_cnt_ex: 1,
             ..Default::default()
         })
@@ -107,18 +135,24 @@ impl Queries for Shm {
 
     fn query_port(&self, port: u8) -> Result<ibv_port_attr> {
         rules::check_port(port.into(), 1)?;
+        // The physical states are "link up" and "polling".
+        let (state, phys_state) = if self.present()?.member.port().is_up() {
+            (IBV_PORT_ACTIVE, 5)
+        } else {
+            (IBV_PORT_DOWN, 2)
+        };
         Ok(ibv_port_attr {
-            state: IBV_PORT_ACTIVE,
+            state,
+            phys_state,
             max_mtu: IBV_MTU_4096,
             active_mtu: IBV_MTU_4096,
-            gid_tbl_len: 1,
+            gid_tbl_len: TABLE_LENGTH as i32,
             max_msg_sz: MAX_MESSAGE,
-            pkey_tbl_len: 1,
+            pkey_tbl_len: TABLE_LENGTH as u16,
             lid: LID,
             sm_lid: LID,
             max_vl_num: 1,
-            // A link that is up, of four lanes at 25 Gb/s: about what a copy between processes does.
-            phys_state: 5,
+            // Four lanes at 25 Gb/s: about what a copy between processes does.
             active_width: 2,
             active_speed: 32,
             link_layer: IBV_LINK_LAYER_INFINIBAND,
@@ -128,24 +162,27 @@ impl Queries for Shm {
 
     fn query_gid(&self, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
         rules::check_port(port, 1)?;
-        rules::at_most("the GID index", index, 0)?;
-        Ok(Some(ibv_gid_entry {
-            gid: self.node.member.fabric().gid(),
+        rules::at_most("the GID index", index, TABLE_LENGTH as u32 - 1)?;
+        let member = &self.present()?.member;
+        let gid = member.port().gid(index, member.fabric().gid()).filter(|gid| gid.raw != [0; 16]);
+        let entry = ibv_gid_entry {
+            gid_index: index,
             port_num: port,
             gid_type: IBV_GID_TYPE_IB,
             ..Default::default()
-        }))
+        };
+        Ok(gid.map(|gid| ibv_gid_entry { gid, ..entry }))
     }
 
     fn query_gids(&self) -> Result<Vec<ibv_gid_entry>> {
-        Ok(Vec::from_iter(self.query_gid(1, 0)?))
+        (0..TABLE_LENGTH as u32).filter_map(|index| self.query_gid(1, index).transpose()).collect()
     }
 
     fn query_pkey(&self, port: u8, index: u32) -> Result<u16> {
-        match (port, index) {
-            (1, 0) => Ok(0xffff),
-            _ => Err(Error::new(Errno::ENOENT, format!("port {port} has no P_Key index {index}"))),
-        }
+        let pkey = self.present()?.member.port().pkey(index).filter(|_| port == 1);
+        pkey.ok_or_else(|| {
+            Error::new(Errno::ENOENT, format!("port {port} has no P_Key index {index}"))
+        })
     }
 }
 
@@ -168,8 +205,24 @@ impl Device for Shm {
         1
     }
 
+    fn wants_shareable_buffers(&self) -> bool {
+        true
+    }
+
+    fn clock(&self) -> Result<u64> {
+        self.present().map(|_| os::clock())
+    }
+
+    fn open_xrcd(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Xrcd> {
+        self.present()?.open_domain(file, oflags)
+    }
+
+    fn close_xrcd(&self, xrcd: Xrcd) -> Result<()> {
+        self.end(|node| node.close_domain(xrcd))
+    }
+
     fn alloc_pd(&self) -> Result<Pd> {
-        let mut tables = self.node()?.tables();
+        let mut tables = self.present()?.tables();
         let handle = tables.pd_slots.take()?;
         tables.pds.insert(handle, 0);
         Ok(Pd(handle))
@@ -179,10 +232,7 @@ impl Device for Shm {
         self.end(|node| {
             let mut tables = node.tables();
             if let users @ 1.. = *tables.users(pd)? {
-                return Err(Error::new(
-                    Errno::EBUSY,
-                    format!("{users} regions and QPs still use the PD"),
-                ));
+                return Err(Error::new(Errno::EBUSY, format!("{users} objects still use the PD")));
             }
             tables.pds.remove(&pd.0);
             tables.pd_slots.free(pd.0);
@@ -191,53 +241,34 @@ impl Device for Shm {
     }
 
     unsafe fn reg_mr(&self, pd: Pd, region: &Region) -> Result<Keys> {
-        let (node, Region { start, length, access, .. }) = (self.node()?, *region);
-        rules::check_region(&self.limits(), region)?;
-        let lacking = access
-            & (IBV_ACCESS_ZERO_BASED
-                | IBV_ACCESS_ON_DEMAND
-                | IBV_ACCESS_FLUSH_GLOBAL
-                | IBV_ACCESS_FLUSH_PERSISTENT);
-        if !lacking.is_empty() {
-            return Err(Error::unsupported(format_args!("{lacking:?}")));
-        }
-        if length == 0 {
-            return Err(Error::invalid("the region is empty"));
-        }
-        os::populate(start as usize, length as usize, access.contains(IBV_ACCESS_LOCAL_WRITE))
-            .map_err(|_| rules::unmapped(start, length, access))?;
+        // SAFETY: the caller's promise.
+        unsafe { self.present()?.register(&self.limits(), pd, region) }
+    }
 
-        let mut tables = node.tables();
-        tables.users(pd)?;
-        let handle = tables.mr_slots.take()?;
-        *tables.users(pd)? += 1;
-        tables.regions.insert(handle, pd);
-        let key =
-            node.segment.keys.publish(handle, (node.member.id() >> SLOT_BITS) as u32, pd.0, region);
-        Ok(Keys { handle, lkey: key, rkey: key })
+    unsafe fn rereg_mr(
+        &self,
+        handle: u32,
+        change: ibv_rereg_mr_flags,
+        pd: Pd,
+        region: &Region,
+    ) -> Result<Keys> {
+        // SAFETY: the caller's promise.
+        unsafe { self.present()?.reregister(&self.limits(), handle, change, (pd, region)) }
+    }
+
+    fn advise_mr(&self, pd: Pd, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
+        self.present()?.advise(pd, advice, flags, ranges)
     }
 
     fn dereg_mr(&self, handle: u32) -> Result<()> {
-        self.end(|node| {
-            let mut tables = node.tables();
-            let pd = tables
-                .regions
-                .remove(&handle)
-                .ok_or(Error::invalid("the region does not exist"))?;
-            // No new request can use the key now. Those that have begun are waited for, and the
-            // messages that were accepted for it are put in place.
-            node.segment.keys.set_standing(handle, Standing::Revoked);
-            let busy = tables.qps.values().filter(|qp| qp.pd == pd && qp.is_busy(node));
-            let busy: Vec<_> = busy.cloned().collect();
-            drop(tables);
-            let mut waiter = Waiter::new(&node.member, "deregistering a region");
-            busy.iter().for_each(|qp| qp.settle(node, &mut waiter));
-            node.segment.keys.set_standing(handle, Standing::Gone);
+        self.end(|node| node.deregister(handle))
+    }
 
-            let mut tables = node.tables();
-            tables.mr_slots.free(handle);
-            *tables.users(pd)? -= 1;
-            Ok(())
-        })
+    fn alloc_mw(&self, pd: Pd, kind: ibv_mw_type) -> Result<Keys> {
+        self.present()?.alloc_window(pd, kind)
+    }
+
+    fn dealloc_mw(&self, handle: u32) -> Result<()> {
+        self.end(|node| node.dealloc_window(handle))
     }
 }

@@ -9,9 +9,10 @@
 //!
 //! - `shared`: what is in a segment, and the protocols on it.
 //! - `fabric`: joining, leaving, and meeting other members.
-//! - `qp`, `cq`: the queues, in this process.
+//! - `qp`, `srq`, `cq`: the queues, in this process. `recv`: the receiving side of the first two.
+//! - `memory`: regions and windows. `xrcd`: XRC domains.
 //! - `node`: a member's objects. `progress`: the thread that works while the application sleeps.
-//! - `device`, `provider`: the verbs.
+//! - `device`, `provider`: the verbs. `operator`: looking at a fabric from outside, and disturbing it.
 //! - `os`: the system calls that need `unsafe`.
 //!
 //! Locks are taken in this order: a QP's `changing`, its send queue, a CQ, a receive queue, an event
@@ -21,18 +22,24 @@ mod cq;
 mod device;
 mod fabric;
 mod limits;
+mod memory;
 mod node;
+mod operator;
 mod os;
 mod progress;
 mod provider;
 mod qp;
+mod recv;
 mod shared;
 mod slots;
+mod srq;
+mod xrcd;
 
 use ibvrs_core::lock;
 
 pub use self::{
     device::Shm,
     fabric::{Fabric, locks},
-    limits::{LID, VERSION},
+    limits::{LID, TABLE_LENGTH, VERSION},
+    operator::{Counters, Fault, MemberReport, Operator, QpReport},
 };

@@ -1,7 +1,7 @@
 //! What the device offers. The layout of shared memory follows from these.
 
 /// The version of everything that members share. Members of two versions refuse each other.
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 
 /// A QP number is a member's slot in the fabric, above the QP's index in that member.
 pub const QP_INDEX_BITS: u32 = 14;
@@ -10,10 +10,12 @@ pub const SLOT_BITS: u32 = 24 - QP_INDEX_BITS;
 pub const SLOTS: std::ops::Range<u32> = 1..(1 << SLOT_BITS) - 1;
 
 // For each member.
+/// SRQs count as QPs, and windows as regions.
 pub const MAX_QP: usize = 1 << QP_INDEX_BITS;
 pub const MAX_CQ: usize = 1 << 14;
 pub const MAX_MR: usize = 1 << 18;
 pub const MAX_PD: usize = 1 << 16;
+pub const MAX_AH: usize = 1 << 24;
 
 pub const MAX_WR: u32 = 1 << 15;
 pub const MAX_SGE: u32 = 30;
@@ -24,3 +26,9 @@ pub const MAX_RD_ATOMIC: i32 = 16;
 
 /// All members share the one port, as the processes of a machine share an adapter.
 pub const LID: u16 = 1;
+/// The longest datagram.
+pub const MTU: u32 = 4096;
+/// How many entries the port's GID table has, and its P_Key table.
+pub const TABLE_LENGTH: usize = 8;
+/// How many times QPs can be attached to multicast groups, in the whole fabric.
+pub const MAX_ATTACHMENTS: usize = 1024;

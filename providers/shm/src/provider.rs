@@ -4,41 +4,47 @@ use std::{mem::MaybeUninit, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    Cookie, CqSpec, Created, Device, Error, EventCounts, Events, Pd, Provider, QpGrant, QpSpec,
-    Result, WorkError, rules,
+    Cookie, CqSpec, Created, Device, EventCounts, Events, Pd, Provider, QpGrant, QpSpec, Result,
+    WorkError, Xrcd, rules,
 };
 
 use crate::{
     Shm,
     cq::{Channel, Cq},
     limits::MAX_INLINE,
-    qp::{Qp, Recvs, Sends},
+    qp::{Ah, QpHandle, Sends, operations},
+    recv::Recvs,
     shared::Urgency,
+    srq::Srq,
 };
 
-/// What an RC QP can send.
-pub const OPERATIONS: ibv_qp_create_send_ops_flags = IBV_QP_EX_WITH_SEND
-    .union(IBV_QP_EX_WITH_SEND_WITH_IMM)
-    .union(IBV_QP_EX_WITH_RDMA_WRITE)
-    .union(IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM)
-    .union(IBV_QP_EX_WITH_RDMA_READ)
-    .union(IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP)
-    .union(IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD);
-
-/// The type of an object that the device does not have.
-pub type Never = std::convert::Infallible;
+impl Shm {
+    fn new_srq(
+        &self,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        xrc: Option<(Xrcd, &Arc<Cq>)>,
+        cookie: Cookie,
+    ) -> Result<Created<Arc<Srq>, ibv_srq_attr>> {
+        rules::check_srq(&self.limits(), attr)?;
+        let srq = Srq::create(self.present()?, pd, attr, xrc, cookie)?;
+        // The limit is not an attribute of creation.
+        let granted = ibv_srq_attr { srq_limit: attr.srq_limit, ..srq.query() };
+        Ok(Created { handle: srq.receiver.number, granted, object: srq })
+    }
+}
 
 impl Provider for Shm {
     type Channel = Channel;
     type Cq = Arc<Cq>;
-    type Qp = Arc<Qp>;
-    type Srq = Never;
-    type Ah = Never;
+    type Qp = QpHandle;
+    type Srq = Arc<Srq>;
+    type Ah = Ah;
     type Sends<'a> = Sends<'a>;
     type Recvs<'a> = Recvs<'a>;
 
     fn create_channel(&self) -> Result<Channel> {
-        self.node()?;
+        self.present()?;
         Events::new().map(Arc::new)
     }
 
@@ -48,7 +54,7 @@ impl Provider for Shm {
     }
 
     fn create_cq(&self, spec: &CqSpec<'_, Channel>) -> Result<Created<Arc<Cq>, u32>> {
-        let node = self.node()?;
+        let node = self.present()?;
         rules::check_cq(&self.limits(), spec.entries)?;
         rules::check_vector(spec.vector, self.completion_vectors())?;
         let handle = node.tables().cq_slots.take()?;
@@ -59,7 +65,7 @@ impl Provider for Shm {
 
     fn resize_cq(&self, cq: &Arc<Cq>, entries: u32) -> Result<u32> {
         rules::check_cq(&self.limits(), entries)?;
-        cq.resize(self.node()?, entries)
+        cq.resize(self.present()?, entries)
     }
 
     fn arm_cq(&self, cq: &Arc<Cq>, solicited_only: bool) -> Result<(), WorkError> {
@@ -69,7 +75,22 @@ impl Provider for Shm {
 
     #[inline(always)]
     fn poll_cq(&self, cq: &Arc<Cq>, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
-        cq.poll(self.node()?, out)
+        cq.poll(self.node()?, out, drop)
+    }
+
+    fn stamp_cq(&self, cq: &Arc<Cq>) -> Result<()> {
+        cq.start_stamping();
+        Ok(())
+    }
+
+    fn poll_stamped(
+        &self,
+        cq: &Arc<Cq>,
+        out: &mut MaybeUninit<ibv_wc>,
+    ) -> Result<Option<u64>, WorkError> {
+        let mut stamp = None;
+        cq.poll(self.node()?, std::slice::from_mut(out), |time| stamp = Some(time))?;
+        Ok(stamp)
     }
 
     fn destroy_cq(&self, cq: &Arc<Cq>) -> Result<EventCounts> {
@@ -77,73 +98,124 @@ impl Provider for Shm {
     }
 
     fn send_operations(&self, kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags {
-        if kind == IBV_QPT_RC { OPERATIONS } else { ibv_qp_create_send_ops_flags::empty() }
+        operations(kind)
     }
 
-    fn create_qp(&self, spec: &QpSpec<'_, Arc<Cq>, Never>) -> Result<Created<Arc<Qp>, QpGrant>> {
-        let node = self.node()?;
-        if spec.kind != IBV_QPT_RC {
-            return Err(Error::unsupported(format_args!("QPs of type {:?}", spec.kind)));
-        }
-        rules::check_qp(&self.limits(), &spec.cap, false)?;
+    fn create_qp(
+        &self,
+        spec: &QpSpec<'_, Arc<Cq>, Arc<Srq>>,
+    ) -> Result<Created<QpHandle, QpGrant>> {
+        rules::check_qp(
+            &self.limits(),
+            &spec.cap,
+            spec.srq.is_some() || spec.kind == IBV_QPT_XRC_SEND,
+        )?;
         rules::at_most("max_inline_data", spec.cap.max_inline_data, MAX_INLINE)?;
-        let qp = Qp::create(node, spec)?;
-        let handle = qp.index();
-        Ok(Created { granted: QpGrant { number: qp.number, cap: qp.cap() }, object: qp, handle })
+        let object = QpHandle::create(self.present()?, spec)?;
+        let (handle, granted) =
+            (object.qp.receiver.index(), QpGrant { number: object.qp.number, cap: object.qp.cap });
+        Ok(Created { object, handle, granted })
     }
 
-    fn modify_qp(&self, qp: &Arc<Qp>, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
-        qp.modify(self.node()?, self, attr, mask)
+    fn xrc_target(
+        &self,
+        xrcd: Xrcd,
+        number: Option<u32>,
+        cookie: Cookie,
+    ) -> Result<Created<QpHandle, u32>> {
+        let object = QpHandle::target(self.present()?, xrcd, number, cookie)?;
+        Ok(Created { handle: object.qp.receiver.index(), granted: object.qp.number, object })
     }
 
-    fn query_qp(&self, qp: &Arc<Qp>, _: ibv_qp_attr_mask) -> Result<(ibv_qp_attr, bool)> {
-        qp.query(self.node()?)
+    fn modify_qp(
+        &self,
+        handle: &QpHandle,
+        attr: &ibv_qp_attr,
+        mask: ibv_qp_attr_mask,
+    ) -> Result<()> {
+        handle.qp.modify(self.present()?, self, attr, mask)
+    }
+
+    fn query_qp(&self, handle: &QpHandle, _: ibv_qp_attr_mask) -> Result<(ibv_qp_attr, bool)> {
+        handle.qp.query(self.present()?)
+    }
+
+    fn set_multicast(
+        &self,
+        handle: &QpHandle,
+        gid: &ibv_gid,
+        lid: u16,
+        member: bool,
+    ) -> Result<()> {
+        match member {
+            true => handle.qp.set_multicast(self.present()?, gid, lid, true),
+            false => self.end(|node| handle.qp.set_multicast(node, gid, lid, false)),
+        }
     }
 
     #[inline(always)]
-    fn begin_sends<'a>(&'a self, qp: &'a Arc<Qp>) -> Sends<'a> {
-        Sends::begin(&self.node, qp)
+    fn begin_sends<'a>(&'a self, handle: &'a QpHandle) -> Sends<'a> {
+        Sends::begin(&self.node, &handle.qp)
     }
 
     #[inline(always)]
-    fn begin_recvs<'a>(&'a self, qp: &'a Arc<Qp>) -> Result<Recvs<'a>, WorkError> {
-        Recvs::begin(self.node()?, qp)
+    fn begin_recvs<'a>(&'a self, handle: &'a QpHandle) -> Result<Recvs<'a>, WorkError> {
+        Ok(Recvs::begin(&self.node, &handle.qp.receiver))
     }
 
-    fn destroy_qp(&self, qp: &Arc<Qp>) -> Result<EventCounts> {
-        self.end(|node| qp.destroy(node))
+    fn destroy_qp(&self, handle: &QpHandle) -> Result<EventCounts> {
+        self.end(|node| handle.destroy(node))
     }
 
     fn create_srq(
         &self,
-        _: Pd,
-        _: &ibv_srq_attr,
-        _: Cookie,
-    ) -> Result<Created<Never, ibv_srq_attr>> {
-        Err(Error::unsupported("shared receive queues"))
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        cookie: Cookie,
+    ) -> Result<Created<Arc<Srq>, ibv_srq_attr>> {
+        self.new_srq(pd, attr, None, cookie)
     }
 
-    fn modify_srq(&self, srq: &Never, _: &ibv_srq_attr, _: ibv_srq_attr_mask) -> Result<()> {
-        match *srq {}
+    fn create_xrc_srq(
+        &self,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        xrc: (Xrcd, &Arc<Cq>),
+        cookie: Cookie,
+    ) -> Result<Created<Arc<Srq>, ibv_srq_attr>> {
+        self.new_srq(pd, attr, Some(xrc), cookie)
     }
 
-    fn query_srq(&self, srq: &Never) -> Result<ibv_srq_attr> {
-        match *srq {}
+    fn modify_srq(
+        &self,
+        srq: &Arc<Srq>,
+        attr: &ibv_srq_attr,
+        mask: ibv_srq_attr_mask,
+    ) -> Result<()> {
+        self.present()?;
+        srq.modify(&self.limits(), attr, mask)
     }
 
-    fn begin_srq_recvs<'a>(&'a self, srq: &'a Never) -> Recvs<'a> {
-        match *srq {}
+    fn query_srq(&self, srq: &Arc<Srq>) -> Result<ibv_srq_attr> {
+        self.present().map(|_| srq.query())
     }
 
-    fn destroy_srq(&self, srq: &Never) -> Result<EventCounts> {
-        match *srq {}
+    #[inline(always)]
+    fn begin_srq_recvs<'a>(&'a self, srq: &'a Arc<Srq>) -> Recvs<'a> {
+        Recvs::begin(&self.node, &srq.receiver)
     }
 
-    fn create_ah(&self, _: Pd, _: &ibv_ah_attr) -> Result<Created<Never>> {
-        Err(Error::unsupported("address handles"))
+    fn destroy_srq(&self, srq: &Arc<Srq>) -> Result<EventCounts> {
+        self.end(|node| srq.destroy(node))
     }
 
-    fn destroy_ah(&self, ah: &Never) -> Result<()> {
-        match *ah {}
+    fn create_ah(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Created<Ah>> {
+        rules::check_address(self, attr)?;
+        *self.present()?.tables().users(pd)? += 1;
+        Ok(Created { object: Ah { pd, path: *attr }, handle: 0, granted: () })
+    }
+
+    fn destroy_ah(&self, ah: &Ah) -> Result<()> {
+        self.end(|node| node.tables().users(ah.pd).map(|users| *users -= 1))
     }
 }

@@ -20,7 +20,19 @@ use crate::{
 
 /// The memory of the library's own buffers, by the address of their `ibv_buf`. Finding it here and
 /// not through the PD lets a buffer be freed after its PD.
-static PAGES: Mutex<BTreeMap<usize, MmapMut>> = Mutex::new(BTreeMap::new());
+static PAGES: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
+
+/// Zeroed pages, and what frees them when it is dropped.
+fn allocate(size: usize, shareable: bool) -> Result<(*mut c_void, Box<dyn Send>)> {
+    if shareable {
+        let pages = ibvrs_shareable::Buffer::new(size)?;
+        return Ok((pages.as_ptr().cast(), Box::new(pages)));
+    }
+    let mut pages = MmapMut::map_anon(size)
+        .map_err(|_| Errno::ENOMEM)
+        .doing(format_args!("allocate {size} bytes"))?;
+    Ok((pages.as_mut_ptr().cast(), Box::new(pages)))
+}
 
 pub extern "C" fn ibv_alloc_buf(
     pd: Handle<ibv_pd>,
@@ -36,10 +48,8 @@ pub extern "C" fn ibv_alloc_buf(
             {
                 return forward!(hosted.alloc_buf(pd, size, place)).map(Live::as_ptr);
             }
-            let mut pages = MmapMut::map_anon(size)
-                .map_err(|_| Errno::ENOMEM)
-                .doing(format_args!("allocate {size} bytes"))?;
-            let addr = pages.as_mut_ptr().cast();
+            let (addr, pages) =
+                allocate(size, pd.native().is_ok_and(|it| it.wants_shareable_buffers()))?;
             let buffer = Box::new(ibv_buf { addr, size, pd: pd.as_ptr(), dmabuf_fd: -1 });
             lock(&PAGES).insert(place.write(Box::into_raw(buffer)).addr(), pages);
             Ok(addr)

@@ -110,7 +110,15 @@ pub extern "C" fn ibv_create_cq(
             (context.get()?, cqe.cast_unsigned(), vector.cast_unsigned());
         let Hosted(hosted) = context.driver() else {
             let (channel, flags) = (channel.optional(), Default::default());
-            return create(CqRequest { context, channel, user, entries, vector, flags });
+            return create(CqRequest {
+                context,
+                channel,
+                user,
+                entries,
+                vector,
+                flags,
+                timestamps: false,
+            });
         };
         let vectors = get!(context.num_comp_vectors).cast_unsigned();
         let made = forward!(hosted.create_cq(context, entries, &channel, vector));
@@ -150,6 +158,7 @@ pub unsafe extern "C" fn create_cq_ex(
             context,
             channel: channel.optional(),
             user: attr.cq_context,
+            timestamps: attr.wc_flags.intersects(CqHead::TIMES),
             entries: attr.cqe,
             vector: attr.comp_vector,
             flags: if has_flags { attr.flags } else { Default::default() },

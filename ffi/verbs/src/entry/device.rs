@@ -11,7 +11,7 @@ use ibvrs_core::{Doing, Errno, Error, Result, env_flag, log};
 
 use super::{removal, sysfs::give_text};
 use crate::{
-    args::{Handle, In, Live, Out, Versioned},
+    args::{Handle, In, InOut, Live, Out, Versioned},
     context::{Driver::*, InContext},
     device::{Binding, Device},
     fork,
@@ -225,5 +225,22 @@ pub unsafe extern "C" fn query_device_ex(
         check_device_query(&input, size)?;
         // SAFETY: the caller's promise.
         unsafe { attr.write(&[context.get()?.native()?.query_device()?], size) }
+    })
+}
+
+pub extern "C" fn query_rt_values(
+    context: Handle<ibv_context>,
+    values: InOut<'_, ibv_values_ex>,
+) -> c_int {
+    call!(ibv_query_rt_values_ex(context)).or_errno(|| {
+        let (now, values) = (context.get()?.native()?.clock()?, values.get()?);
+        if !ibv_values_mask::all().contains(values.comp_mask) {
+            return Err(Error::invalid(format!("comp_mask is {:?}", values.comp_mask)));
+        }
+        // As on adapters, the whole count is in the second field.
+        if !values.comp_mask.is_empty() {
+            (values.seconds, values.nanoseconds) = (0, now.cast_signed());
+        }
+        Ok(())
     })
 }

@@ -29,8 +29,6 @@ macro_rules! lacking {
 }
 
 lacking! {
-    "XRC": ibv_open_xrcd or_null, ibv_close_xrcd or_errno, ibv_open_qp or_null,
-        ibv_get_srq_num or_errno;
     "flow steering": ibv_create_flow or_null, ibv_destroy_flow or_errno,
         ibv_create_flow_action_esp or_null, ibv_modify_flow_action_esp or_errno,
         ibv_destroy_flow_action or_errno;
@@ -43,8 +41,10 @@ lacking! {
         ibv_alloc_parent_domain or_null;
     "null regions": ibv_alloc_null_mr or_null;
     "rate limits": ibv_modify_qp_rate_limit or_errno;
-    "reading its clock": ibv_query_rt_values_ex or_errno;
     // Native providers have slots of their own for the rest.
+    "XRC": ibv_open_xrcd or_null, ibv_close_xrcd or_errno, ibv_open_qp or_null,
+        ibv_get_srq_num or_errno;
+    "reading its clock": ibv_query_rt_values_ex or_errno;
     "memory windows": ibv_alloc_mw or_null, ibv_bind_mw or_errno, ibv_dealloc_mw or_errno;
     "completion queues": ibv_poll_cq or_minus_one, ibv_req_notify_cq or_errno;
     "moderation": ibv_modify_cq or_errno;

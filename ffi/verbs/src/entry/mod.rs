@@ -24,3 +24,4 @@ pub mod slots;
 pub mod srq;
 pub mod strings;
 pub mod sysfs;
+pub mod xrc;

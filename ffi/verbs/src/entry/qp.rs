@@ -5,7 +5,7 @@ use std::{ffi::c_int, mem::MaybeUninit};
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Error, Result, rules::merge_attributes};
 
-use super::removal::destroyed;
+use super::{removal::destroyed, xrc};
 use crate::{
     acks::HasEvents,
     args::{Handle, In, InOut, Live, Out},
@@ -40,11 +40,12 @@ unsafe fn create(
     // SAFETY: the caller's promise.
     let (send_cq, recv_cq, srq) =
         unsafe { (Handle::new(attr.send_cq), Handle::new(attr.recv_cq), Handle::new(attr.srq)) };
+    let receives = kind != IBV_QPT_XRC_SEND;
     pd.native()?.create_qp(QpRequest {
         pd,
         send_cq: pd.beside(send_cq.get()?)?,
-        recv_cq: pd.beside(recv_cq.get()?)?,
-        srq: srq.optional().map(|srq| pd.beside(srq)).transpose()?,
+        recv_cq: pd.beside(if receives { &recv_cq } else { &send_cq }.get()?)?,
+        srq: srq.optional().filter(|_| receives).map(|srq| pd.beside(srq)).transpose()?,
         attr,
         extended: operations.is_some(),
     })
@@ -73,7 +74,7 @@ pub unsafe extern "C" fn ibv_create_qp(
 
 /// # Safety
 ///
-/// The PD and the queues that `attr` names are NULL or live. The struct may be an older, shorter
+/// The objects that `attr` names are NULL or live. The struct may be an older, shorter
 /// one, which has the fields that its `comp_mask` names.
 pub unsafe extern "C" fn create_qp_ex(
     context: Handle<ibv_context>,
@@ -86,11 +87,20 @@ pub unsafe extern "C" fn create_qp_ex(
         let (attr, classic) = (attr.get()?, classic.get_or_insert_default());
         let mask = get!(attr.comp_mask);
         let mut lacking = mask - IBV_QP_INIT_ATTR_PD - IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        if [IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV].contains(&classic.qp_type) {
+            lacking -= IBV_QP_INIT_ATTR_XRCD;
+        }
         if mask.contains(IBV_QP_INIT_ATTR_CREATE_FLAGS) && get!(attr.create_flags).is_empty() {
             lacking -= IBV_QP_INIT_ATTR_CREATE_FLAGS;
         }
         if !lacking.is_empty() {
             return Err(Error::unsupported(format_args!("{lacking:?}")));
+        }
+        if classic.qp_type == IBV_QPT_XRC_RECV && mask.contains(IBV_QP_INIT_ATTR_XRCD) {
+            let context = context.get()?;
+            // SAFETY: the caller's promise.
+            let xrcd = unsafe { xrc::domain(context, get!(attr.xrcd)) }?;
+            return context.native()?.xrc_target(context, xrcd, None, classic.qp_context);
         }
         if !mask.contains(IBV_QP_INIT_ATTR_PD) {
             return Err(Error::invalid("comp_mask is missing IBV_QP_INIT_ATTR_PD"));

@@ -6,7 +6,7 @@ use ibvrs_abi::verbs::*;
 
 use super::{
     adapter::*, address::*, buffer::*, cq::*, device::*, lacking::*, memory::*, port::*, qp::*,
-    region::*, srq::*,
+    region::*, srq::*, xrc::*,
 };
 use crate::args::Handle;
 
@@ -67,11 +67,12 @@ pub fn control_slots() -> verbs_context {
         reg_mr_ex: ibv_reg_mr_ex as _,
         alloc_buf: ibv_alloc_buf as _,
         free_buf: ibv_free_buf as _,
+        open_xrcd: slot!(open_xrcd),
+        close_xrcd: slot!(close_xrcd),
+        open_qp: slot!(open_qp),
+        get_srq_num: slot!(get_srq_num),
+        query_rt_values: slot!(query_rt_values),
 
-        open_xrcd: Some(ibv_open_xrcd),
-        close_xrcd: Some(ibv_close_xrcd),
-        open_qp: Some(ibv_open_qp),
-        get_srq_num: Some(ibv_get_srq_num),
         ibv_create_flow: Some(ibv_create_flow),
         old_create_flow: Some(ibv_create_flow),
         ibv_destroy_flow: Some(ibv_destroy_flow),
@@ -99,7 +100,6 @@ pub fn control_slots() -> verbs_context {
         alloc_parent_domain: Some(ibv_alloc_parent_domain),
         alloc_null_mr: Some(ibv_alloc_null_mr),
         modify_qp_rate_limit: Some(ibv_modify_qp_rate_limit),
-        query_rt_values: Some(ibv_query_rt_values_ex),
         ..Default::default()
     }
 }
@@ -126,6 +126,11 @@ pub fn hosted_slots() -> verbs_context {
         create_qp_ex: slot!(ibv_create_qp_ex),
         create_srq_ex: slot!(ibv_create_srq_ex),
         advise_mr: slot!(ibv_advise_mr),
+        open_xrcd: Some(ibv_open_xrcd),
+        close_xrcd: Some(ibv_close_xrcd),
+        open_qp: Some(ibv_open_qp),
+        get_srq_num: Some(ibv_get_srq_num),
+        query_rt_values: Some(ibv_query_rt_values_ex),
         ..all
     }
 }

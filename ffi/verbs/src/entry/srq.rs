@@ -6,7 +6,7 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::Error;
 use ibvrs_uverbs::refused;
 
-use super::removal::destroyed;
+use super::{removal::destroyed, xrc};
 use crate::{
     acks::HasEvents,
     args::{Handle, In, InOut, Out},
@@ -22,7 +22,7 @@ pub extern "C" fn ibv_create_srq(
     call!(ibv_create_srq(pd, init)).or_null(|| {
         let (pd, init) = (pd.get()?, init.get()?);
         match pd.driver() {
-            Native(native) => native.create_srq(pd, init.srq_context, &mut init.attr),
+            Native(native) => native.create_srq(pd, init.srq_context, &mut init.attr, None),
             Hosted(hosted) => {
                 let made = forward!(hosted.create_srq(pd, &mut *init));
                 let srq = hosted.explain(made, |why, errno| why.no_srq(errno, &init.attr))?;
@@ -44,7 +44,7 @@ pub extern "C" fn ibv_create_srq(
 ///
 /// # Safety
 ///
-/// `init.pd` is NULL or live if the mask names it. The struct may be an older, shorter one.
+/// Each object in `init` is NULL or live if the mask names it. The struct may be an older, shorter one.
 pub unsafe extern "C" fn create_srq_ex(
     context: Handle<ibv_context>,
     init: Handle<ibv_srq_init_attr_ex>,
@@ -58,13 +58,31 @@ pub unsafe extern "C" fn create_srq_ex(
         if !mask.contains(IBV_SRQ_INIT_ATTR_PD) {
             return Err(Error::invalid("comp_mask is missing IBV_SRQ_INIT_ATTR_PD"));
         }
-        if mask.contains(IBV_SRQ_INIT_ATTR_TYPE) && get!(init.srq_type) != IBV_SRQT_BASIC {
-            return Err(Error::unsupported(format_args!("SRQs of type {:?}", get!(init.srq_type))));
+        let kind = if mask.contains(IBV_SRQ_INIT_ATTR_TYPE) {
+            get!(init.srq_type)
+        } else {
+            IBV_SRQT_BASIC
+        };
+        if kind != IBV_SRQT_BASIC && kind != IBV_SRQT_XRC {
+            return Err(Error::unsupported(format_args!("SRQs of type {kind:?}")));
         }
         // SAFETY: the caller's promise.
         let pd = context.get()?.beside(unsafe { Handle::new(get!(init.pd)) }.get()?)?;
+        let xrc = (kind == IBV_SRQT_XRC).then(|| {
+            if !mask.contains(IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ) {
+                return Err(Error::invalid("an SRQ of XRC needs a domain and a CQ"));
+            }
+            // SAFETY: the caller's promise.
+            unsafe {
+                Ok((
+                    xrc::domain(pd, get!(init.xrcd))?,
+                    pd.beside(Handle::new(get!(init.cq)).get()?)?,
+                ))
+            }
+        });
         let mut attr = get!(init.attr);
-        let srq = pd.native()?.create_srq(pd, get!(init.srq_context), &mut attr)?;
+        let srq =
+            pd.native()?.create_srq(pd, get!(init.srq_context), &mut attr, xrc.transpose()?)?;
         set!(init.attr = attr);
         Ok(srq)
     })

@@ -5,8 +5,10 @@ use std::{
     os::fd::{AsFd, AsRawFd},
 };
 
-use ibvrs_abi::verbs::*;
-use ibvrs_core::{Cookie, CqSpec, Created, Device, EventCounts, Pd, Provider, QpSpec, Result};
+use ibvrs_abi::{private::verbs_srq, verbs::*};
+use ibvrs_core::{
+    Cookie, CqSpec, Created, Device, EventCounts, Pd, Provider, QpSpec, Result, Xrcd,
+};
 
 use super::{
     builder::Builder,
@@ -23,6 +25,7 @@ pub struct CqRequest {
     pub entries: u32,
     pub vector: u32,
     pub flags: ibv_create_cq_attr_flags,
+    pub timestamps: bool,
 }
 
 /// What C asks of a new QP.
@@ -52,6 +55,13 @@ pub trait Backend: Device {
     fn destroy_cq(&self, cq: Live<ibv_cq>) -> Result<EventCounts>;
     fn send_operations(&self, kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags;
     fn create_qp(&self, request: QpRequest<'_>) -> Result<Live<ibv_qp>>;
+    fn xrc_target(
+        &self,
+        context: Live<ibv_context>,
+        xrcd: Xrcd,
+        number: Option<u32>,
+        user: *mut c_void,
+    ) -> Result<Live<ibv_qp>>;
     fn modify_qp(&self, qp: Live<ibv_qp>, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask)
     -> Result<()>;
     fn query_qp(&self, qp: Live<ibv_qp>, mask: ibv_qp_attr_mask) -> Result<(ibv_qp_attr, bool)>;
@@ -62,6 +72,7 @@ pub trait Backend: Device {
         pd: Live<ibv_pd>,
         user: *mut c_void,
         attr: &mut ibv_srq_attr,
+        xrc: Option<(Xrcd, Live<ibv_cq>)>,
     ) -> Result<Live<ibv_srq>>;
     fn modify_srq(
         &self,
@@ -117,18 +128,26 @@ impl<P: Provider> Backend for P {
     }
 
     fn create_cq(&self, request: CqRequest) -> Result<Live<ibv_cq>> {
-        let CqRequest { context, channel, user, entries, vector, flags } = request;
-        let c = CqHead::new::<P>(ibv_cq_ex {
-            context: context.as_ptr(),
-            channel: channel.map_or(std::ptr::null_mut(), Live::as_ptr),
-            cq_context: user,
-            ..Default::default()
-        });
+        let CqRequest { context, channel, user, entries, vector, flags, timestamps } = request;
+        let c = CqHead::new::<P>(
+            timestamps,
+            ibv_cq_ex {
+                context: context.as_ptr(),
+                channel: channel.map_or(std::ptr::null_mut(), Live::as_ptr),
+                cq_context: user,
+                ..Default::default()
+            },
+        );
         let channel = channel.map(|channel| inner!(Channel, channel));
         let ignore_overrun = flags.contains(IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN);
         let make = |cookie| {
             let spec = CqSpec { entries, channel, vector, ignore_overrun, cookie };
-            Provider::create_cq(self, &spec).map(split)
+            let made = Provider::create_cq(self, &spec)?;
+            if timestamps {
+                self.stamp_cq(&made.object)
+                    .inspect_err(|_| _ = Provider::destroy_cq(self, &made.object))?;
+            }
+            Ok(split(made))
         };
         // SAFETY: the C part starts with an `ibv_cq`, and a context outlives its objects.
         let (cq, (handle, granted)) = unsafe { Cq::<P>::create::<ibv_cq, _>(self, c, make) }?;
@@ -184,6 +203,27 @@ impl<P: Provider> Backend for P {
         Ok(qp)
     }
 
+    fn xrc_target(
+        &self,
+        context: Live<ibv_context>,
+        xrcd: Xrcd,
+        number: Option<u32>,
+        qp_context: *mut c_void,
+    ) -> Result<Live<ibv_qp>> {
+        let (context, qp_type) = (context.as_ptr(), IBV_QPT_XRC_RECV);
+        let state = if number.is_some() { IBV_QPS_UNKNOWN } else { IBV_QPS_RESET };
+        let qp_base = ibv_qp { context, qp_context, state, qp_type, ..Default::default() };
+        let make = |cookie| {
+            let (qp, made) = split(Provider::xrc_target(self, xrcd, number, cookie)?);
+            Ok(((qp, None), made))
+        };
+        let c = ibv_qp_ex { qp_base, ..Default::default() };
+        // SAFETY: the C part starts with an `ibv_qp`, and a context outlives its objects.
+        let (qp, (handle, number)) = unsafe { Qp::<P>::create::<ibv_qp, _>(self, c, make) }?;
+        set!(qp { handle: handle, qp_num: number });
+        Ok(qp)
+    }
+
     fn modify_qp(
         &self,
         qp: Live<ibv_qp>,
@@ -210,16 +250,27 @@ impl<P: Provider> Backend for P {
         pd: Live<ibv_pd>,
         srq_context: *mut c_void,
         attr: &mut ibv_srq_attr,
+        xrc: Option<(Xrcd, Live<ibv_cq>)>,
     ) -> Result<Live<ibv_srq>> {
-        let c = ibv_srq {
+        let srq = ibv_srq {
             context: get!(pd.context),
             srq_context,
             pd: pd.as_ptr(),
             ..Default::default()
         };
-        let make =
-            |cookie| Provider::create_srq(self, Pd(get!(pd.handle)), attr, cookie).map(split);
-        // SAFETY: the C part is the public struct, and a context outlives its objects.
+        let c = verbs_srq {
+            srq,
+            srq_type: xrc.map_or(IBV_SRQT_BASIC, |_| IBV_SRQT_XRC),
+            ..Default::default()
+        };
+        let pd = Pd(get!(pd.handle));
+        let make = |cookie| match xrc {
+            None => Provider::create_srq(self, pd, attr, cookie).map(split),
+            Some((xrcd, cq)) => {
+                self.create_xrc_srq(pd, attr, (xrcd, inner!(Cq, cq)), cookie).map(split)
+            }
+        };
+        // SAFETY: the C part starts with the public struct, and a context outlives its objects.
         let (srq, (handle, granted)) = unsafe { Srq::<P>::create::<ibv_srq, _>(self, c, make) }?;
         set!(srq.handle = handle);
         *attr = granted;

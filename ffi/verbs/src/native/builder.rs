@@ -239,9 +239,16 @@ unsafe extern "C" fn set_ud_addr<P: Provider>(
     }
 }
 
-unsafe extern "C" fn set_xrc_srqn<P: Provider>(qp: *mut ibv_qp_ex, _: u32) {
+unsafe extern "C" fn set_xrc_srqn<P: Provider>(qp: *mut ibv_qp_ex, srq: u32) {
     // SAFETY: as the module requires.
-    unsafe { step::<P>(qp, |_| Err(WorkError::Invalid(&"only an XRC QP takes an SRQ number"))) }
+    unsafe {
+        step::<P>(qp, |series| {
+            if series.kind != IBV_QPT_XRC_SEND {
+                return Err(WorkError::Invalid(&"only an XRC QP takes an SRQ number"));
+            }
+            series.batch.as_mut().ok_or(NOT_STARTED).map(|batch| batch.aim_at_srq(srq))
+        });
+    }
 }
 
 unsafe extern "C" fn set_sge<P: Provider>(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {

@@ -2,7 +2,7 @@
 
 use std::{cell::UnsafeCell, mem::MaybeUninit, ptr::NonNull};
 
-use ibvrs_abi::verbs::*;
+use ibvrs_abi::{private::verbs_srq, verbs::*};
 use ibvrs_core::{Cookie, Provider, Result};
 
 use super::{builder::Builder, poll::CqHead};
@@ -19,7 +19,7 @@ pub struct Object<C, P, T> {
 pub type Channel<P> = Object<ibv_comp_channel, P, <P as Provider>::Channel>;
 pub type Cq<P> = Object<CqHead, P, <P as Provider>::Cq>;
 pub type Qp<P> = Object<ibv_qp_ex, P, (<P as Provider>::Qp, Option<Box<Builder<P>>>)>;
-pub type Srq<P> = Object<ibv_srq, P, <P as Provider>::Srq>;
+pub type Srq<P> = Object<verbs_srq, P, <P as Provider>::Srq>;
 pub type Ah<P> = Object<ibv_ah, P, <P as Provider>::Ah>;
 
 impl<C, P, T> Object<C, P, T> {

@@ -8,6 +8,7 @@ use std::{ffi::c_int, mem::MaybeUninit};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Provider, SpinLock, WorkError};
+use nix::{sys::time::TimeValLike, time::ClockId};
 
 use super::{object::Cq, refuse};
 
@@ -52,6 +53,7 @@ pub struct CqHead {
     /// Held from a successful `start_poll` until `end_poll`. It guards `current`.
     session: SpinLock<()>,
     current: [MaybeUninit<ibv_wc>; 1],
+    time: u64,
 }
 
 /// A function that reads a field of the current completion.
@@ -66,14 +68,23 @@ macro_rules! reader {
 }
 
 impl CqHead {
-    /// The fields of a completion that an extended CQ can be asked for.
+    /// The fields of a completion that ask for its time.
+    pub const TIMES: ibv_create_cq_wc_flags =
+        IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.union(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
+    /// The fields that an extended CQ can be asked for.
     pub const FIELDS: ibv_create_cq_wc_flags =
-        ibv_create_cq_wc_flags(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.0 - 1);
+        ibv_create_cq_wc_flags(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.0 - 1).union(Self::TIMES);
 
-    pub(super) fn new<P: Provider>(c: ibv_cq_ex) -> Self {
+    pub(super) fn new<P: Provider>(timestamps: bool, c: ibv_cq_ex) -> Self {
         let c = ibv_cq_ex {
-            start_poll: Some(start_poll::<P>),
-            next_poll: Some(next_poll::<P>),
+            start_poll: Some(if timestamps {
+                start_poll::<P, true>
+            } else {
+                start_poll::<P, false>
+            }),
+            next_poll: Some(if timestamps { next_poll::<P, true> } else { next_poll::<P, false> }),
+            read_completion_ts: Some(read_time),
+            read_completion_wallclock_ns: Some(read_wall_clock),
             end_poll: Some(end_poll),
             read_opcode: reader!(opcode: ibv_wc_opcode),
             read_vendor_err: reader!(vendor_err: u32),
@@ -87,18 +98,30 @@ impl CqHead {
             read_dlid_path_bits: reader!(dlid_path_bits: u8),
             ..c
         };
-        Self { c, session: SpinLock::new(()), current: [MaybeUninit::zeroed()] }
+        Self { c, session: SpinLock::new(()), current: [MaybeUninit::zeroed()], time: 0 }
     }
 }
 
-unsafe extern "C" fn start_poll<P: Provider>(
+unsafe extern "C" fn read_time(cq: *mut ibv_cq_ex) -> u64 {
+    // SAFETY: the CQ starts a `CqHead`.
+    unsafe { (*cq.cast::<CqHead>()).time }
+}
+
+unsafe extern "C" fn read_wall_clock(cq: *mut ibv_cq_ex) -> u64 {
+    let [wall, device] = [ClockId::CLOCK_REALTIME, ClockId::CLOCK_MONOTONIC]
+        .map(|clock| clock.now().map_or(0, |now| now.num_nanoseconds()));
+    // SAFETY: as the module requires.
+    unsafe { read_time(cq) }.wrapping_add_signed(wall - device)
+}
+
+unsafe extern "C" fn start_poll<P: Provider, const STAMPED: bool>(
     cq: *mut ibv_cq_ex,
     _: *mut ibv_poll_cq_attr,
 ) -> c_int {
     // SAFETY: the CQ starts a `CqHead`, and the session is locked for the poll.
     unsafe {
         let session = (*cq.cast::<CqHead>()).session.lock();
-        let status = next_poll::<P>(cq);
+        let status = next_poll::<P, STAMPED>(cq);
         if status == 0 {
             std::mem::forget(session);
         }
@@ -107,11 +130,17 @@ unsafe extern "C" fn start_poll<P: Provider>(
 }
 
 #[inline(always)]
-unsafe extern "C" fn next_poll<P: Provider>(cq: *mut ibv_cq_ex) -> c_int {
+unsafe extern "C" fn next_poll<P: Provider, const STAMPED: bool>(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: as the module requires, and this thread holds the session.
     unsafe {
         let (object, current) = (Cq::<P>::of(cq), &mut (*cq.cast::<CqHead>()).current);
-        match object.provider().poll_cq(&object.inner, current) {
+        let note = |time| (*cq.cast::<CqHead>()).time = time;
+        let polled = match STAMPED {
+            false => object.provider().poll_cq(&object.inner, current),
+            true => (object.provider().poll_stamped(&object.inner, &mut current[0]))
+                .map(|time| time.map(note).is_some().into()),
+        };
+        match polled {
             Ok(0) => {
                 Errno::ENOENT.set();
                 Errno::ENOENT as c_int

@@ -150,6 +150,9 @@ unsafe fn push_send<P: Provider>(
     // SAFETY: the opcode and the QP's type say which member of the union the caller filled in.
     unsafe {
         let sges = sges(wr.sg_list, wr.num_sge)?;
+        if (*qp).qp_type == IBV_QPT_XRC_SEND {
+            batch.aim_at_srq(wr.remote_srqn);
+        }
         let (id, opcode, flags, immediate) = (wr.wr_id, wr.opcode, wr.send_flags, wr.imm_data);
         let request = |target| SendRequest { id, opcode, flags, immediate, target, sges };
         // The common targets each get their own copy of the provider's code, in which the target is

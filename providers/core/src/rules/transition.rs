@@ -27,8 +27,19 @@ fn relevant(kind: ibv_qp_type) -> Option<ibv_qp_attr_mask> {
     match kind {
         IBV_QPT_UD => Some(common | IBV_QP_QKEY),
         IBV_QPT_UC => Some(common | connected),
-        IBV_QPT_RC => Some(common | connected | reliable),
+        IBV_QPT_RC | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => {
+            Some((common | connected | reliable) - ignored(kind))
+        }
         _ => None,
+    }
+}
+
+/// Each end of an XRC connection overlooks the attributes of the other's role.
+fn ignored(kind: ibv_qp_type) -> ibv_qp_attr_mask {
+    match kind {
+        IBV_QPT_XRC_SEND => IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+        IBV_QPT_XRC_RECV => IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY,
+        _ => ibv_qp_attr_mask::empty(),
     }
 }
 
@@ -80,7 +91,7 @@ pub fn check_transition(
     };
     let Some(relevant) = relevant(kind) else { return Ok(to) };
     let missing = (required & relevant) - mask;
-    let forbidden = mask - ((required | optional) & relevant) - IBV_QP_STATE;
+    let forbidden = mask - ((required | optional) & relevant) - ignored(kind) - IBV_QP_STATE;
     let fault = match (missing.is_empty(), forbidden.is_empty()) {
         (true, true) => return Ok(to),
         (false, true) => format!("is missing {missing:?}"),

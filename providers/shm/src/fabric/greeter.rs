@@ -31,14 +31,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::Member;
 use crate::{os::RobustList, shared::Segment};
 
-/// All that is ever said on a socket. The segment comes with it, and then the member's
-/// `/proc/self/mem` if it could open that.
+/// All that is ever said on a socket. The segment comes with it, then the file of the member's
+/// shareable memory if it has one, and then its `/proc/self/mem` if it could open that.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Hello {
     pub id: u64,
     /// The address of a word that holds `id`, for the peer to try its access on.
     pub sample: u64,
+    pub has_shareable: u64,
 }
 
 /// The running thread. It also keeps the segment's pulse, which so stops when it is dropped.
@@ -110,6 +111,8 @@ impl State {
             }
             match self.listener.accept() {
                 Ok((stream, _)) => {
+                    // A call is also how the member learns that the port has changed.
+                    self.segment.doorbell.ring();
                     // A peer that is not greeted fails its own requests.
                     if let Err(error) = self.greet(&stream) {
                         log::warn(format_args!("shm0: {error}"));
@@ -132,13 +135,17 @@ impl State {
             Err(error) if matches!(error.kind(), PermissionDenied | NotFound) => None,
             opened => Some(opened.doing("open this process's memory for a peer")?),
         };
-        let files = [Some(self.segment.file()), memory.as_ref()];
+        let shareable = ibvrs_shareable::file().ok();
+        let files = [Some(self.segment.file()), shareable.as_deref(), memory.as_ref()];
         let fds: Vec<_> = files.into_iter().flatten().map(File::as_raw_fd).collect();
-        let hello = Hello { id: self.id, sample: self.sample.as_ptr() as u64 };
+        let (sample, has_shareable) = (self.sample.as_ptr() as u64, shareable.is_some().into());
+        let hello = Hello { id: self.id, sample, has_shareable };
         let (data, rights) = ([IoSlice::new(hello.as_bytes())], [ControlMessage::ScmRights(&fds)]);
         let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
-        sendmsg::<()>(stream.as_raw_fd(), &data, &rights, flags, None)
-            .doing("greet a peer")
-            .map(drop)
+        match sendmsg::<()>(stream.as_raw_fd(), &data, &rights, flags, None) {
+            // It only knocked.
+            Err(Errno::EPIPE) => Ok(()),
+            sent => sent.doing("greet a peer").map(drop),
+        }
     }
 }

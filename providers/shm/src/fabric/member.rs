@@ -11,18 +11,19 @@ use std::{
     fs::File,
     io::ErrorKind,
     ops::Range,
-    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     thread,
     time::Duration,
 };
 
 use ibvrs_core::{Doing, Errno, Error, Result};
-use libc::{F_RDLCK, F_WRLCK};
+use libc::{F_RDLCK, F_UNLCK, F_WRLCK};
 use nix::fcntl::posix_fallocate;
 
 use super::{
-    Fabric,
+    Fabric, Groups, Port,
     locks::{holder, lock},
+    port::REMOVED,
 };
 use crate::{
     limits::{SLOT_BITS, SLOTS, VERSION},
@@ -37,13 +38,15 @@ pub const MEMBER_BITS: u32 = 40;
 const VERSIONS: Range<u64> = 0..1 << 16;
 const FIRST_SLOT: u64 = VERSIONS.end;
 const FIRST_ID: u64 = FIRST_SLOT + (1 << SLOT_BITS);
+const FIRST_NAME: u64 = FIRST_ID + (1 << MEMBER_BITS);
 
 crate::shared_struct! {
-    /// The contents of `members`: the locks that make atomics exclude each other.
-    ///
-    /// There is one for each word of a 4 KiB page. Any two mappings of a word agree on that, so it
-    /// holds for memory that several members have registered.
-    pub struct AtomicLocks {
+    /// The contents of `members`.
+    pub struct Commons {
+        port: Port,
+        groups: Groups,
+        /// The locks that make atomics exclude each other, one for each word of a 4 KiB page. Any two
+        /// mappings of a word agree on that, so it holds for memory that several members have registered.
         by_word: [Claim; 512],
     }
 }
@@ -52,7 +55,7 @@ crate::shared_struct! {
 pub struct Member {
     id: u64,
     /// Keeps the locks.
-    mapping: Mapped<AtomicLocks>,
+    mapping: Mapped<Commons>,
     /// The file again, without locks, to ask about those of others and our own.
     probe: File,
     /// Last, so that it is dropped once the locks are gone.
@@ -100,9 +103,9 @@ impl Member {
         lock(&file, F_WRLCK, byte(FIRST_ID + id)).doing(doing)?;
 
         // Allocated now, since a full file system would otherwise be a signal at the first atomic.
-        posix_fallocate(&file, 0, size_of::<AtomicLocks>() as i64)
+        posix_fallocate(&file, 0, size_of::<Commons>() as i64)
             .doing(format_args!("allocate {}", path.display()))?;
-        let mapping = Mapped::<AtomicLocks>::new(&file)?;
+        let mapping = Mapped::<Commons>::new(&file)?;
         mapping.keep_from_children()?;
         let probe = File::open(&path).doing(doing)?;
         Ok(Self { id, mapping, probe, fabric: last_out })
@@ -125,6 +128,25 @@ impl Member {
     /// Whether the member with this id has closed the device, or its process has ended entirely.
     pub fn is_gone(&self, id: u64) -> bool {
         id != self.id && holder(&self.probe, byte(FIRST_ID + id)) == Ok(None)
+    }
+
+    #[inline(always)]
+    pub fn port(&self) -> &Port {
+        &self.mapping.port
+    }
+
+    pub fn groups(&self) -> &Groups {
+        &self.mapping.groups
+    }
+
+    /// Holds a name in the fabric until the file is closed. Also says whether anyone held it before.
+    pub fn hold_name(&self, name: u64) -> Result<(File, bool)> {
+        let (path, place) = (self.fabric().members(), byte(FIRST_NAME + (name >> 2)));
+        let doing = format_args!("lock {}", path.display());
+        let file = File::open(&path).doing(doing)?;
+        lock(&file, F_RDLCK, place.clone()).doing(doing)?;
+        let held = holder(&file, place).doing(doing)?.is_some();
+        Ok((file, held))
     }
 
     /// The lock of atomics on the word at `address`, in any process.
@@ -152,6 +174,11 @@ fn enter(fabric: &Fabric, version: u64) -> Result<File> {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 file => {
                     let file = file.doing(doing)?;
+                    // What members that died have left of the port's state is not inherited.
+                    if lock(&file, F_WRLCK, VERSIONS).doing(doing)? {
+                        file.set_len(0).doing(doing)?;
+                        lock(&file, F_UNLCK, VERSIONS).doing(doing)?;
+                    }
                     if lock(&file, F_RDLCK, byte(version)).doing(doing)?
                         && file.metadata().doing(doing)?.nlink() > 0
                     {
@@ -163,6 +190,16 @@ fn enter(fabric: &Fabric, version: u64) -> Result<File> {
         thread::sleep(Duration::from_millis(2));
     }
     Err(Error::new(Errno::EBUSY, format!("a stopped process has {} locked", path.display())))
+}
+
+impl Fabric {
+    /// Whether it has members, from whom its device has been removed.
+    pub fn is_removed(&self) -> bool {
+        let (Ok(file), mut flags) = (File::open(self.members()), [0; 4]) else { return false };
+        file.read_exact_at(&mut flags, 0).is_ok()
+            && u32::from_ne_bytes(flags) & REMOVED != 0
+            && holder(&file, byte(VERSION)).is_ok_and(|found| found.is_some())
+    }
 }
 
 /// Removes the fabric when dropped, if it has no members.

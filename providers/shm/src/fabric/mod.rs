@@ -4,9 +4,11 @@
 //! The connection manager keeps the file `ports` there, and a socket for each listener.
 
 mod greeter;
+mod groups;
 pub mod locks;
 mod member;
 mod peer;
+mod port;
 
 use std::{
     fs::{self, DirBuilder},
@@ -24,8 +26,10 @@ use nix::unistd::geteuid;
 
 pub use self::{
     greeter::Greeter,
+    groups::{Group, Groups, MULTICAST_LIDS},
     member::{MEMBER_BITS, Member},
-    peer::{Dial, Peer, Peers},
+    peer::{Dial, Peer, Peers, SharedPool},
+    port::{Change, Port},
 };
 
 const LONGEST_NAME: usize = 64;
@@ -100,6 +104,11 @@ impl Fabric {
         self.sockets().filter_map(|name| u64::from_str_radix(name.strip_prefix(LISTENER)?, 16).ok())
     }
 
+    /// The slots that have sockets, those of dead members too.
+    pub(crate) fn slots(&self) -> impl Iterator<Item = u32> {
+        self.sockets().filter_map(|name| name.parse().ok())
+    }
+
     fn sockets(&self) -> impl Iterator<Item = String> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let sockets = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket()));
@@ -137,9 +146,8 @@ impl Fabric {
     /// Removes what members have left, and nothing else. The caller keeps new ones out.
     fn remove(&self) {
         // What cannot be removed is used again by the next member.
-        let members =
-            self.sockets().filter_map(|name| name.parse().ok()).map(|slot| self.socket(slot));
-        members
+        self.slots()
+            .map(|slot| self.socket(slot))
             .chain(self.listeners().map(|key| self.listener(key)))
             .for_each(|socket| _ = fs::remove_file(socket));
         let _ = fs::remove_file(self.ports());

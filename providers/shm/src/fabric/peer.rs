@@ -8,10 +8,12 @@ use std::{
     io::IoSliceMut,
     mem::MaybeUninit,
     os::fd::{AsFd, AsRawFd, OwnedFd},
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex, Weak, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
+use arrayvec::ArrayVec;
+use ibvrs_abi::verbs::IBV_EVENT_SRQ_LIMIT_REACHED;
 use ibvrs_core::{Doing, Errno, Result};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -24,35 +26,103 @@ use zerocopy::IntoBytes;
 
 use super::{Fabric, Member, greeter::Hello};
 use crate::{
+    limits::MAX_SGE,
     lock,
-    os::{Direction, Remote, Span},
-    shared::Segment,
+    os::{self, Direction, Remote, Span, View},
+    shared::{Pool, Segment},
 };
 
 /// A member that has introduced itself. All the QPs that are connected to it share this.
 pub struct Peer {
+    pub id: u64,
+    /// As this PID namespace sees it, or 0 if it does not.
+    pub process: i32,
     pub segment: Segment,
     memory: Remote,
+    view: Option<View>,
+    /// Its pools that are in use here, by number.
+    pools: Mutex<HashMap<u32, Weak<SharedPool>>>,
+}
+
+/// A pool of a peer's.
+pub struct SharedPool {
+    pub pool: Pool,
+    pub number: u32,
+    pub generation: u32,
 }
 
 impl Peer {
-    /// [`Remote::copy`], unless the peer has ended: its process id may be another's by now.
+    /// [`Remote::copy`], by plain loads and stores if the remote spans are `shared`. It fails if the
+    /// peer has ended: its process id may be another's by now.
     ///
     /// # Safety
     ///
-    /// As for that.
-    #[inline]
+    /// As for that, and the local spans are mapped.
+    #[inline(always)]
     pub unsafe fn copy(
         &self,
         way: Direction,
         local: &[Span],
         remote: &[Span],
+        shared: bool,
     ) -> Result<usize, Errno> {
         if !self.segment.pulse.beats() {
             return Err(Errno::ESRCH);
         }
+        let mut mapped = ArrayVec::<Span, { 2 * MAX_SGE as usize }>::new();
+        let mut map = |view: &View| {
+            remote.iter().all(|&span| view.find(span).map(|it| mapped.push(it)).is_some())
+        };
         // SAFETY: the caller's promise.
-        unsafe { self.memory.copy(way, local, remote) }
+        unsafe {
+            if !(shared && self.view.as_ref().is_some_and(&mut map)) {
+                return self.memory.copy(way, local, remote);
+            }
+            match way {
+                Direction::ToPeer => os::copy_lists(local, &mapped, 0),
+                Direction::FromPeer => os::copy_lists(&mapped, local, 0),
+            }
+        }
+        Ok(remote.iter().map(|span| span.length).sum())
+    }
+
+    /// The pool of the record with this number, as it is now.
+    #[cold]
+    pub fn pool(&self, number: u32) -> Result<Arc<SharedPool>> {
+        let (settings, mut pools) = (&self.segment.qp(number).settings, lock(&self.pools));
+        let generation = settings.generation.load(SeqCst);
+        let known = pools.get(&number).and_then(Weak::upgrade);
+        if let Some(pool) = known.filter(|pool| pool.generation == generation) {
+            return Ok(pool);
+        }
+        let pool = Arc::new(SharedPool {
+            pool: self.segment.pool(number, settings.shape())?,
+            number,
+            generation,
+        });
+        remember(&mut pools, number, &pool);
+        Ok(pool)
+    }
+
+    /// Takes a receive of one of its pools, for a message to `qp`.
+    #[inline]
+    pub fn take_receive(&self, from: &SharedPool, me: &Member, qp: u32) -> Option<u16> {
+        let Some(taken) = from.pool.take(from.generation, me.id(), qp) else {
+            // The owner may find some that dead senders held.
+            self.segment.call_attention(from.number);
+            return None;
+        };
+        if taken.reached_limit {
+            self.segment.raise(from.number, IBV_EVENT_SRQ_LIMIT_REACHED);
+        }
+        Some(taken.index)
+    }
+
+    /// Gives up a receive that was taken.
+    #[cold]
+    pub fn return_receive(&self, to: &SharedPool, index: u16) {
+        to.pool.give_back(index);
+        self.segment.call_attention(to.number);
     }
 }
 
@@ -63,6 +133,21 @@ pub struct Peers(Mutex<HashMap<u32, Weak<Peer>>>);
 /// A connection to a member that has not answered yet, perhaps because it is stopped.
 #[derive(Default)]
 pub struct Dial(Option<OwnedFd>);
+
+impl Dial {
+    /// The process that has not answered.
+    pub fn process(&self) -> Option<i32> {
+        Some(getsockopt(self.0.as_ref()?, sockopt::PeerCredentials).ok()?.pid())
+    }
+}
+
+impl Fabric {
+    /// Makes the member in `slot` look at the port, now or when it next runs. Returns `false` if there
+    /// is none.
+    pub(crate) fn knock(&self, slot: u32) -> bool {
+        matches!(call(self, slot), Ok(_) | Err(Errno::EAGAIN))
+    }
+}
 
 impl Peers {
     /// The member now in `slot`. If it has not answered within `wait`, the error is `EAGAIN`, and
@@ -91,19 +176,26 @@ impl Peers {
         if me.is_gone(hello.id) {
             return Err(Errno::ESTALE).doing(doing);
         }
-        // The id is as this PID namespace sees it, or 0 if it does not.
         let process = getsockopt(&socket, sockopt::PeerCredentials).doing(doing)?.pid();
         let segment = Segment::open(files.next().ok_or(Errno::EPROTO).doing(doing)?)?;
+        let view = (hello.has_shareable != 0).then(|| files.next()).flatten().map(View::new);
         // The id of the thread that keeps the pulse is the better one: it ends with the pulse, at
         // `exec` too, and outlives a main thread. But it is right only in the peer's own namespace.
         let by_id = [segment.pulse.thread(), process].map(|id| Some(Remote::Process(id)));
         let ways = by_id.into_iter().chain([files.next().map(Remote::File)]);
         let memory = ways.flatten().find(|way| works(way, &hello, &segment));
 
-        let peer = Arc::new(Peer { segment, memory: memory.unwrap_or(Remote::Denied) });
-        lock(&self.0).insert(slot, Arc::downgrade(&peer));
+        let (memory, pools) = (memory.unwrap_or(Remote::Denied), Mutex::default());
+        let peer = Arc::new(Peer { id: hello.id, process, segment, memory, view, pools });
+        remember(&mut lock(&self.0), slot, &peer);
         Ok(peer)
     }
+}
+
+/// Adds to a table of what is in use, and sweeps it: a `Weak` keeps the memory of what has gone.
+fn remember<T>(table: &mut HashMap<u32, Weak<T>>, key: u32, value: &Arc<T>) {
+    table.retain(|_, other| other.strong_count() != 0);
+    table.insert(key, Arc::downgrade(value));
 }
 
 fn call(fabric: &Fabric, slot: u32) -> Result<OwnedFd, Errno> {
@@ -115,7 +207,7 @@ fn call(fabric: &Fabric, slot: u32) -> Result<OwnedFd, Errno> {
 
 /// Through rustix, which owns the descriptors that arrive even if there was no room for them all.
 fn listen(socket: &OwnedFd) -> Result<(Hello, impl Iterator<Item = File> + use<>), Errno> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let (mut hello, mut control) = (Hello::default(), RecvAncillaryBuffer::new(&mut space));
     let mut data = [IoSliceMut::new(hello.as_mut_bytes())];
     let message = recvmsg(socket, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC)

@@ -8,7 +8,7 @@ use std::{
 };
 
 use ibvrs_core::{Doing, Result};
-use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
 /// A type that can be referred to while another process writes anything to it.
 ///
@@ -43,29 +43,56 @@ macro_rules! shared_struct {
     )*};
 }
 
-/// Maps part of a file that is never cut short, so that no access can fault.
-pub fn map(file: &File, offset: u64, length: usize) -> Result<MmapRaw> {
-    MmapOptions::new()
-        .offset(offset)
-        .len(length)
-        .map_raw(file)
-        .doing(format_args!("map {length} bytes of shared memory"))
-}
+/// Part of a file that is never cut short, so that no access can fault.
+pub struct Area(MmapRaw);
 
-/// A `T` at the start of a shared file.
-pub struct Mapped<T>(MmapRaw, PhantomData<T>);
-
-impl<T: Shared> Mapped<T> {
-    pub fn new(file: &File) -> Result<Self> {
-        let mapping = map(file, 0, size_of::<T>())?;
+impl Area {
+    pub fn map(file: &File, offset: u64, length: usize) -> Result<Self> {
+        let mapping = MmapOptions::new().offset(offset).len(length).map_raw(file);
+        let mapping = mapping.doing(format_args!("map {length} bytes of shared memory"))?;
         // It is mostly holes, which a core dump would fill in.
         mapping.advise(Advice::DontDump).doing("advise on shared memory")?;
-        Ok(Self(mapping, PhantomData))
+        Ok(Self(mapping))
+    }
+
+    #[inline(always)]
+    pub fn start(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
 
     /// Leaves the mapping out of forked children, in which it must then not be used or dropped.
     pub fn keep_from_children(&self) -> Result<()> {
         self.0.advise(Advice::DontFork).doing("advise on shared memory")
+    }
+
+    /// Zeroes it in every process, and frees its pages.
+    pub fn clear(&self) {
+        // SAFETY: it is all atomics and raw bytes, which may change at any time.
+        unsafe {
+            // On a `memfd` this fails only if the pages are locked.
+            if self.0.unchecked_advise(UncheckedAdvice::Remove).is_err() {
+                self.start().write_bytes(0, self.len());
+            }
+        }
+    }
+}
+
+/// A `T` at the start of a shared file.
+pub struct Mapped<T>(Area, PhantomData<T>);
+
+impl<T: Shared> Mapped<T> {
+    pub fn new(file: &File) -> Result<Self> {
+        Ok(Self(Area::map(file, 0, size_of::<T>())?, PhantomData))
+    }
+
+    /// See [`Area::keep_from_children`].
+    pub fn keep_from_children(&self) -> Result<()> {
+        self.0.keep_from_children()
     }
 }
 
@@ -75,7 +102,7 @@ impl<T: Shared> Deref for Mapped<T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the mapping is page-aligned and as long as a `T`, which any bytes are.
-        unsafe { &*self.0.as_ptr().cast() }
+        unsafe { &*self.0.start().cast() }
     }
 }
 

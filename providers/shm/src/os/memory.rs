@@ -4,6 +4,7 @@ use std::{
     fs::File,
     os::fd::AsRawFd,
     ptr::{self, copy},
+    sync::atomic::{Ordering, fence},
 };
 
 use ibvrs_core::{Errno, uncancellable};
@@ -19,6 +20,14 @@ pub struct Span {
 impl Span {
     pub fn of<T: ?Sized>(value: *mut T, length: usize) -> Self {
         Self { address: value.cast::<u8>() as usize, length }
+    }
+
+    /// Drops up to `count` bytes from its start, and returns how many.
+    #[inline(always)]
+    fn advance(&mut self, count: usize) -> usize {
+        let count = count.min(self.length);
+        *self = Self { address: self.address + count, length: self.length - count };
+        count
     }
 }
 
@@ -54,12 +63,60 @@ pub unsafe fn scatter(mut from: *const u8, to: &[Span]) {
     }
 }
 
+/// Copies between two lists in this process, as far as the shorter goes, and leaves the first
+/// `skip` bytes of `to` alone.
+///
+/// # Safety
+///
+/// `from` is readable, and `to` writable.
+#[inline]
+pub unsafe fn copy_lists(from: &[Span], to: &[Span], mut skip: usize) {
+    let (mut from, mut source) = (from.iter(), Span { address: 0, length: 0 });
+    for mut target in to.iter().copied() {
+        skip -= target.advance(skip);
+        while target.length > 0 {
+            if source.length == 0 {
+                let Some(next) = from.next() else { return };
+                source = *next;
+            }
+            let length = source.length.min(target.length);
+            // SAFETY: the caller's promise.
+            unsafe {
+                copy_in_order(source.address as *const u8, target.address as *mut u8, length)
+            };
+            target.advance(source.advance(length));
+        }
+    }
+}
+
+/// The last word lands last, since programs poll it to see that a write has come.
+#[inline(always)]
+unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let Some(body) = length.checked_sub(8) else {
+            return (0..length).for_each(|at| to.add(at).write_volatile(from.add(at).read()));
+        };
+        let last = from.add(body).cast::<u64>().read_unaligned();
+        if body != 0 {
+            copy(from, to, body);
+        }
+        fence(Ordering::Release);
+        to.add(body).cast::<u64>().write_unaligned(last);
+    }
+}
+
+#[inline(always)]
+pub fn page_size() -> usize {
+    if cfg!(target_arch = "x86_64") { 4096 } else { rustix::param::page_size() }
+}
+
 /// Faults in a range as pinning it would, and so finds out whether it is mapped with these rights.
 pub fn populate(start: usize, length: usize, writable: bool) -> Result<(), Errno> {
     let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
     // SAFETY: none of these calls changes what the memory holds.
     let status = unsafe {
-        let offset = start % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let offset = start % page_size();
         let (first, length) = ((start - offset) as *mut libc::c_void, length + offset);
         match libc::madvise(ptr::null_mut(), 0, advice) {
             0 => libc::madvise(first, length, advice),
@@ -152,9 +209,7 @@ unsafe fn through(
                 // The file is empty once its process has gone.
                 other => return Err(other.err().unwrap_or(Errno::ESRCH)),
             };
-            for span in [&mut ours, &mut theirs] {
-                *span = Span { address: span.address + moved, length: span.length - moved };
-            }
+            theirs.advance(ours.advance(moved));
             done += moved;
         }
     }
@@ -193,6 +248,20 @@ mod tests {
                 assert_eq!(unsafe { remote.copy(direction, &local, &far) }, Ok(length));
                 assert!(ours == source && theirs == source);
             }
+        }
+    }
+
+    #[test]
+    fn lists_in_one_process_are_copied_however_they_are_cut() {
+        let mut random = fastrand::Rng::with_seed(9);
+        for _ in 0..2000 {
+            let (length, skip) = (random.usize(..200), random.usize(..50));
+            let (mut from, mut to) = (vec![0; length], vec![0; skip + length + 3]);
+            random.fill(&mut from);
+            let (source, target) = (cut(&mut from, &mut random), cut(&mut to, &mut random));
+            // SAFETY: the spans cover the two vectors.
+            unsafe { copy_lists(&source, &target, skip) };
+            assert_eq!(to, [&vec![0; skip][..], &from, &[0; 3]].concat());
         }
     }
 

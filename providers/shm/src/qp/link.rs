@@ -1,4 +1,4 @@
-//! From a QP to its peer: finding it, and what stands in a request's way.
+//! From a connected QP to its peer.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -8,49 +8,35 @@ use std::{
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, Result, uncancellable};
 
-use super::visit::Visit;
+use super::{
+    mailboxes::Mailboxes,
+    obstacle::{Obstacle, check_port},
+    visit::Visit,
+};
 use crate::{
-    fabric::{Dial, Peer},
+    fabric::{Dial, Peer, SharedPool},
     limits::{LID, QP_INDEX_BITS},
     node::Node,
-    shared::{Inbox, Shape},
+    shared::Inbox,
 };
 
 /// No request gives up on a silent peer sooner, since a running process can be kept from the
 /// processor for far longer than an adapter takes to answer. Adapters have such a floor too.
 const LEAST_PATIENCE: Duration = Duration::from_millis(500);
 
-/// Why the first request has not been carried out.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Obstacle {
-    /// An adapter would get no answer.
-    Silence(&'static str),
-    /// The peer has no receive posted, and asks for waits of this `min_rnr_timer`.
-    NoReceive(u32),
-    /// It cannot succeed.
-    Failure(ibv_wc_status, &'static str),
-}
-
-pub const PEER_GONE: Obstacle =
-    Obstacle::Failure(IBV_WC_RETRY_EXC_ERR, "the peer has closed the device or died");
-
-impl Obstacle {
-    /// How the request ends if this lasts, and why.
-    pub fn verdict(self) -> (ibv_wc_status, &'static str) {
-        match self {
-            Self::Silence(why) => (IBV_WC_RETRY_EXC_ERR, why),
-            Self::NoReceive(_) => (IBV_WC_RNR_RETRY_EXC_ERR, "the peer has no receive posted"),
-            Self::Failure(status, why) => (status, why),
-        }
-    }
-}
-
 /// What a QP's attributes say about sending.
 #[derive(Clone, Copy, Default)]
 pub struct Route {
-    from: u32,
-    to: u32,
+    pub from: u32,
+    pub to: u32,
+    /// The type that the peer's QP must have.
+    pub peer_kind: ibv_qp_type,
+    pub sl: u8,
     lid: u16,
+    gid: Option<ibv_gid>,
+    pub pkey_index: u32,
+    /// Whether the port could refuse its packets even in its first state.
+    unusual: bool,
     /// The path MTU is 2 to this power.
     pub mtu_bits: u32,
     first_psn: u32,
@@ -60,37 +46,52 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn new(from: u32, attr: &ibv_qp_attr) -> Self {
+    pub fn new(node: &Node, from: u32, kind: ibv_qp_type, attr: &ibv_qp_attr) -> Self {
+        let gid = (attr.ah_attr.is_global != 0).then_some(attr.ah_attr.grh.dgid);
         ibvrs_core::convert!(attr => Route {
             timeout, retry_cnt, rnr_retry;
             from: from,
             to: attr.dest_qp_num & 0xff_ffff,
+            peer_kind: if kind == IBV_QPT_XRC_SEND { IBV_QPT_XRC_RECV } else { kind },
+            sl: attr.ah_attr.sl,
             lid: attr.ah_attr.dlid,
+            gid: gid,
+            pkey_index: attr.pkey_index.into(),
+            unusual: attr.pkey_index != 0 || gid.is_some_and(|gid| gid.raw != node.member.fabric().gid().raw),
             mtu_bits: attr.path_mtu.0 + 7,
             first_psn: attr.sq_psn & 0xff_ffff,
         })
+    }
+
+    pub fn is_reliable(&self) -> bool {
+        self.peer_kind != IBV_QPT_UC && self.peer_kind != IBV_QPT_UD
     }
 }
 
 /// A QP's side of its connection.
 #[derive(Default)]
 pub struct Link {
-    route: Route,
+    pub route: Route,
     /// The packet sequence number of the next request.
     psn: u32,
     dial: Dial,
     peer: Option<Arc<Peer>>,
     target: Option<Target>,
+    /// The UD QPs or XRC SRQs that it has sent to.
+    pub mailboxes: Mailboxes,
 }
 
 /// The peer's QP, once it has been seen ready.
 pub struct Target {
     pub inbox: Inbox,
+    /// That of its SRQ, with that one's PD.
+    pub pool: Option<(Arc<SharedPool>, u32)>,
     generation: u32,
     /// Whether messages may be in the inbox that are not in place.
     pub unplaced: bool,
-    /// How much of the inbox's buffer was last seen freed.
+    /// How much of the inbox's buffer was last seen freed, and how many of its messages completed.
     pub freed: u32,
+    pub completed: u32,
 }
 
 impl Link {
@@ -122,58 +123,76 @@ impl Link {
     /// Begins a visit to the peer's QP, if that would answer this one.
     #[inline(always)]
     pub fn visit<'a>(&'a mut self, node: &'a Node, pd: u32) -> Result<Visit<'a>, Obstacle> {
-        if self.peer.is_none() {
-            let _ = self.connect(node, Duration::ZERO);
+        if self.peer.is_none()
+            && self.connect(node, Duration::ZERO).is_err_and(|it| it.errno() == Errno::EAGAIN)
+        {
+            return Err(Obstacle::Busy("the peer's process does not answer"));
         }
-        let Some(peer) = &self.peer else {
+        let (Some(peer), route) = (&self.peer, &self.route) else {
             return Err(Obstacle::Silence("no process answers for the destination LID and QP"));
         };
         if !peer.segment.pulse.beats() {
-            return Err(PEER_GONE);
+            return Err(Obstacle::PeerGone);
         }
-        let record = peer.segment.qp(self.route.to);
+        let record = peer.segment.qp(route.to);
         let settings = &record.settings;
-        let answers = || match settings.is_ready() {
-            false => {
-                Err(Obstacle::Silence("the peer's QP is not in RTR or RTS, or does not exist"))
-            }
-            true if settings.peer.load(Relaxed) == self.route.from => Ok(()),
+        let answers = || match settings.is_ready() && settings.kind() == route.peer_kind {
+            false => Err(Obstacle::Silence(
+                "the peer's QP is not in RTR or RTS, is of another type, or does not exist",
+            )),
+            true if settings.peer.load(Relaxed) == route.from => Ok(()),
             true => Err(Obstacle::Silence("the peer's QP is connected to another QP")),
         };
         // Only the second look counts. The first keeps a stranger from holding another pair's claim.
         answers()?;
+        let pkey_index = settings.pkey_index.load(Relaxed);
+        if route.unusual || pkey_index != 0 || node.member.port().is_disturbed() {
+            check_port(node, route.gid, [route.pkey_index, pkey_index])?;
+        }
         let held = record.arrivals.visit.take_soon(&node.member);
-        let held = held.ok_or(Obstacle::Silence("a stopped process is using the peer's QP"))?;
+        let held = held.ok_or(Obstacle::Busy("a stopped process is using the peer's QP"))?;
+        peer.segment.note_busy(route.to);
         answers()?;
-        if record.arrivals.psn.load(Relaxed) != self.psn {
+        // An unreliable QP takes up whatever number a new message has.
+        if record.arrivals.psn.load(Relaxed) != self.psn && route.is_reliable() {
             return Err(Obstacle::Silence("the peer's rq_psn differs from this QP's sq_psn"));
+        }
+        if settings.state() == IBV_QPS_RTR && record.arrivals.established.swap(1, Relaxed) == 0 {
+            peer.segment.raise(route.to, IBV_EVENT_COMM_EST);
         }
         let generation = settings.generation.load(Relaxed);
         self.target.take_if(|target| target.generation != generation);
         let target = match &mut self.target {
             Some(target) => target,
-            none => none.insert(Target::map(peer, self.route.to, generation)?),
+            none => none.insert(Target::map(peer, route.to, generation)?),
         };
-        Ok(Visit::new(
+        let (psn, mailboxes) = (&mut self.psn, &mut self.mailboxes);
+        Ok(Visit {
             node,
             pd,
+            route,
             peer,
+            record,
             target,
-            (self.route.to, held),
-            (&mut self.psn, self.route.mtu_bits),
-        ))
+            mailboxes,
+            psn,
+            held: Some(held),
+            news: None,
+        })
     }
 
     /// How long a request waits for an obstacle to go, by the QP's timers and retry counts.
     pub fn patience(&self, obstacle: Obstacle) -> Duration {
         let Route { timeout, retry_cnt, rnr_retry, .. } = self.route;
         match obstacle {
-            Obstacle::Failure(..) => Duration::ZERO,
+            Obstacle::Busy(_) if !self.route.is_reliable() => LEAST_PATIENCE,
+            _ if !self.route.is_reliable() => Duration::ZERO,
             Obstacle::NoReceive(_) if rnr_retry == 7 => Duration::MAX,
             Obstacle::NoReceive(code) => rnr_wait(code) * rnr_retry.into(),
-            Obstacle::Silence(_) if timeout == 0 => Duration::MAX,
-            Obstacle::Silence(_) => LEAST_PATIENCE
+            Obstacle::Busy(_) | Obstacle::Silence(_) if timeout == 0 => Duration::MAX,
+            Obstacle::Busy(_) | Obstacle::Silence(_) => LEAST_PATIENCE
                 .max(Duration::from_nanos(4096 << timeout) * (u32::from(retry_cnt) + 1)),
+            _ => Duration::ZERO,
         }
     }
 }
@@ -182,15 +201,21 @@ impl Target {
     #[cold]
     fn map(peer: &Peer, qp: u32, generation: u32) -> Result<Self, Obstacle> {
         let record = peer.segment.qp(qp);
-        let (depth, max_sge) =
-            (record.settings.depth.load(Relaxed), record.settings.max_sge.load(Relaxed));
-        let inbox = peer.segment.inbox(qp, Shape { depth, max_sge });
-        let inbox = inbox.map_err(|_| Obstacle::Silence("the peer's QP cannot be mapped"))?;
+        let unmapped = |_| Obstacle::Silence("the peer's QP cannot be mapped");
+        let pool = match record.settings.source.load(Relaxed) {
+            0 => None,
+            srq => Some((
+                peer.pool(srq).map_err(unmapped)?,
+                peer.segment.qp(srq).settings.pd.load(Relaxed),
+            )),
+        };
         Ok(Self {
-            inbox,
+            inbox: peer.segment.inbox(qp, record.settings.shape()).map_err(unmapped)?,
+            pool,
             generation,
             unplaced: true,
             freed: record.placement.buffered.load(Relaxed),
+            completed: record.placement.completed.load(Relaxed),
         })
     }
 }

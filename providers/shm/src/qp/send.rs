@@ -12,15 +12,29 @@ use ibvrs_core::{
 };
 
 use super::{
-    Qp,
-    link::{Link, Obstacle},
-    pending::Pending,
-    visit::local_fault,
+    Ah, Obstacle, Qp,
+    link::Link,
+    pending::{Aim, Pending},
 };
-use crate::{
-    node::Node,
-    provider::{Never, OPERATIONS},
-};
+use crate::node::Node;
+
+/// What a QP of this kind can send.
+pub fn operations(kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags {
+    let datagram = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
+    let writes = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
+    let windows = IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_SEND_WITH_INV;
+    let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
+        | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
+        | IBV_QP_EX_WITH_ATOMIC_WRITE;
+    match kind {
+        IBV_QPT_UD => datagram,
+        IBV_QPT_UC => datagram | writes | windows,
+        IBV_QPT_RC | IBV_QPT_XRC_SEND => {
+            datagram | writes | windows | atomics | IBV_QP_EX_WITH_RDMA_READ
+        }
+        _ => ibv_qp_create_send_ops_flags::empty(),
+    }
+}
 
 pub struct SendQueue {
     pub(super) link: Link,
@@ -29,16 +43,24 @@ pub struct SendQueue {
     stalled: Option<(Instant, bool)>,
     /// Whether the progress thread will come back without being called.
     timed: bool,
+    /// The last request that counted towards a failure on demand, as a value of `pending.finished`.
+    counted: Option<u32>,
 }
 
 impl SendQueue {
     pub fn new(cap: &ibv_qp_cap) -> Self {
-        Self { link: Link::default(), pending: Pending::new(cap), stalled: None, timed: false }
+        Self {
+            link: Link::default(),
+            pending: Pending::new(cap),
+            stalled: None,
+            timed: false,
+            counted: None,
+        }
     }
 
     pub fn clear(&mut self) {
         self.pending.requests.clear();
-        (self.link, self.pending.finished, self.stalled) = (Link::default(), 0, None);
+        (self.link, self.pending.finished, self.stalled, self.counted) = Default::default();
     }
 
     /// Carries out what can be, and returns how long to leave the rest.
@@ -47,7 +69,7 @@ impl SendQueue {
         while !self.pending.requests.is_empty() {
             let obstacle = match qp.record(node).settings.state() {
                 IBV_QPS_RTS => self.run(node, qp).err(),
-                IBV_QPS_ERR => {
+                IBV_QPS_ERR | IBV_QPS_SQE => {
                     self.fail_first(node, qp, IBV_WC_WR_FLUSH_ERR);
                     None
                 }
@@ -62,29 +84,70 @@ impl SendQueue {
         None
     }
 
-    /// Carries out requests in one visit to the peer, until none is left or one meets an obstacle.
+    /// Carries out at least one request, unless that meets an obstacle.
     #[inline(always)]
     fn run(&mut self, node: &Node, qp: &Qp) -> Result<(), Obstacle> {
+        // While the port is disturbed, each request passes through here by itself.
+        let mut most = usize::MAX;
+        if node.member.port().is_disturbed() {
+            most = 1;
+            self.count_down(node, qp)?;
+        }
+        if self.pending.requests[0].is_local() {
+            return self.run_locally(node, qp);
+        }
         // The send queue's lock is held, so nobody else can have this.
-        let _sending = qp.sending.take(&node.member);
-        let mut visit = match self.link.visit(node, qp.pd.0) {
+        let (_sending, pd) = (qp.sending.take(&node.member), qp.domain().0);
+        node.segment.note_busy(qp.number);
+        if qp.kind == IBV_QPT_UD {
+            self.link.send_datagram(node, pd, &self.pending)?;
+            self.succeed(node, qp);
+            return Ok(());
+        }
+        let mut visit = match self.link.visit(node, pd) {
             Ok(visit) => visit,
-            Err(far) => return Err(local_fault(node, qp.pd.0, &self.pending).unwrap_or(far)),
+            Err(far) => return Err(self.pending.local_fault(node, pd).unwrap_or(far)),
         };
-        while !self.pending.requests.is_empty() {
-            for _ in 0..visit.carry_out(&self.pending)? {
-                if let Some(wc) = self.pending.finish(qp, IBV_WC_SUCCESS) {
+        loop {
+            for _ in 0..visit.carry_out(&self.pending, most)? {
+                if let Some(wc) = self.pending.finish(node, qp, IBV_WC_SUCCESS) {
                     // Whoever sees the completion may exit at once, so the peer is told first.
                     visit.announce();
                     qp.send_cq.complete_send(node, wc, self.pending.finished, || ());
                 }
             }
             self.stalled = None;
+            if most == 1 || self.pending.requests.front().is_none_or(|next| next.is_local()) {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
-    /// Fails the first request, or returns when to try it again.
+    #[cold]
+    fn count_down(&mut self, node: &Node, qp: &Qp) -> Result<(), Obstacle> {
+        let is_new = self.counted.replace(self.pending.finished) != Some(self.pending.finished);
+        let failure = is_new.then(|| node.member.port().count_request(qp.number)).flatten();
+        failure.map_or(Ok(()), |status| Err(Obstacle::Local(status, "it was made to fail")))
+    }
+
+    #[inline(never)]
+    fn run_locally(&mut self, node: &Node, qp: &Qp) -> Result<(), Obstacle> {
+        let request = &self.pending.requests[0];
+        let done = match &request.aim {
+            Aim::Window(binding) => node.bind_window(qp.number, qp.domain(), binding),
+            _ => node.invalidate_window(qp.domain(), request.word),
+        };
+        done.map(|()| self.succeed(node, qp))
+    }
+
+    fn succeed(&mut self, node: &Node, qp: &Qp) {
+        if let Some(wc) = self.pending.finish(node, qp, IBV_WC_SUCCESS) {
+            qp.send_cq.complete_send(node, wc, self.pending.finished, || ());
+        }
+        self.stalled = None;
+    }
+
+    /// Fails or drops the first request, or returns when to try it again.
     #[cold]
     fn meet(&mut self, node: &Node, qp: &Qp, obstacle: Obstacle) -> Option<Duration> {
         let (status, why) = obstacle.verdict();
@@ -96,9 +159,21 @@ impl SendQueue {
         let waited = since.elapsed();
         let left = self.link.patience(obstacle).saturating_sub(waited);
         if left.is_zero() {
-            log::warn(format_args!("a request of QP {:#x} ends with {status:?}: {why}", qp.number));
-            self.fail_first(node, qp, status);
-            qp.fail(node);
+            let ours =
+                matches!(obstacle, Obstacle::Local(..)) || self.pending.requests[0].is_local();
+            if ours || self.link.route.is_reliable() {
+                log::warn(format_args!(
+                    "a request of QP {:#x} ends with {status:?}: {why}",
+                    qp.number
+                ));
+                self.fail_first(node, qp, status);
+                if self.link.route.is_reliable() {
+                    qp.receiver.fail(node);
+                }
+            } else {
+                log::warn(format_args!("a request of QP {:#x} is dropped: {why}", qp.number));
+                self.succeed(node, qp);
+            }
             return None;
         }
         qp.send_cq.note_stalled(qp.number);
@@ -112,11 +187,20 @@ impl SendQueue {
     /// the state changes under the CQ's lock, before the receives that this flushes.
     #[cold]
     fn fail_first(&mut self, node: &Node, qp: &Qp, status: ibv_wc_status) {
-        qp.recv_cq.harvest_from(node, qp);
-        if let Some(wc) = self.pending.finish(qp, status) {
-            qp.send_cq
-                .complete_send(node, wc, self.pending.finished, || qp.record(node).settings.fail());
+        let (settings, reliable) = (&qp.record(node).settings, self.link.route.is_reliable());
+        // An unreliable QP goes on receiving.
+        let stop = || {
+            if reliable {
+                settings.fail()
+            } else {
+                _ = settings.change_state(IBV_QPS_RTS, IBV_QPS_SQE)
+            }
+        };
+        qp.harvest(node);
+        if let Some(wc) = self.pending.finish(node, qp, status) {
+            qp.send_cq.complete_send(node, wc, self.pending.finished, stop);
         }
+        self.stalled = None;
     }
 
     /// [`advance`](Self::advance), for the progress thread.
@@ -142,19 +226,20 @@ pub struct Sends<'a> {
     queue: SpinGuard<'a, SendQueue>,
     /// How many of the pending requests are this batch's.
     added: usize,
+    srq: u32,
 }
 
 impl<'a> Sends<'a> {
     #[inline(always)]
     pub(crate) fn begin(node: &'a Node, qp: &'a Qp) -> Self {
-        Self { node, qp, queue: qp.send.lock(), added: 0 }
+        Self { node, qp, queue: qp.send.lock(), added: 0, srq: 0 }
     }
 }
 
 #[allow(unsafe_code)]
-impl SendBatch<Never> for Sends<'_> {
+impl SendBatch<Ah> for Sends<'_> {
     #[inline(always)]
-    unsafe fn push(&mut self, request: &SendRequest<'_, Never>) -> Result<(), WorkError> {
+    unsafe fn push(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
         if !self.node.home.is_here() {
             return Err(WorkError::Forked);
         }
@@ -162,7 +247,7 @@ impl SendBatch<Never> for Sends<'_> {
         if let early @ (IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_RTR) = record.settings.state() {
             return Err(WorkError::State(early));
         }
-        if !OPERATIONS.intersects(operation_bit(request.opcode)) {
+        if !self.qp.operations.intersects(operation_bit(request.opcode)) {
             return Err(WorkError::Opcode(request.opcode));
         }
         let length = request.checked_length(&self.qp.cap)?;
@@ -174,9 +259,14 @@ impl SendBatch<Never> for Sends<'_> {
         }
 
         // SAFETY: the caller's promise, and the request and the room for it were just checked.
-        unsafe { pending.push(request, length) };
+        unsafe { pending.push(request, length, self.srq) };
         self.added += 1;
         Ok(())
+    }
+
+    #[inline(always)]
+    fn aim_at_srq(&mut self, srq: u32) {
+        self.srq = srq;
     }
 }
 

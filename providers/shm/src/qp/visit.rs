@@ -1,101 +1,67 @@
-//! Carrying out requests on the peer's QP, alone, as its adapter would.
-//!
-//! Every check comes before the first byte is written. Whoever takes a right away, at either end,
-//! waits for the visit to be over before the call returns; that is what makes the copies here sound.
+//! Carrying out requests on the peer's QP, under its claim.
 
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::*;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::Errno;
 
 use super::{
-    link::{Obstacle, PEER_GONE, Target},
+    Obstacle,
+    access::Access,
+    link::{Route, Target},
+    mailboxes::Mailboxes,
     pending::{Pending, Request},
 };
 use crate::{
     fabric::Peer,
-    limits::{MAX_MESSAGE, MAX_SGE},
     node::Node,
-    os::{self, Direction, Span},
-    shared::{Held, Message, Need, QpRecord, Spans, Standing, Unfit, Urgency},
+    os::Direction,
+    shared::{Envelope, Held, Message, Places, QpRecord, Receive, SRQ, Standing, Urgency},
 };
 
-/// The claim on a peer's QP.
+/// From this length on, a send is not carried if it can be copied to its place with plain stores.
+const STRAIGHT: u32 = 1024;
+
 pub struct Visit<'a> {
-    node: &'a Node,
+    pub node: &'a Node,
     /// The PD of our own QP.
-    pd: u32,
-    peer: &'a Peer,
-    target: &'a mut Target,
-    number: u32,
-    record: &'a QpRecord,
-    held: Option<Held<'a>>,
-    psn: &'a mut u32,
-    mtu_bits: u32,
-    news: Option<Urgency>,
+    pub pd: u32,
+    pub route: &'a Route,
+    pub peer: &'a Peer,
+    pub record: &'a QpRecord,
+    pub target: &'a mut Target,
+    pub mailboxes: &'a mut Mailboxes,
+    pub psn: &'a mut u32,
+    pub held: Option<Held<'a>>,
+    /// What the peer has not been told of yet.
+    pub news: Option<Urgency>,
 }
 
-/// Checks the local half of a request, and appends its buffers to `spans`.
 #[inline(always)]
-fn local(
-    node: &Node,
-    pd: u32,
-    pending: &Pending,
-    request: &Request,
-    spans: &mut Spans,
-) -> Result<(), Obstacle> {
-    let atomic = matches!(request.opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
-    if request.length > MAX_MESSAGE {
-        return Err(Obstacle::Failure(
-            IBV_WC_LOC_LEN_ERR,
-            "it is longer than the port's max_msg_sz",
-        ));
-    }
-    if atomic && request.length != 8 {
-        return Err(Obstacle::Failure(
-            IBV_WC_LOC_LEN_ERR,
-            "an atomic's buffer is not 8 bytes long",
-        ));
-    }
-    let found = pending.buffers(request, &node.segment.keys, pd, spans);
-    found.map_err(|why| Obstacle::Failure(IBV_WC_LOC_PROT_ERR, why))
-}
-
-/// What is wrong with the first request at our own end, which an adapter finds without the peer.
-#[cold]
-pub fn local_fault(node: &Node, pd: u32, pending: &Pending) -> Option<Obstacle> {
-    local(node, pd, pending, pending.requests.front()?, &mut Spans::new()).err()
+fn consumes_a_receive(request: &Request) -> bool {
+    matches!(
+        request.opcode,
+        IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV | IBV_WR_RDMA_WRITE_WITH_IMM
+    )
 }
 
 impl<'a> Visit<'a> {
+    /// Carries out the first pending request and perhaps some more, up to `most`. Returns how many.
     #[inline(always)]
-    pub fn new(
-        node: &'a Node,
-        pd: u32,
-        peer: &'a Peer,
-        target: &'a mut Target,
-        (number, held): (u32, Held<'a>),
-        (psn, mtu_bits): (&'a mut u32, u32),
-    ) -> Self {
-        let (record, held) = (peer.segment.qp(number), Some(held));
-        Self { node, pd, peer, target, number, record, held, psn, mtu_bits, news: None }
-    }
-
-    /// Carries out the first pending request and perhaps some more. Returns how many.
-    #[inline(always)]
-    pub fn carry_out(&mut self, pending: &Pending) -> Result<usize, Obstacle> {
-        let (request, mut ours) = (&pending.requests[0], Spans::new());
-        local(self.node, self.pd, pending, request, &mut ours)?;
-        let count = match request.opcode {
-            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => self.send(request, &ours).map(|()| 1),
-            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_READ => self.transfer(pending, &mut ours),
-            IBV_WR_RDMA_WRITE_WITH_IMM => self.write_with_immediate(request, &ours).map(|()| 1),
-            _ => self.atomic(request, &ours).map(|()| 1),
-        }?;
+    pub fn carry_out(&mut self, pending: &Pending, most: usize) -> Result<usize, Obstacle> {
+        let (request, mut ours) = (&pending.requests[0], Places::new());
+        pending.local(self.node, self.pd, request, &mut ours)?;
+        let outcome = if self.route.peer_kind == IBV_QPT_XRC_RECV {
+            self.through_srq(pending, &mut ours, most)
+        } else if consumes_a_receive(request) {
+            self.two_sided(request, &ours).map(|()| 1)
+        } else {
+            self.place_earlier().and_then(|()| self.access().one_sided(pending, &mut ours, most))
+        };
+        let count = outcome.inspect_err(|&obstacle| self.fail_peer(obstacle))?;
         for done in pending.requests.iter().take(count) {
-            let packets = (done.length.saturating_sub(1) >> self.mtu_bits) + 1;
+            let packets = (done.length.saturating_sub(1) >> self.route.mtu_bits) + 1;
             *self.psn = (*self.psn + packets) & 0xff_ffff;
         }
         self.record.arrivals.psn.store(*self.psn, Relaxed);
@@ -106,198 +72,159 @@ impl<'a> Visit<'a> {
     #[inline(always)]
     pub fn announce(&mut self) {
         if let Some(urgency) = self.news.take() {
-            self.peer.segment.announce(self.number, urgency);
+            self.peer.segment.announce(self.route.to, urgency);
         }
     }
 
-    /// The message for a request that consumes the peer's next receive, and that receive's ordinal.
     #[inline(always)]
-    fn message(&self, request: &Request) -> Result<(Message, u32), Obstacle> {
-        let ordinal = self.record.arrivals.messages.load(Relaxed);
-        if !self.target.inbox.has_receive(ordinal) {
-            return Err(Obstacle::NoReceive(self.record.settings.rnr_timer.load(Relaxed)));
-        }
-        let message = Message {
-            status: IBV_WC_SUCCESS,
-            length: request.length,
-            immediate: (request.opcode != IBV_WR_SEND).then_some(request.immediate),
-            is_write: request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM,
-            solicited: request.flags.contains(IBV_SEND_SOLICITED),
+    fn access(&self) -> Access<'a> {
+        let (node, own_pd, peer, settings) = (self.node, self.pd, self.peer, &self.record.settings);
+        let (pd, allowed) =
+            (settings.pd.load(Relaxed), ibv_access_flags(settings.access.load(SeqCst)));
+        let receive_pd = self.target.pool.as_ref().map_or(pd, |pool| pool.1);
+        Access { node, own_pd, peer, pd, receive_pd, qp: self.route.to, allowed }
+    }
+
+    /// Fails the peer's QP if its adapter would. An unreliable one just drops what it refuses.
+    #[cold]
+    fn fail_peer(&mut self, obstacle: Obstacle) {
+        let event = match obstacle {
+            Obstacle::Unfit(_) => None,
+            Obstacle::Refusal(status, _) if self.route.is_reliable() => Some(match status {
+                IBV_WC_REM_ACCESS_ERR => IBV_EVENT_QP_ACCESS_ERR,
+                IBV_WC_REM_INV_REQ_ERR => IBV_EVENT_QP_REQ_ERR,
+                _ => IBV_EVENT_QP_FATAL,
+            }),
+            _ => return,
         };
-        Ok((message, ordinal))
-    }
-
-    /// Adds a message whose data, if it has any, is in place.
-    fn deliver(&mut self, message: Message) {
-        self.target.inbox.add(&self.record.arrivals, message);
-        self.news = self.news.max(Some(message.urgency()));
-    }
-
-    #[inline(always)]
-    fn need(&self, access: ibv_access_flags, standing: Standing) -> Need {
-        Need { pd: self.record.settings.pd.load(Relaxed), access, standing }
-    }
-
-    #[inline(always)]
-    fn destination(
-        &self,
-        ordinal: u32,
-        length: u32,
-        standing: Standing,
-        spans: &mut Spans,
-    ) -> Result<(), Unfit> {
-        let need = self.need(IBV_ACCESS_LOCAL_WRITE, standing);
-        self.target.inbox.destination(ordinal, length, &self.peer.segment.keys, need, spans)
-    }
-
-    #[inline(always)]
-    fn send(&mut self, request: &Request, ours: &Spans) -> Result<(), Obstacle> {
-        let ((message, ordinal), mut theirs) = (self.message(request)?, Spans::new());
-        if let Err(unfit) = self.destination(ordinal, message.length, Standing::Valid, &mut theirs)
-        {
-            return Err(self.refuse_send(message, unfit));
+        self.record.settings.fail();
+        match event {
+            Some(event) => self.peer.segment.raise(self.route.to, event),
+            None => self.peer.segment.call_attention(self.route.to),
         }
+        self.news = Some(Urgency::Solicited);
+    }
+
+    fn no_receive(&self) -> Obstacle {
+        Obstacle::NoReceive(self.record.settings.rnr_timer.load(Relaxed))
+    }
+
+    /// Takes the peer's next receive, and returns its index.
+    #[inline(always)]
+    fn take_receive(&mut self) -> Result<u16, Obstacle> {
+        let (ordinal, target) = (self.record.arrivals.messages.load(Relaxed), &mut *self.target);
+        let Some((pool, _)) = &target.pool else {
+            return target
+                .inbox
+                .has_receive(ordinal)
+                .then_some(ordinal as u16)
+                .ok_or_else(|| self.no_receive());
+        };
+        let is_full = |completed| ordinal.wrapping_sub(completed) >= target.inbox.shape().depth;
+        if is_full(target.completed) {
+            target.completed = self.record.placement.completed.load(Acquire);
+            if is_full(target.completed) {
+                self.peer.segment.call_attention(self.route.to);
+                return Err(Obstacle::Busy("the peer is stopped, and its inbox is full"));
+            }
+        }
+        self.peer
+            .take_receive(pool, &self.node.member, self.route.to)
+            .ok_or_else(|| self.no_receive())
+    }
+
+    #[inline(always)]
+    fn receive(&self, index: u16) -> Receive<'_> {
+        match &self.target.pool {
+            Some((shared, _)) => shared.pool.receive(index),
+            None => self.target.inbox.receive(index.into()),
+        }
+    }
+
+    #[inline(always)]
+    fn two_sided(&mut self, request: &Request, ours: &Places) -> Result<(), Obstacle> {
+        let (message, mut theirs) = (request.message(self.take_receive()?), Places::new());
+        let may_carry = matches!(request.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM)
+            && self
+                .access()
+                .destination(
+                    self.receive(message.receive),
+                    message.length,
+                    Standing::Valid,
+                    &mut theirs,
+                )
+                .is_ok()
+            && !(theirs.on_demand || theirs.shared && message.length >= STRAIGHT);
         let Target { inbox, freed, unplaced, .. } = &mut *self.target;
         let counts = (&self.record.arrivals, &self.record.placement);
         // SAFETY: our buffers are registered or inline, and add up to the request's length.
-        if unsafe { inbox.try_carry(counts, freed, message, ours) } {
+        if may_carry && unsafe { inbox.try_carry(counts, freed, message, &ours.spans) } {
             *unplaced = true;
             self.news = self.news.max(Some(message.urgency()));
             return Ok(());
         }
-        self.place_earlier()?;
-        self.copy_all(Direction::ToPeer, ours, &theirs, message.length)?;
-        self.deliver(message);
-        Ok(())
+        self.land(request, ours, message)
     }
 
-    /// Completes the peer's receive with an error, which is all that the peer is told.
-    #[cold]
-    fn refuse_send(&mut self, message: Message, unfit: Unfit) -> Obstacle {
-        let (theirs, ours, why) = match unfit {
-            Unfit::TooShort => {
-                (IBV_WC_LOC_LEN_ERR, IBV_WC_REM_INV_REQ_ERR, "the peer's receive is too short")
-            }
-            Unfit::Protection(why) => (IBV_WC_LOC_PROT_ERR, IBV_WC_REM_OP_ERR, why),
-        };
-        self.deliver(Message { status: theirs, length: 0, immediate: None, ..message });
-        self.record.settings.fail();
-        Obstacle::Failure(ours, why)
-    }
-
-    /// Checks a request's access to the peer's memory, and returns where that is.
-    #[inline(always)]
-    fn remote(&self, request: &Request, access: ibv_access_flags) -> Result<Span, Obstacle> {
-        if !ibv_access_flags(self.record.settings.access.load(SeqCst)).contains(access) {
-            let why = "the qp_access_flags of the peer's QP do not allow it";
-            return Err(Obstacle::Failure(IBV_WC_REM_INV_REQ_ERR, why));
-        }
-        if access == IBV_ACCESS_REMOTE_ATOMIC && !request.remote_address.is_multiple_of(8) {
-            return Err(Obstacle::Failure(
-                IBV_WC_REM_INV_REQ_ERR,
-                "an atomic's address is not aligned",
-            ));
-        }
-        // The key of no bytes is not looked at.
-        if request.length == 0 {
-            return Ok(Span { address: 0, length: 0 });
-        }
-        let range =
-            ibv_sge { addr: request.remote_address, length: request.length, lkey: request.rkey };
-        let span = self.peer.segment.keys.translate(&range, self.need(access, Standing::Valid));
-        span.map_err(|why| Obstacle::Failure(IBV_WC_REM_ACCESS_ERR, why))
-    }
-
-    /// Fails the peer's QP too, with the event that goes with the failure of our request.
-    #[cold]
-    fn fault(&mut self, failure: Obstacle) -> Obstacle {
-        let event = match failure.verdict().0 {
-            IBV_WC_REM_ACCESS_ERR => IBV_EVENT_QP_ACCESS_ERR,
-            IBV_WC_REM_INV_REQ_ERR => IBV_EVENT_QP_REQ_ERR,
-            _ => IBV_EVENT_QP_FATAL,
-        };
-        self.record.settings.fail();
-        self.record.settings.fault.store(event.0 + 1, SeqCst);
-        self.peer.segment.call_attention(self.number);
-        self.news = Some(Urgency::Solicited);
-        failure
-    }
-
-    /// Does the first request, a write or a read, in one system call with those like it that follow.
+    /// Puts the data in place, and then adds the message.
     #[inline(never)]
-    fn transfer(&mut self, pending: &Pending, ours: &mut Spans) -> Result<usize, Obstacle> {
-        let first = &pending.requests[0];
-        let (direction, access) = match first.opcode {
-            IBV_WR_RDMA_WRITE => (Direction::ToPeer, IBV_ACCESS_REMOTE_WRITE),
-            _ => (Direction::FromPeer, IBV_ACCESS_REMOTE_READ),
-        };
-        let (mut theirs, mut total) = (Spans::new(), first.length);
-        theirs.push(self.remote(first, access).map_err(|failure| self.fault(failure))?);
-        // One that would fail ends the run, and fails when it is the first.
-        for next in pending.requests.iter().skip(1).take_while(|next| next.opcode == first.opcode) {
-            let before = ours.len();
-            if ours.remaining_capacity() < MAX_SGE as usize
-                || theirs.is_full()
-                || next.length > MAX_MESSAGE - total
-            {
-                break;
+    fn land(&mut self, request: &Request, ours: &Places, message: Message) -> Result<(), Obstacle> {
+        let outcome = self
+            .place_earlier()
+            .and_then(|()| self.access().land(request, ours, self.receive(message.receive)));
+        match (consumed_by(message, outcome), &self.target.pool) {
+            (Some(message), _) => {
+                self.target.inbox.add(&self.record.arrivals, message);
+                self.news = self.news.max(Some(message.urgency()));
             }
-            match local(self.node, self.pd, pending, next, ours)
-                .and_then(|()| self.remote(next, access))
-            {
-                Ok(span) => theirs.push(span),
-                Err(_) => {
-                    ours.truncate(before);
-                    break;
-                }
-            }
-            total += next.length;
+            (None, Some((pool, _))) => self.peer.return_receive(pool, message.receive),
+            (None, None) => {}
         }
-
-        self.place_earlier()?;
-        let mut left = self.copy(direction, ours, &theirs, total)?;
-        let whole = theirs.iter().take_while(|span| {
-            left.checked_sub(span.length).inspect(|rest| left = *rest).is_some()
-        });
-        match whole.count() {
-            0 => Err(self.copy_failed(Errno::EFAULT)),
-            count => Ok(count),
-        }
+        outcome
     }
 
+    /// An XRC request goes on to the SRQ that it names, whose process and PD are the ones that count.
     #[inline(never)]
-    fn write_with_immediate(&mut self, request: &Request, ours: &Spans) -> Result<(), Obstacle> {
-        let theirs =
-            self.remote(request, IBV_ACCESS_REMOTE_WRITE).map_err(|failure| self.fault(failure))?;
-        let (message, _) = self.message(request)?;
-        self.place_earlier()?;
-        self.copy_all(Direction::ToPeer, ours, &[theirs], request.length)?;
-        self.deliver(message);
-        Ok(())
-    }
+    fn through_srq(
+        &mut self,
+        pending: &Pending,
+        ours: &mut Places,
+        most: usize,
+    ) -> Result<usize, Obstacle> {
+        const NO_SRQ: Obstacle =
+            Obstacle::Refusal(IBV_WC_REM_INV_REQ_ERR, "the peer's XRC domain has no such SRQ");
 
-    #[inline(never)]
-    fn atomic(&mut self, request: &Request, ours: &Spans) -> Result<(), Obstacle> {
-        let theirs = [self
-            .remote(request, IBV_ACCESS_REMOTE_ATOMIC)
-            .map_err(|failure| self.fault(failure))?];
-        self.place_earlier()?;
-        let member = &self.node.member;
-        let _exclusive = (member.atomic_lock(theirs[0].address).take_soon(member))
-            .ok_or(Obstacle::Silence("a stopped process is in the middle of an atomic"))?;
-        let mut old = 0u64;
-        self.copy_all(Direction::FromPeer, &[Span::of(&raw mut old, 8)], &theirs, 8)?;
-        let mut new = match request.opcode {
-            IBV_WR_ATOMIC_FETCH_AND_ADD => old.wrapping_add(request.compare_add),
-            _ if old == request.compare_add => request.swap,
-            _ => old,
-        };
-        if new != old {
-            self.copy_all(Direction::ToPeer, &[Span::of(&raw mut new, 8)], &theirs, 8)?;
+        let (request, node, access, no_receive) =
+            (&pending.requests[0], self.node, self.access(), self.no_receive());
+        let srq = self.mailboxes.find(node, SRQ, request.srq & 0xff_ffff).map_err(|obstacle| {
+            match obstacle {
+                Obstacle::Busy(_) => obstacle,
+                _ if !self.peer.segment.pulse.beats() => Obstacle::PeerGone,
+                _ => NO_SRQ,
+            }
+        })?;
+        let (record, lanes) = (srq.record(), &srq.record().arrivals.lanes);
+        let lane = (lanes.iter().find_map(|lane| lane.try_take(&node.member)))
+            .or_else(|| lanes.iter().find_map(|lane| lane.take(&node.member)));
+        let _lane = lane.ok_or(Obstacle::Busy("stopped processes are using the peer's SRQ"))?;
+        srq.peer.segment.note_busy(srq.number);
+        if !srq.is_ready() || record.own.xrcd.load(Relaxed) != self.record.own.xrcd.load(Relaxed) {
+            return Err(NO_SRQ);
         }
-        // SAFETY: our buffers are registered as writable, and are 8 bytes long in all.
-        unsafe { os::scatter((&raw const old).cast(), ours) };
-        Ok(())
+        let pd = record.settings.pd.load(Relaxed);
+        let access = Access { peer: &srq.peer, pd, receive_pd: pd, ..access };
+        if !consumes_a_receive(request) {
+            return access.one_sided(pending, ours, most);
+        }
+        let message = request.message(srq.take_receive(node).ok_or(no_receive)?);
+        let outcome = access.land(request, ours, srq.pool.pool.receive(message.receive));
+        let envelope = Envelope { from: self.route.from, to: self.route.to, sl: self.route.sl };
+        match consumed_by(message, outcome) {
+            // SAFETY: the letter carries no data.
+            Some(message) => unsafe { srq.deliver(message, envelope, Default::default(), None) },
+            None => srq.peer.return_receive(&srq.pool, message.receive),
+        }
+        outcome.map(|()| 1)
     }
 
     /// Puts our earlier sends in place, which the peer may not have polled for, so that the access
@@ -312,67 +239,43 @@ impl<'a> Visit<'a> {
     }
 
     #[inline(never)]
-    fn place_inbox(&mut self) -> Result<(), Obstacle> {
+    fn place_inbox(&self) -> Result<(), Obstacle> {
         let (placement, sent) =
             (&self.record.placement, self.record.arrivals.messages.load(Relaxed));
         if placement.messages.load(Acquire) == sent {
             return Ok(());
         }
         let _placing = (placement.claim.take_soon(&self.node.member))
-            .ok_or(Obstacle::Silence("the peer is stopped in the middle of a poll"))?;
+            .ok_or(Obstacle::Busy("the peer is stopped in the middle of a poll"))?;
         for _ in 0..self.target.inbox.shape().depth {
             let ordinal = placement.messages.load(Relaxed);
             let Some(arrival) = self.target.inbox.arrival(ordinal) else { break };
             if let Some(data) = arrival.data {
-                let (length, mut theirs) = (data.length as u32, Spans::new());
-                if self.destination(ordinal, length, Standing::Revoked, &mut theirs).is_err() {
-                    let why = "the peer's shared state is corrupt";
-                    return Err(self.fault(Obstacle::Failure(IBV_WC_REM_OP_ERR, why)));
-                }
-                self.copy_all(Direction::ToPeer, &[data], &theirs, length)?;
+                let (access, length, mut theirs) =
+                    (self.access(), data.length as u32, Places::new());
+                (access.destination(
+                    self.receive(arrival.message.receive),
+                    length,
+                    Standing::Revoked,
+                    &mut theirs,
+                ))
+                .map_err(|_| {
+                    Obstacle::Refusal(IBV_WC_REM_OP_ERR, "the peer's shared state is corrupt")
+                })?;
+                access.copy_all(Direction::ToPeer, &[data], &theirs, length)?;
             }
             arrival.mark_placed(ordinal, placement);
         }
         Ok(())
     }
+}
 
-    /// Copies between spans that were checked and are `length` bytes long. Returns how far it got.
-    #[inline(always)]
-    fn copy(
-        &mut self,
-        way: Direction,
-        ours: &[Span],
-        theirs: &[Span],
-        length: u32,
-    ) -> Result<usize, Obstacle> {
-        if length == 0 {
-            return Ok(0);
-        }
-        // SAFETY: the callers pass what is registered for this access, or a variable of their own.
-        unsafe { self.peer.copy(way, ours, theirs) }.map_err(|errno| self.copy_failed(errno))
-    }
-
-    fn copy_all(
-        &mut self,
-        way: Direction,
-        ours: &[Span],
-        theirs: &[Span],
-        length: u32,
-    ) -> Result<(), Obstacle> {
-        match self.copy(way, ours, theirs, length)? {
-            done if done == length as usize => Ok(()),
-            _ => Err(self.copy_failed(Errno::EFAULT)),
-        }
-    }
-
-    #[cold]
-    fn copy_failed(&mut self, errno: Errno) -> Obstacle {
-        let why = match errno {
-            _ if errno == Errno::ESRCH || !self.peer.segment.pulse.beats() => return PEER_GONE,
-            Errno::EPERM | Errno::ENOSYS => "the peer's memory is closed to this process",
-            _ => "registered memory, here or at the peer, is no longer mapped",
-        };
-        self.fault(Obstacle::Failure(IBV_WC_REM_OP_ERR, why))
+/// The message that a receive completes with after this outcome, or `None` if it stays unused.
+fn consumed_by(message: Message, outcome: Result<(), Obstacle>) -> Option<Message> {
+    match outcome {
+        Ok(()) => Some(message),
+        Err(Obstacle::Unfit(unfit)) => Some(message.failed(unfit.status())),
+        Err(_) => None,
     }
 }
 

@@ -44,7 +44,7 @@ impl Drop for Held<'_> {
 
 impl Claim {
     #[inline(always)]
-    fn try_take(&self, me: &Member) -> Option<Held<'_>> {
+    pub fn try_take(&self, me: &Member) -> Option<Held<'_>> {
         let free = self.word.load(Relaxed) & !HOLDER;
         let turn = free.wrapping_add(TURN);
         self.word.compare_exchange(free, turn | me.id(), SeqCst, Relaxed).ok()?;
@@ -98,6 +98,18 @@ impl Claim {
         }
     }
 
+    /// As [`wait_out`](Self::wait_out), for as long as a running holder should need.
+    pub fn passes_soon(&self, me: &Member) -> bool {
+        let (word, start) = (self.word.load(SeqCst), Instant::now());
+        while word & HOLDER != 0 && self.word.load(SeqCst) == word {
+            if start.elapsed() > BRIEFLY {
+                return self.is_free(me);
+            }
+            thread::yield_now();
+        }
+        true
+    }
+
     /// Waits for the claim, however long that takes.
     pub fn wait_for(&self, waiter: &mut Waiter<'_>) -> Held<'_> {
         loop {
@@ -122,7 +134,7 @@ impl<'a> Waiter<'a> {
         Self { me, doing, since: None, said: false }
     }
 
-    fn pause(&mut self) {
+    pub fn pause(&mut self) {
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
         if waited > log::PATIENCE && !std::mem::replace(&mut self.said, true) {
             log::say(format_args!(

@@ -1,8 +1,10 @@
-//! A QP's receives, and the messages that have consumed them.
+//! A connected QP's receives, and the messages that have consumed them.
 //!
 //! Message `n` answers receive `n`, and both rings have the same depth, so there is room for a
 //! message whenever there is a receive for it. Neither ring has a shared index: an entry's stamp,
 //! stored last, is its ordinal plus one. A small message thus crosses in one cache line.
+//!
+//! A QP with an SRQ has only the messages here, each of which names a receive of the pool.
 
 #![allow(unsafe_code)]
 
@@ -12,16 +14,11 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, Error, Result};
-use memmap2::{MmapRaw, UncheckedAdvice};
+use ibvrs_core::Result;
 
-use super::{Arrivals, Keys, Need, Placement, Spans, Urgency};
-use crate::{
-    limits::{MAX_SGE, MAX_WR},
-    os::{self, Span},
-};
+use super::{Arrivals, Body, Head, Message, Placement, Receive, Shape, receive::LINE};
+use crate::os::{self, Area, Span};
 
-const LINE: usize = 64;
 /// The most data that travels in a message's own cache line.
 const IN_LINE: usize = 48;
 /// Past this, one system call costs less than a second copy.
@@ -31,52 +28,9 @@ crate::shared_struct! {
     #[repr(align(64))]
     pub struct Slot {
         stamp: AtomicU32,
-        length: AtomicU32,
-        immediate: AtomicU32,
-        /// The `ibv_wc_status` in the low byte, and the flags below above it.
-        flags: AtomicU32,
+        head: Head,
         /// The data itself, or in the first word the buffer's position after it.
         body: [AtomicU64; IN_LINE / 8],
-    }
-
-    /// Followed by its SGEs.
-    pub struct ReceiveHead {
-        stamp: AtomicU32,
-        sges: AtomicU32,
-        unused: AtomicU64,
-    }
-
-    pub struct SharedSge {
-        address: AtomicU64,
-        length: AtomicU32,
-        key: AtomicU32,
-    }
-}
-
-const HAS_IMMEDIATE: u32 = 1 << 8;
-const IS_WRITE: u32 = 1 << 9;
-const IS_SOLICITED: u32 = 1 << 10;
-const IS_IN_LINE: u32 = 1 << 11;
-const IS_BUFFERED: u32 = 1 << 12;
-
-/// What a receive's completion says of the message that consumed it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Message {
-    pub status: ibv_wc_status,
-    pub length: u32,
-    pub immediate: Option<u32>,
-    /// Whether it is an RDMA write, which leaves the receive's buffers alone.
-    pub is_write: bool,
-    pub solicited: bool,
-}
-
-impl Message {
-    #[inline(always)]
-    pub fn urgency(&self) -> Urgency {
-        match self.solicited || self.status != IBV_WC_SUCCESS {
-            true => Urgency::Solicited,
-            false => Urgency::Ordinary,
-        }
     }
 }
 
@@ -100,24 +54,9 @@ impl Arrival {
     }
 }
 
-/// Why a receive cannot take a message.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Unfit {
-    TooShort,
-    Protection(&'static str),
-}
-
-/// The sizes of an inbox.
-#[derive(Clone, Copy, Debug)]
-pub struct Shape {
-    /// A power of two.
-    pub depth: u32,
-    pub max_sge: u32,
-}
-
 /// A mapped inbox: the messages, the receives, then a buffer for data that needs more than a line.
 pub struct Inbox {
-    mapping: MmapRaw,
+    mapping: Area,
     shape: Shape,
     receive_stride: usize,
     /// A power of two.
@@ -126,15 +65,10 @@ pub struct Inbox {
 
 impl Inbox {
     pub(super) fn map(file: &File, offset: u64, shape: Shape) -> Result<Self> {
-        let Shape { depth, max_sge } = shape;
-        if !depth.is_power_of_two() || depth > MAX_WR || max_sge > MAX_SGE {
-            return Err(Error::new(Errno::EPROTO, "a QP's shared state is corrupt"));
-        }
-        let receive = size_of::<ReceiveHead>() + max_sge as usize * size_of::<SharedSge>();
-        let receive_stride = receive.next_multiple_of(LINE);
+        let (depth, receive_stride) = (shape.depth, shape.stride()?);
         let buffer_length = (depth << 10).clamp(8 << 10, 256 << 10);
         let length = depth as usize * (LINE + receive_stride) + buffer_length as usize;
-        Ok(Self { mapping: os::map(file, offset, length)?, shape, receive_stride, buffer_length })
+        Ok(Self { mapping: Area::map(file, offset, length)?, shape, receive_stride, buffer_length })
     }
 
     pub fn shape(&self) -> Shape {
@@ -143,34 +77,21 @@ impl Inbox {
 
     /// Empties it in every process, and frees its pages.
     pub fn clear(&self) {
-        // SAFETY: it is all atomics and raw bytes, which may change at any time.
-        unsafe {
-            // On a `memfd` this fails only if the pages are locked.
-            if self.mapping.unchecked_advise(UncheckedAdvice::Remove).is_err() {
-                self.mapping.as_mut_ptr().write_bytes(0, self.mapping.len());
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn index(&self, ordinal: u32) -> usize {
-        (ordinal & (self.shape.depth - 1)) as usize
+        self.mapping.clear();
     }
 
     #[inline(always)]
     fn slot(&self, ordinal: u32) -> &Slot {
         // SAFETY: the mapping starts with `depth` slots.
-        unsafe { &*self.mapping.as_ptr().cast::<Slot>().add(self.index(ordinal)) }
+        unsafe { &*self.mapping.start().cast::<Slot>().add(self.shape.index(ordinal)) }
     }
 
     #[inline(always)]
-    fn receive(&self, ordinal: u32) -> (&ReceiveHead, &[SharedSge]) {
-        let offset = self.shape.depth as usize * LINE + self.index(ordinal) * self.receive_stride;
-        // SAFETY: `depth` receives follow the slots, each with room for `max_sge` SGEs.
-        unsafe {
-            let head = self.mapping.as_ptr().add(offset).cast::<ReceiveHead>();
-            (&*head, std::slice::from_raw_parts(head.add(1).cast(), self.shape.max_sge as usize))
-        }
+    pub fn receive(&self, ordinal: u32) -> Receive<'_> {
+        let offset =
+            self.shape.depth as usize * LINE + self.shape.index(ordinal) * self.receive_stride;
+        // SAFETY: `depth` receives follow the slots.
+        unsafe { Receive::at(self.mapping.start().add(offset), self.shape) }
     }
 
     /// The `length` bytes of the buffer that were stored before the position `end`.
@@ -180,52 +101,17 @@ impl Inbox {
         let start = start & (self.buffer_length - 1);
         let offset = self.mapping.len() - (self.buffer_length - start) as usize;
         (length <= self.buffer_length - start)
-            .then(|| Span::of(self.mapping.as_mut_ptr().wrapping_add(offset), length as usize))
-    }
-
-    /// Writes a receive of at most `max_sge` SGEs, which is not seen until it is offered.
-    #[inline(always)]
-    pub fn write_receive(&self, ordinal: u32, sges: &[ibv_sge]) {
-        let (head, room) = self.receive(ordinal);
-        head.sges.store(sges.len() as u32, Relaxed);
-        for (to, sge) in room.iter().zip(sges) {
-            to.address.store(sge.addr, Relaxed);
-            to.length.store(sge.length, Relaxed);
-            to.key.store(sge.lkey, Relaxed);
-        }
+            .then(|| Span::of(self.mapping.start().wrapping_add(offset), length as usize))
     }
 
     #[inline(always)]
     pub fn offer_receive(&self, ordinal: u32) {
-        self.receive(ordinal).0.stamp.store(ordinal.wrapping_add(1), Release);
+        self.receive(ordinal).head.state.store(ordinal.wrapping_add(1).into(), Release);
     }
 
     #[inline(always)]
     pub fn has_receive(&self, ordinal: u32) -> bool {
-        self.receive(ordinal).0.stamp.load(Acquire) == ordinal.wrapping_add(1)
-    }
-
-    /// Finds where, in its owner's address space, a receive puts a message of `length` bytes.
-    #[inline(always)]
-    pub fn destination(
-        &self,
-        ordinal: u32,
-        length: u32,
-        keys: &Keys,
-        need: Need,
-        spans: &mut Spans,
-    ) -> Result<(), Unfit> {
-        let (head, room) = self.receive(ordinal);
-        let sges = room.iter().take(head.sges.load(Relaxed) as usize).map(|sge| ibv_sge {
-            addr: sge.address.load(Relaxed),
-            length: sge.length.load(Relaxed),
-            lkey: sge.key.load(Relaxed),
-        });
-        match keys.translate_list(sges, length, need, spans) {
-            Ok(0) => Ok(()),
-            Ok(_) => Err(Unfit::TooShort),
-            Err(why) => Err(Unfit::Protection(why)),
-        }
+        self.receive(ordinal).head.state.load(Acquire) == ordinal.wrapping_add(1).into()
     }
 
     /// Adds a message with its data, if the inbox can hold that now.
@@ -248,7 +134,7 @@ impl Inbox {
         if length as usize <= IN_LINE {
             // SAFETY: the caller's promise, and the body is that long.
             unsafe { os::gather(data, slot.body.as_ptr().cast_mut().cast()) };
-            self.add_with(arrivals, message, IS_IN_LINE);
+            self.add_with(arrivals, message, Body::Near);
             return true;
         }
         if length > LONGEST_BUFFERED.min(self.buffer_length / 4) {
@@ -268,29 +154,23 @@ impl Inbox {
         unsafe { os::gather(data, to.address as *mut u8) };
         slot.body[0].store(end.into(), Relaxed);
         arrivals.buffered.store(end, Relaxed);
-        self.add_with(arrivals, message, IS_BUFFERED);
+        self.add_with(arrivals, message, Body::Far);
         true
     }
 
     /// Adds a message that has no data left to place.
     pub fn add(&self, arrivals: &Arrivals, message: Message) {
-        self.add_with(arrivals, message, 0);
+        self.add_with(arrivals, message, Body::Placed);
     }
 
     #[inline(always)]
-    fn add_with(&self, arrivals: &Arrivals, message: Message, body: u32) {
+    fn add_with(&self, arrivals: &Arrivals, message: Message, body: Body) {
         let ordinal = arrivals.messages.load(Relaxed);
         let (slot, next) = (self.slot(ordinal), ordinal.wrapping_add(1));
-        let flag = |set: bool, flag: u32| if set { flag } else { 0 };
-        let flags = flag(message.immediate.is_some(), HAS_IMMEDIATE)
-            | flag(message.is_write, IS_WRITE)
-            | flag(message.solicited, IS_SOLICITED);
-        slot.length.store(message.length, Relaxed);
-        slot.immediate.store(message.immediate.unwrap_or(0), Relaxed);
-        slot.flags.store(message.status.0 | flags | body, Relaxed);
+        slot.head.store(message, body);
         slot.stamp.store(next, Release);
         arrivals.messages.store(next, Relaxed);
-        os::prefetch(self.receive(next).0);
+        os::prefetch(self.receive(next).head);
     }
 
     #[inline(always)]
@@ -302,27 +182,22 @@ impl Inbox {
     #[inline(always)]
     pub fn arrival(&self, ordinal: u32) -> Option<Arrival> {
         let slot = self.has_message(ordinal).then(|| self.slot(ordinal))?;
-        let (flags, length) = (slot.flags.load(Relaxed), slot.length.load(Relaxed));
-        let buffered = (flags & IS_BUFFERED != 0).then(|| slot.body[0].load(Relaxed) as u32);
+        let (mut message, body) = slot.head.load();
+        let buffered = (body == Body::Far).then(|| slot.body[0].load(Relaxed) as u32);
         let data = match buffered {
-            Some(end) => self.buffer(end, length),
-            None => (flags & IS_IN_LINE != 0 && length as usize <= IN_LINE)
-                .then(|| Span::of(slot.body.as_ptr().cast_mut(), length as usize)),
+            Some(end) => self.buffer(end, message.length),
+            None => (body == Body::Near && message.length as usize <= IN_LINE)
+                .then(|| Span::of(slot.body.as_ptr().cast_mut(), message.length as usize)),
         };
-        let corrupt = data.is_none() && flags & (IS_IN_LINE | IS_BUFFERED) != 0;
-        let message = Message {
-            status: if corrupt { IBV_WC_GENERAL_ERR } else { ibv_wc_status(flags & 0xff) },
-            length,
-            immediate: (flags & HAS_IMMEDIATE != 0).then(|| slot.immediate.load(Relaxed)),
-            is_write: flags & IS_WRITE != 0,
-            solicited: flags & IS_SOLICITED != 0,
-        };
+        if data.is_none() && body != Body::Placed {
+            message.status = IBV_WC_GENERAL_ERR;
+        }
         Some(Arrival { message, data, buffered })
     }
 
-    /// Turns a message that could not be placed into an error.
-    pub fn spoil(&self, ordinal: u32, status: ibv_wc_status) {
-        self.slot(ordinal).flags.store(status.0, Relaxed);
+    /// Replaces a message that could not be placed with its error.
+    pub fn spoil(&self, ordinal: u32, failure: Message) {
+        self.slot(ordinal).head.store(failure, Body::Placed);
     }
 }
 
@@ -331,7 +206,7 @@ mod tests {
     use std::collections::VecDeque;
 
     use super::*;
-    use crate::shared::Segment;
+    use crate::{limits::*, shared::Segment};
 
     fn bytes(span: Span) -> Vec<u8> {
         // SAFETY: the tests pass spans of a live inbox.
@@ -357,7 +232,10 @@ mod tests {
                 let message = Message {
                     status: IBV_WC_SUCCESS,
                     length: data.len() as u32,
-                    immediate: random.bool().then(|| random.u32(..)),
+                    flags: [IBV_WC_WITH_IMM, IBV_WC_WITH_INV, ibv_wc_flags::empty()]
+                        [random.usize(..3)],
+                    word: random.u32(..),
+                    receive: random.u16(..),
                     is_write: false,
                     solicited: random.bool(),
                 };
@@ -385,11 +263,13 @@ mod tests {
     fn noise_in_a_slot_never_points_outside_the_mapping() {
         let (segment, mut random) = (Segment::create().unwrap(), fastrand::Rng::with_seed(8));
         let inbox = segment.inbox(0, Shape { depth: 1, max_sge: 0 }).unwrap();
-        let (slot, start) = (inbox.slot(0), inbox.mapping.as_ptr() as usize);
+        let (slot, start) = (inbox.slot(0), inbox.mapping.start() as usize);
         slot.stamp.store(1, Relaxed);
         for _ in 0..100_000 {
-            slot.flags.store(random.u32(..), Relaxed);
-            slot.length.store(random.u32(..) >> random.u32(..32), Relaxed);
+            let (message, _) = slot.head.load();
+            let length = random.u32(..) >> random.u32(..32);
+            slot.head
+                .store(Message { length, ..message }, [Body::Near, Body::Far][random.usize(..2)]);
             slot.body[0].store(random.u64(..), Relaxed);
             if let Some(data) = inbox.arrival(0).unwrap().data {
                 assert!(
@@ -404,7 +284,7 @@ mod tests {
     fn the_largest_inbox_fits_its_place_and_a_larger_is_refused() {
         let segment = Segment::create().unwrap();
         let largest = segment.inbox(u32::MAX, Shape { depth: MAX_WR, max_sge: MAX_SGE }).unwrap();
-        assert!(largest.mapping.len() as u64 <= crate::shared::INBOX_STRIDE);
+        assert!(largest.mapping.len() as u64 <= crate::shared::QUEUE_STRIDE);
         for (depth, max_sge) in [(0, 1), (3, 1), (MAX_WR * 2, 1), (4, MAX_SGE + 1)] {
             assert!(segment.inbox(0, Shape { depth, max_sge }).is_err());
         }

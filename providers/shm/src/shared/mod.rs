@@ -2,15 +2,18 @@
 //!
 //! It is a sparse `memfd`, so it takes only the pages that are used, no room in `/dev/shm`, and
 //! nothing at all once its last user has gone. [`Control`] is at the start, and each QP's
-//! [`Inbox`] has a fixed place after that.
+//! [`Inbox`] or [`Pool`] has a fixed place after that.
 //!
 //! Whatever is read from a segment may be wrong. No index or length from it is used unchecked.
 
 mod claim;
 mod inbox;
 mod keys;
+mod message;
+mod pool;
 mod qp;
 mod ready;
+mod receive;
 
 use std::{
     fs::File,
@@ -18,6 +21,7 @@ use std::{
     sync::atomic::{AtomicU32, Ordering::*, fence},
 };
 
+use ibvrs_abi::verbs::ibv_event_type;
 use ibvrs_core::{Doing, Errno, Error, Result};
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
@@ -27,7 +31,7 @@ use nix::{
     },
 };
 
-pub use self::{claim::*, inbox::*, keys::*, qp::*, ready::*};
+pub use self::{claim::*, inbox::*, keys::*, message::*, pool::*, qp::*, ready::*, receive::*};
 use crate::{
     limits::{MAX_CQ, MAX_QP},
     os::{Doorbell, Mapped, Pulse},
@@ -41,6 +45,12 @@ crate::shared_struct! {
         /// Wakes the member's progress thread, which then looks at the QPs in `attention`.
         pub doorbell: Doorbell,
         pub attention: ReadySet,
+        /// The QPs that may be using a key: see [`note_busy`](Self::note_busy).
+        pub busy: ReadySet,
+        /// The records that are in use.
+        pub existing: ReadySet,
+        /// The counts of the QPs that are destroyed: of what they sent, and of what they received.
+        pub departed: [Tally; 2],
         qps: [QpRecord; MAX_QP],
         cqs: [CqRecord; MAX_CQ],
         pub keys: Keys,
@@ -88,6 +98,24 @@ impl Control {
         self.doorbell.ring();
     }
 
+    /// Has the member raise an asynchronous event of a QP or an SRQ.
+    #[cold]
+    pub fn raise(&self, qp: u32, event: ibv_event_type) {
+        self.qp(qp).settings.events.fetch_or(1 << event.0, SeqCst);
+        self.call_attention(qp);
+    }
+
+    /// Done between taking one of a QP's claims and reading a key. Deregistration waits only for the
+    /// QPs that are noted, and forgets those that it finds idle, so idle ones cost it nothing.
+    #[inline(always)]
+    pub fn note_busy(&self, qp: u32) {
+        let noted = &self.qp(qp).settings.noted;
+        if noted.load(SeqCst) == 0 {
+            self.busy.insert(qp);
+            noted.store(1, SeqCst);
+        }
+    }
+
     /// Tells the member that a QP has new receives to complete.
     #[inline(always)]
     pub fn announce(&self, qp: u32, urgency: Urgency) {
@@ -106,10 +134,10 @@ impl Control {
     }
 }
 
-/// The distance between two inboxes in the file, and from its start to the first.
-const INBOX_STRIDE: u64 = 32 << 20;
-const FIRST_INBOX: u64 = (size_of::<Control>() as u64).next_multiple_of(INBOX_STRIDE);
-const LENGTH: u64 = FIRST_INBOX + MAX_QP as u64 * INBOX_STRIDE;
+/// The distance between two queues in the file.
+const QUEUE_STRIDE: u64 = 160 << 20;
+const FIRST_QUEUE: u64 = (size_of::<Control>() as u64).next_multiple_of(QUEUE_STRIDE);
+const LENGTH: u64 = FIRST_QUEUE + MAX_QP as u64 * QUEUE_STRIDE;
 
 /// A segment, this member's or a peer's.
 pub struct Segment {
@@ -146,8 +174,17 @@ impl Segment {
 
     /// Maps the inbox of a QP.
     pub fn inbox(&self, qp: u32, shape: Shape) -> Result<Inbox> {
-        Inbox::map(&self.file, FIRST_INBOX + u64::from(qp) % MAX_QP as u64 * INBOX_STRIDE, shape)
+        Inbox::map(&self.file, place_of(qp), shape)
     }
+
+    /// Maps the pool of an SRQ or a UD QP.
+    pub fn pool(&self, number: u32, shape: Shape) -> Result<Pool> {
+        Pool::map(&self.file, place_of(number), shape)
+    }
+}
+
+fn place_of(number: u32) -> u64 {
+    FIRST_QUEUE + u64::from(number) % MAX_QP as u64 * QUEUE_STRIDE
 }
 
 impl Deref for Segment {

@@ -34,6 +34,17 @@ impl ReadySet {
         self.summary.fetch_or(1 << (word / GROUP), SeqCst);
     }
 
+    pub fn remove(&self, qp: u32) {
+        self.words[qp as usize % MAX_QP / 64].fetch_and(!(1 << (qp % 64)), SeqCst);
+    }
+
+    /// The indices, which stay in the set.
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        (0..)
+            .zip(&self.words)
+            .flat_map(|(at, word)| bits(word.load(SeqCst)).map(move |bit| at * 64 + bit))
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.summary.load(Relaxed) == 0

@@ -1,0 +1,75 @@
+//! Regions and windows, and taking back the memory that they gave.
+
+mod region;
+mod window;
+
+use std::sync::{Arc, atomic::Ordering::SeqCst};
+
+use ibvrs_core::Pd;
+
+pub use self::{
+    region::Registration,
+    window::{Binding, Window},
+};
+use crate::{
+    node::{Node, Tables},
+    qp::Qp,
+    shared::{Standing, Waiter},
+};
+
+impl Node {
+    /// Ends a key of `pd`. Once this returns, nothing touches memory through it.
+    fn retire(&self, index: u32, pd: Pd, doing: &'static str) {
+        // No new request can use the key now. Those that have begun are waited for, and the messages
+        // that were accepted for it are put in place.
+        self.segment.keys.set_standing(index, Standing::Revoked);
+        let in_pd = |qp: &&Arc<Qp>| qp.uses(pd);
+        let (qps, srqs, datagram_qps): (Vec<_>, Vec<_>, Vec<_>) = {
+            let tables = self.tables();
+            let busy = self.busy(&tables);
+            let srqs = busy.iter().filter_map(|index| tables.srqs.get(index));
+            (
+                busy.iter()
+                    .filter_map(|index| tables.qps.get(index))
+                    .filter(in_pd)
+                    .cloned()
+                    .collect(),
+                srqs.filter(|srq| srq.pd == pd).cloned().collect(),
+                tables.datagram_qps.values().filter(in_pd).cloned().collect(),
+            )
+        };
+        let waiter = &mut Waiter::new(&self.member, doing);
+        qps.iter().for_each(|qp| qp.settle(self, waiter));
+        srqs.iter().for_each(|srq| srq.receiver.settle(self, waiter));
+        // Datagrams are accepted without a look at the key, and are placed by a harvest. The second
+        // waits for any that began while the key was still good.
+        datagram_qps.iter().for_each(|qp| _ = qp.harvest(self));
+        self.segment.keys.set_standing(index, Standing::Gone);
+        datagram_qps.iter().for_each(|qp| _ = qp.harvest(self));
+    }
+
+    /// The indices of the QPs and SRQs that may still be using a key that has just been revoked. The
+    /// others leave the set until they are next [noted](crate::shared::Control::note_busy).
+    fn busy(&self, tables: &Tables) -> Vec<u32> {
+        let set = &self.segment.busy;
+        let is_busy = |&index: &u32| {
+            set.remove(index);
+            self.segment.qp(index).settings.noted.store(0, SeqCst);
+            let busy = tables.qps.get(&index).is_some_and(|qp| qp.is_busy(self))
+                || tables.srqs.get(&index).is_some_and(|srq| srq.receiver.is_busy(self));
+            if busy {
+                set.insert(index);
+            }
+            busy
+        };
+        set.iter().filter(is_busy).collect()
+    }
+
+    /// Whether the peers that are at work on memory of `pd` now have all finished within a moment.
+    fn visits_pass_soon(&self, pd: Pd) -> bool {
+        let busy = self.busy(&self.tables());
+        let records = busy.into_iter().map(|index| self.segment.qp(index));
+        (records.filter(|record| record.settings.pd.load(SeqCst) == pd.0))
+            .all(|record| record.arrivals.visits().all(|visit| visit.passes_soon(&self.member)))
+    }
+}

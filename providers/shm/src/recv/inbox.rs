@@ -1,0 +1,136 @@
+//! Placing the messages of an inbox, and completing their receives.
+
+use std::sync::atomic::Ordering::*;
+
+use ibvrs_abi::verbs::*;
+
+use super::{OwnQueue, Queue, Receiver};
+use crate::{
+    cq::Completions,
+    node::Node,
+    os,
+    shared::{Arrival, Inbox, Message, Need, Places, QpRecord, Standing, Urgency, Waiter},
+};
+
+impl Receiver {
+    #[inline(always)]
+    pub(super) fn harvest_inbox(
+        &self,
+        node: &Node,
+        inbox: &Inbox,
+        completions: &mut Completions,
+    ) -> bool {
+        let record = self.record(node);
+        // Once the QP has failed and no visitor is left, no more messages come, and no buffer is
+        // being written. Only then may the receives without a message be given back.
+        let failed = record.settings.state() == IBV_QPS_ERR;
+        let flush = failed && record.arrivals.visit.is_free(&node.member);
+        if inbox.has_message(self.completed.load(Relaxed)) {
+            let Some(_placing) = record.placement.claim.take(&node.member) else { return false };
+            self.complete_arrivals(node, inbox, completions);
+        }
+        if flush && let Queue::Own(own) = &self.queue {
+            self.flush(node, own, completions);
+        }
+        flush == failed
+    }
+
+    #[inline(always)]
+    fn complete_arrivals(&self, node: &Node, inbox: &Inbox, completions: &mut Completions) {
+        let (record, mut ordinal) = (self.record(node), self.completed.load(Relaxed));
+        let end = match &self.queue {
+            Queue::Own(own) => own.posted(),
+            _ => ordinal.wrapping_add(inbox.shape().depth),
+        };
+        while ordinal != end
+            && let Some(arrival) = inbox.arrival(ordinal)
+        {
+            let mut message = arrival.message;
+            if record.placement.messages.load(Relaxed).wrapping_sub(ordinal).cast_signed() <= 0 {
+                message = self.place(node, inbox, ordinal, &arrival);
+            }
+            let id = match &self.queue {
+                Queue::Shared(_, pool) => pool.finish(message.receive),
+                Queue::Own(own) => Some(own.id(ordinal).load(Relaxed)),
+                _ => None,
+            };
+            match id {
+                Some(id) => {
+                    let wc =
+                        message.completion(id, self.number, record.settings.peer.load(Relaxed));
+                    record.placement.received.count(wc.status, wc.byte_len);
+                    completions.push(node, wc, None, message.urgency());
+                }
+                // The shared state is corrupt.
+                None => self.fail(node),
+            }
+            ordinal = ordinal.wrapping_add(1);
+        }
+        self.completed.store(ordinal, Release);
+        record.placement.completed.store(ordinal, Release);
+    }
+
+    #[cold]
+    fn flush(&self, node: &Node, own: &OwnQueue, completions: &mut Completions) {
+        let (_posting, mut ordinal) = (own.posting.lock(), self.completed.load(Relaxed));
+        while ordinal != own.posted() {
+            self.complete_flushed(node, own.id(ordinal).load(Relaxed), completions);
+            ordinal = ordinal.wrapping_add(1);
+        }
+        self.completed.store(ordinal, Release);
+    }
+
+    pub(super) fn complete_flushed(&self, node: &Node, wr_id: u64, completions: &mut Completions) {
+        let (status, opcode, qp_num) = (IBV_WC_WR_FLUSH_ERR, IBV_WC_RECV, self.number);
+        let wc = ibv_wc { wr_id, status, opcode, qp_num, ..Default::default() };
+        completions.push(node, wc, None, Urgency::Solicited);
+    }
+
+    /// Copies a message to its receive's buffers, and returns it as it has turned out. The caller has
+    /// the placement's claim.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn place(&self, node: &Node, inbox: &Inbox, ordinal: u32, arrival: &Arrival) -> Message {
+        let mut message = arrival.message;
+        if let Some(data) = arrival.data {
+            let receive = match &self.queue {
+                Queue::Shared(_, pooled) => pooled.pool.receive(message.receive),
+                _ => inbox.receive(ordinal),
+            };
+            let (need, mut places) =
+                (Need::local(self.pd, IBV_ACCESS_LOCAL_WRITE, Standing::Revoked), Places::new());
+            match receive.destination(data.length as u32, &node.segment.keys, need, &mut places) {
+                // SAFETY: the spans are as long as the data, and in writable regions, which are not
+                // deregistered while a message that was accepted for them is unplaced.
+                Ok(()) if !places.on_demand => unsafe {
+                    os::scatter(data.address as *const u8, &places.spans)
+                },
+                // The sender made the same check, so the shared state is corrupt.
+                _ => {
+                    message = message.failed(IBV_WC_LOC_PROT_ERR);
+                    inbox.spoil(ordinal, message);
+                    self.fail(node);
+                }
+            }
+        }
+        arrival.mark_placed(ordinal, &self.record(node).placement);
+        message
+    }
+
+    /// Places the messages that have come, and leaves them to be completed.
+    pub(super) fn place_all(&self, node: &Node, inbox: &Inbox, waiter: &mut Waiter<'_>) {
+        let placement = &self.record(node).placement;
+        let _placing = placement.claim.wait_for(waiter);
+        for _ in 0..inbox.shape().depth {
+            let ordinal = placement.messages.load(Relaxed);
+            let Some(arrival) = inbox.arrival(ordinal) else { break };
+            self.place(node, inbox, ordinal, &arrival);
+        }
+    }
+}
+
+pub(super) fn has_unplaced(inbox: &Inbox, record: &QpRecord) -> bool {
+    let next = record.placement.messages.load(Acquire);
+    // If placing goes on meanwhile, the slot says nothing about the messages after it.
+    inbox.has_message(next) || record.placement.messages.load(Acquire) != next
+}

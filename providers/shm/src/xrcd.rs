@@ -1,0 +1,76 @@
+//! XRC domains. One is an identity, which its SRQs and its receiving QPs show in their records.
+
+use std::{fs::File, os::fd::BorrowedFd};
+
+use ibvrs_core::{Doing, Errno, Error, Result, Xrcd};
+use libc::{O_CREAT, O_EXCL};
+
+use crate::node::{Node, Tables};
+
+pub struct Domain {
+    /// Never zero.
+    identity: u64,
+    /// How many SRQs and handles of QPs are in it.
+    users: usize,
+    /// For the domain of a file: what tells other members that it exists.
+    _name: Option<File>,
+}
+
+impl Tables {
+    fn domain(&mut self, xrcd: Xrcd) -> Result<&mut Domain> {
+        self.domains.get_mut(&xrcd.0).ok_or_else(|| Error::invalid("the XRC domain does not exist"))
+    }
+
+    /// Counts one more user, and returns the domain's identity.
+    pub fn join_domain(&mut self, xrcd: Xrcd) -> Result<u64> {
+        let domain = self.domain(xrcd)?;
+        domain.users += 1;
+        Ok(domain.identity)
+    }
+
+    pub fn leave_domain(&mut self, xrcd: Xrcd) {
+        self.domains.entry(xrcd.0).and_modify(|domain| domain.users -= 1);
+    }
+}
+
+impl Node {
+    pub fn open_domain(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Xrcd> {
+        let (identity, name) = match file {
+            None => {
+                (getrandom::u64().map_err(|_| Errno::EIO).doing("get a random number")? | 1, None)
+            }
+            Some(file) => {
+                let found = nix::sys::stat::fstat(file).doing("inspect the domain's file")?;
+                let identity = (found.st_dev.rotate_left(40) ^ found.st_ino) << 2 | 2;
+                let (name, existed) = self.member.hold_name(identity)?;
+                if !existed && oflags & O_CREAT == 0 {
+                    return Err(Error::new(
+                        Errno::EAGAIN,
+                        "the file has no domain, and O_CREAT is not set",
+                    ));
+                }
+                if existed && oflags & O_EXCL != 0 {
+                    return Err(Error::invalid("the file has a domain, and O_EXCL is set"));
+                }
+                (identity, Some(name))
+            }
+        };
+        let mut tables = self.tables();
+        let handle = tables.pd_slots.take()?;
+        tables.domains.insert(handle, Domain { identity, users: 0, _name: name });
+        Ok(Xrcd(handle))
+    }
+
+    pub fn close_domain(&self, xrcd: Xrcd) -> Result<()> {
+        let mut tables = self.tables();
+        if let users @ 1.. = tables.domain(xrcd)?.users {
+            return Err(Error::new(
+                Errno::EBUSY,
+                format!("{users} SRQs and QPs still use the domain"),
+            ));
+        }
+        tables.domains.remove(&xrcd.0);
+        tables.pd_slots.free(xrcd.0);
+        Ok(())
+    }
+}
