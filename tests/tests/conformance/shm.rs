@@ -29,6 +29,16 @@ fn the_long_cases_pass() {
     Expected::load("shm", Library::Ours).check_part(&run("", LONG));
 }
 
+/// The cases that move data, or take memory away from under a peer.
+#[test]
+fn conforms_in_direct_mode() {
+    let cases = match ibvrs_tests::every_case() {
+        true => LEFT_OUT,
+        false => "atomic.* data.* death.* local_fault.* mr.* mw.* order.* remote_fault.* shm.*",
+    };
+    Expected::load("shm", Library::Ours).check_part(&run("IBVRS_SHM_DIRECT=1", cases));
+}
+
 #[cfg(feature = "lab")]
 #[test]
 fn valgrind_finds_nothing() {
