@@ -1,11 +1,13 @@
-//! `ibvrs`: runs RDMA programs on libibverbs-rs, lists devices, and shows the library at work.
+//! `ibvrs`: runs RDMA programs on libibverbs-rs, lists devices, and inspects and disturbs shm0.
 //!
 //! This file is the command line. Each command has a module, and `docs/ibvrs.md` is the manual.
 
 mod demo;
 mod devices;
+mod fault;
 mod libdir;
 mod private_folder;
+mod ps;
 mod run;
 mod shm;
 mod table;
@@ -45,6 +47,15 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// List the processes and QPs on shm0's fabric, with their counters
+    Ps {
+        /// Print JSON, whose fields are stable, instead of tables
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make shm0 fail under the programs that are using it
+    #[command(subcommand, after_help = "IBVRS_FABRIC chooses the fabric.")]
+    Fault(fault::Fault),
     /// Move checked data between two processes on shm0, and print latency and bandwidth
     Demo,
     /// One of the processes that `demo` starts
@@ -67,6 +78,8 @@ impl Command {
                 Ok(writeln!(out)?)
             }
             Self::Devices { json } => devices::print(json, out),
+            Self::Ps { json } => ps::print(json, out),
+            Self::Fault(fault) => fault.inject(),
             Self::Demo => demo::run(out),
             Self::DemoChild { parent, role } => role.play(parent, out),
         }

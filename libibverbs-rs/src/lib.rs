@@ -32,6 +32,7 @@ mod netlink;
 mod pkey;
 mod port;
 mod route;
+pub mod shm;
 
 pub use self::{
     context::Context,

@@ -2,9 +2,12 @@
 
 mod demo;
 mod devices;
+mod fault;
 #[cfg(feature = "lab")]
 mod kernel_devices;
 mod libdir;
+mod ps;
 mod run;
 mod sandbox;
+mod subject;
 mod usage;

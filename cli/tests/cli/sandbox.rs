@@ -37,7 +37,7 @@ impl Sandbox {
         let mut command = Command::new(program.as_ref());
         command.current_dir(self.path("")).env_clear().env("PATH", "/usr/bin:/bin");
         command.env("HOME", self.path("home")).env("TMPDIR", self.path("tmp"));
-        command.env("IBVRS_FABRIC", self.0.path().file_name().unwrap());
+        command.env("IBVRS_FABRIC", self.path("fabric"));
         command
     }
 
