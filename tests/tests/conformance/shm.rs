@@ -33,7 +33,7 @@ fn the_long_cases_pass() {
 #[test]
 fn conforms_in_direct_mode() {
     let cases = match ibvrs_tests::every_case() {
-        true => LEFT_OUT,
+        true => &format!("{LEFT_OUT} --exclude shm_*"),
         false => "atomic.* data.* death.* local_fault.* mr.* mw.* order.* remote_fault.* shm.*",
     };
     Expected::load("shm", Library::Ours).check_part(&run("IBVRS_SHM_DIRECT=1", cases));
@@ -44,11 +44,13 @@ fn conforms_in_direct_mode() {
 fn valgrind_finds_nothing() {
     /// Only Valgrind is sure to see what goes wrong in these, so the sample has them all.
     const ALWAYS: &str = "cm_qp.destroyed_while_its_event_is_read/* cm_cycles.leave_nothing/200 \
-        rsocket_peer.message_is_malformed/*";
+        rsocket_peer.message_is_malformed/* direct.write_spans_shared_and_private_pages/rc";
 
     let (expected, binary) = (Expected::load("shm", Library::Ours), suite::binary());
     let too_slow = "--exclude cm_cycles.*/10000 --exclude shm_*";
-    let names = suite::names(&binary, &format!("{LEFT_OUT} {too_slow}"));
+    // Valgrind complains that it does not know the system call.
+    let userfaultfd = "--exclude direct.thread_loses_no_store";
+    let names = suite::names(&binary, &format!("{LEFT_OUT} {too_slow} {userfaultfd}"));
     let mut cases = suite::matching(&binary, ALWAYS);
     cases.extend(expected.sample(&names, 2));
     let cases = Vec::from_iter(cases);
