@@ -113,7 +113,9 @@ fn without_userfaultfd_a_later_thread_loses_no_store_to_a_restore() {
             }
             let share = memory.share(WholePages);
             rounds += beside(|| count_on_every_page(memory), || drop(share));
-            assert_eq!((memory.mapping(), file_usage()), (Some(("rw-p".into(), true)), 0));
+            assert_eq!(memory.mapping(), Some(("rw-p".into(), true)));
+            // A fault of the writer's that began before the hole was punched brings in a page.
+            assert!(memory.peer_sees(0) && file_usage() <= pages(1));
             assert_counted(memory, rounds);
         }
     });
