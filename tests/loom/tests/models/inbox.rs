@@ -1,6 +1,6 @@
 //! A connected QP's two rings, and its buffer.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::Region;
@@ -121,5 +121,26 @@ fn the_owner_and_the_sender_place_each_message_once() {
             place_all(1)
         });
         assert_eq!(place_all(2) + sender.join().unwrap() + place_all(2), 2);
+    });
+}
+
+#[test]
+fn a_write_may_follow_a_message_that_is_counted_as_placed() {
+    /// The address of the receive's buffer.
+    const TARGET: usize = 1;
+
+    let segment = segment();
+    let inbox = leak(segment.inbox(1, Shape { depth: 1, max_sge: 1 }).unwrap());
+    let record = segment.qp(1);
+    check_ordering(move || {
+        let sender = spawn(move || {
+            assert!(carry(inbox, record, &mut 0, 0, 8));
+            until(|| record.placement.messages.load(Acquire) == 1);
+            model::writes(TARGET);
+        });
+        until(|| inbox.has_message(0));
+        model::writes(TARGET);
+        assert!(place(inbox, record, 0, 8));
+        sender.join().unwrap();
     });
 }

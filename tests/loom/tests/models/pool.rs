@@ -130,3 +130,21 @@ fn a_letter_that_meets_a_reset_goes_to_the_old_generation_or_is_refused() {
         assert!(mailbox.is_empty());
     });
 }
+
+#[test]
+fn receives_that_are_offered_meanwhile_are_seen_whole_and_none_is_skipped() {
+    let (pool, _) = pool(2);
+    let read =
+        move |member| take(pool, 0, member).inspect(|&index| model::reads(1 + index as usize));
+    check_ordering(move || {
+        let senders = [1, 2].map(|member| spawn(move || read(member)));
+        for index in 0..2 {
+            model::writes(1 + index as usize);
+            pool.offer(index, index.into(), 0);
+        }
+        let mut taken: Vec<_> = senders.into_iter().filter_map(|it| it.join().unwrap()).collect();
+        taken.extend(std::iter::from_fn(|| read(3)));
+        taken.sort_unstable();
+        assert_eq!(taken, [0, 1]);
+    });
+}
