@@ -46,11 +46,11 @@ fn execution<T>(body: impl FnOnce(&mut Execution) -> T) -> T {
     EXECUTION.with_borrow_mut(|execution| body(execution.as_mut().expect("a model is running")))
 }
 
-/// Runs `model` in every order with up to two preemptions, or with `EVERY_CASE=1` four, and with every
+/// Runs `model` in every order with up to three preemptions, or with `EVERY_CASE=1` four, and with every
 /// value that each load may see. All atomics start as zeros each time.
 pub fn check(model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(if ibvrs_core::env_flag("EVERY_CASE") { 4 } else { 2 });
+    builder.preemption_bound.get_or_insert(if ibvrs_core::env_flag("EVERY_CASE") { 4 } else { 3 });
     builder.check(move || {
         let (words, lines) = (Stock::new(96), Stock::new(8));
         EXECUTION.set(Some(Execution { words, lines, unfenced: Vec::new() }));

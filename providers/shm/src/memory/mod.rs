@@ -51,18 +51,12 @@ impl Node {
     /// The indices of the QPs and SRQs that may still be using a key that has just been revoked. The
     /// others leave the set until they are next [noted](crate::shared::Control::note_busy).
     fn busy(&self, tables: &Tables) -> Vec<u32> {
-        let set = &self.segment.busy;
-        let is_busy = |&index: &u32| {
-            set.remove(index);
-            self.segment.qp(index).settings.noted.store(0, SeqCst);
-            let busy = tables.qps.get(&index).is_some_and(|qp| qp.is_busy(self))
-                || tables.srqs.get(&index).is_some_and(|srq| srq.receiver.is_busy(self));
-            if busy {
-                set.insert(index);
-            }
-            busy
+        let in_use = |index| {
+            tables.qps.get(&index).is_some_and(|qp| qp.is_busy(self))
+                || tables.srqs.get(&index).is_some_and(|srq| srq.receiver.is_busy(self))
         };
-        set.iter().filter(is_busy).collect()
+        let stays = |&index: &u32| self.segment.stays_busy(index, || in_use(index));
+        self.segment.busy.iter().filter(stays).collect()
     }
 
     /// Whether the peers that are at work on memory of `pd` now have all finished within a moment.

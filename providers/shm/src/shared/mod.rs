@@ -116,6 +116,19 @@ impl Control {
         }
     }
 
+    /// Takes a QP out of `busy` unless it is in use, and returns whether it stays.
+    pub fn stays_busy(&self, qp: u32, in_use: impl FnOnce() -> bool) -> bool {
+        let noted = &self.qp(qp).settings.noted;
+        self.busy.remove(qp);
+        noted.store(0, SeqCst);
+        // A visitor may have added it before the removal, marked it after, and left since.
+        let stays = in_use() || noted.load(SeqCst) != 0;
+        if stays {
+            self.busy.insert(qp);
+        }
+        stays
+    }
+
     /// Tells the member that a QP has new receives to complete.
     #[inline(always)]
     pub fn announce(&self, qp: u32, urgency: Urgency) {

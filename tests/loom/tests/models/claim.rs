@@ -1,7 +1,5 @@
 //! The claim, and what deregistration builds on it.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use ibvrs_abi::verbs::*;
 use ibvrs_core::Region;
 use ibvrs_loom::{
@@ -72,17 +70,11 @@ fn no_visitor_touches_a_region_once_it_is_waited_out() {
 #[test]
 fn a_qp_that_deregistration_forgets_is_noted_again_before_it_uses_a_key() {
     let segment = segment();
-    let (record, busy) = (segment.qp(1), &segment.busy);
-    let claim = &record.arrivals.visit;
+    let (claim, busy) = (&segment.qp(1).arrivals.visit, &segment.busy);
     let deregister = move |index: u32| {
         segment.keys.set_standing(index, Standing::Revoked);
-        if busy.iter().next() == Some(1) {
-            busy.remove(1);
-            record.settings.noted.store(0, SeqCst);
-            if claim.is_held() {
-                busy.insert(1);
-                claim.wait_out(&mut Waiter::new(&Member(2), "a model"));
-            }
+        if busy.iter().next() == Some(1) && segment.stays_busy(1, || claim.is_held()) {
+            claim.wait_out(&mut Waiter::new(&Member(2), "a model"));
         }
         model::writes(GUARDED + index as usize);
     };
