@@ -83,6 +83,17 @@ impl Ends {
         }
     }
 
+    /// `mckey`, whose receiver has two members of a group, and ends once each has every message.
+    #[track_caller]
+    pub fn mckey(&self) {
+        let tool = format!("mckey -m 239.1.2.3 -b {} -C 20", self.address);
+        let (receiver, sender) = (format!("{tool} -c 2"), format!("{tool} -s"));
+        let joined = Port::Announced("joined dgid");
+        for report in self.run(&receiver, joined, &sender, Until::BothExit) {
+            assert_says(&report, &["data transfers complete", "return status 0"]);
+        }
+    }
+
     /// `rdma_server` and `rdma_client`, which use synchronous ids.
     #[track_caller]
     pub fn rdma_server_and_client(&self) {

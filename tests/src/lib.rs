@@ -50,7 +50,7 @@ pub use ends::Ends;
 pub use guest::{Guest, Kernel};
 pub use lab::{RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, forky_tree, lab_file, modules};
 pub use library::{Library, ibvrs};
-pub use pair::{despite_race, free_port, serve_and_connect};
+pub use pair::{despite_race, free_port, serve_and_connect, take_the_cores};
 pub use perftest::perftest;
 pub use pingpong::pingpong;
 pub use prepared::prepared;

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{process, thread};
 
@@ -36,6 +36,13 @@ pub fn serve_and_connect(server: &Program, port: u16, client: &Program) -> (Stri
     (server.stdout, client.stdout)
 }
 
+/// Makes pairs run one at a time: both sides spin, and crawl when they have to share a core.
+/// A test calls this itself only for a program that starts all of its own sides.
+pub fn take_the_cores() -> MutexGuard<'static, ()> {
+    static CORES: Mutex<()> = Mutex::new(());
+    CORES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// How long a server lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Until {
@@ -46,8 +53,6 @@ pub(crate) enum Until {
 }
 
 /// Starts `server`, waits until it listens on `port`, and runs `client`, which must succeed.
-///
-/// Pairs run one at a time: both sides spin, and crawl when they have to share a core.
 #[track_caller]
 pub(crate) fn meet(
     server: &Program,
@@ -55,13 +60,11 @@ pub(crate) fn meet(
     client: &Program,
     until: Until,
 ) -> (Outcome, Outcome) {
-    static CORES: Mutex<()> = Mutex::new(());
-    let _cores = CORES.lock().unwrap_or_else(PoisonError::into_inner);
-
+    let _cores = take_the_cores();
     let fabric = server.fabric();
     let mut server = server.start();
     // The server's own time limit bounds this wait.
-    while !port.is_open(fabric) {
+    while !port.is_open(&server, fabric) {
         assert!(!server.has_ended(), "the server never listened: {}", server.wait());
         thread::sleep(Duration::from_millis(50));
     }

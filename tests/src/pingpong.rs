@@ -1,4 +1,4 @@
-//! rdma-core's `ibv_{rc,uc,ud,srq}_pingpong`.
+//! rdma-core's `ibv_{rc,uc,ud,srq,xsrq}_pingpong`.
 
 use crate::pair::{free_port, serve_and_connect};
 use crate::program::Program;
@@ -10,7 +10,9 @@ pub fn pingpong(tool: Program, iterations: u32) {
     let server = tool.options(&format!("-n {iterations} -p {port}"));
     let (server, client) = serve_and_connect(&server, port, &server.clone().arg("127.0.0.1"));
     for report in [server, client] {
-        assert!(report.contains(&format!("\n{iterations} iters in ")), "{report}");
+        // XRC's gives no count.
+        let counted = report.contains(&format!("\n{iterations} iters in "));
+        assert!(counted || report.ends_with("\nsuccess\n"), "{report}");
         // With -c the server says so, but exits with 0.
         assert!(!report.contains("invalid data"), "{report}");
     }

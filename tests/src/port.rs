@@ -6,6 +6,7 @@ use std::process::Command;
 
 use procfs::net::TcpState;
 
+use crate::program::Running;
 use crate::shell::stdout_of;
 
 /// Where a server waits.
@@ -16,16 +17,19 @@ pub(crate) enum Port {
     Udp(u16),
     /// Of the RDMA connection manager, in any port space.
     Cm(u16),
+    /// At no port: it is ready once it has printed this.
+    Announced(&'static str),
 }
 
 impl Port {
-    /// Whether a server waits here. `fabric` is its shm0 fabric, if it has one.
-    pub(crate) fn is_open(self, fabric: Option<&Path>) -> bool {
+    /// Whether `server` waits here. `fabric` is its shm0 fabric, if it has one.
+    pub(crate) fn is_open(self, server: &Running, fabric: Option<&Path>) -> bool {
         match (self, fabric) {
             (Self::Tcp(port), _) => tcp_listens(port),
             (Self::Udp(port), _) => udp_is_bound(port),
             (Self::Cm(port), None) => kernel_cm_listens(port),
             (Self::Cm(_), Some(fabric)) => shm_cm_listens(fabric),
+            (Self::Announced(words), _) => server.output("stdout").contains(words),
         }
     }
 }

@@ -204,19 +204,21 @@ impl Running {
         self.child.try_wait().expect("waiting for a child").is_some()
     }
 
+    /// What it has written so far to `stdout` or `stderr`.
+    pub(crate) fn output(&self, stream: &str) -> String {
+        let bytes = fs::read(self.files.path().join(stream)).expect("the program's output");
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
     /// Waits for the end, and checks which libraries were loaded. Any exit status is accepted.
     #[track_caller]
     pub fn wait(mut self) -> Outcome {
         let status = self.child.wait().expect("waiting for a child");
-        let read = |name| {
-            let bytes = fs::read(self.files.path().join(name)).expect("the program's output");
-            String::from_utf8_lossy(&bytes).into_owned()
-        };
         let outcome = Outcome {
             command_line: self.command_line.clone(),
             status,
-            stdout: read("stdout"),
-            stderr: read("stderr"),
+            stdout: self.output("stdout"),
+            stderr: self.output("stderr"),
             loaded: Loaded::read(&self.files.path().join("loader")),
         };
         if let Err(problem) = outcome.loaded.verify(&self.sources, &self.providers) {

@@ -1,8 +1,8 @@
 //! rdma-core's own test suite: whatever passes on rdma-core passes on our libraries.
 //!
-//! `tests/pyverbs/record` writes the lists of rdma-core's passes.
+//! `tests/pyverbs/record` writes the lists of rdma-core's passes on rxe.
 
-use ibvrs_tests::{Guest, Kernel, Library, Program, forky_tree, lab_file, sample};
+use ibvrs_tests::{Guest, Kernel, Library, OrdinaryUser, Program, forky_tree, lab_file, sample};
 use rstest::rstest;
 
 use Providers::{Hosted, Native};
@@ -23,10 +23,14 @@ impl Providers {
 
     /// The two take a list's tests in turn, unless `EVERY_CASE` gives all to both.
     fn share_of(self, list: &str) -> Vec<&str> {
-        let tests = sample(list.lines().filter(|line| !line.starts_with('#')), self as usize, 2);
+        let tests = sample(tests_in(list), self as usize, 2);
         assert!(!tests.is_empty(), "the list is empty");
         tests
     }
+}
+
+fn tests_in(list: &str) -> impl Iterator<Item = &str> {
+    list.lines().filter(|line| !line.starts_with('#'))
 }
 
 fn assert_all_pass(suite: Program, tests: &[&str]) {
@@ -55,6 +59,17 @@ fn bookworm_on_linux_6_12(#[values(Native, Hosted)] providers: Providers) {
         let suite = Program::new(lab_file("pyverbs-suite")).arg("rxe0").options(&tests.join(" "));
         assert_all_pass(suite.on(providers.library()), &tests);
     });
+}
+
+#[test]
+fn bookworm_on_shm0() {
+    const NEEDS_ROCE: &str = "test_addr.AHTest.test_create_ah_roce";
+    let on_rxe = tests_in(include_str!("../pyverbs/bookworm.txt"));
+    let beyond_rxe = tests_in(include_str!("../pyverbs/shm0.txt"));
+    let tests: Vec<_> = on_rxe.filter(|&test| test != NEEDS_ROCE).chain(beyond_rxe).collect();
+    let user = OrdinaryUser::new();
+    let suite = user.ibvrs_run(user.install(&lab_file("pyverbs-suite")));
+    assert_all_pass(suite.arg("shm0").options(&tests.join(" ")), &tests);
 }
 
 #[rstest]

@@ -64,7 +64,8 @@ static struct sockaddr *group;
 
 static struct rdma_cm_id *member(void)
 {
-	need_lab();
+	if (is_kernel_device())
+		need_lab();
 	NEED(dut()->attr.max_mcast_grp, "no multicast");
 	group = parse_address("239.1.2.3");
 	return with_qp(bound_id(own_address()));
@@ -132,6 +133,21 @@ CASE(leave_takes_the_unread_event_along, "ud")
 	CHECK(readable_within(id->channel->fd, WAIT_MS));
 	leave(id);
 	expect_silence(id->channel);
+}
+
+CASE(leave_after_a_migration, "ud")
+{
+	struct rdma_event_channel *channels[] = { new_channel(), new_channel() };
+	struct rdma_cm_id *id = member();
+	struct rdma_event_channel *first = id->channel;
+
+	OK(rdma_join_multicast(id, group, NULL));
+	CHECK(readable_within(first->fd, WAIT_MS));
+	OK(rdma_migrate_id(id, channels[0]));
+	expect_silence(first);
+	await(id, RDMA_CM_EVENT_MULTICAST_JOIN);
+	OK(rdma_migrate_id(id, channels[1]));
+	leave(id);
 }
 
 CASE(bad_joins)

@@ -252,7 +252,8 @@ CASE(forgotten_cm_event, "rc ud")
 
 	listen_at(NULL);
 	if (variant("ud")) {
-		need_lab();
+		if (is_kernel_device())
+			need_lab();
 		NEED(dut()->attr.max_mcast_grp, "no multicast");
 		OK(rdma_join_multicast(id = bound_id(own_address()), parse_address("239.1.2.3"), NULL));
 	} else {
