@@ -171,6 +171,11 @@ pub trait SendBatch<Ah>: Batch {
     /// On an XRC QP, names the SRQ that the next requests are for.
     #[inline(always)]
     fn aim_at_srq(&mut self, _srq: u32) {}
+
+    /// Promises that the next request is the last, and that the batch is committed if that is
+    /// accepted. The provider may then carry it out without waiting for the commit.
+    #[inline(always)]
+    fn ends_with_next(&mut self) {}
 }
 
 /// A batch for a receive queue.

@@ -23,6 +23,7 @@ use ibvrs_core::{
 use crate::{
     node::Node,
     os,
+    pace::Pace,
     recv::Receiver,
     shared::{ReadySet, Urgency},
 };
@@ -49,6 +50,7 @@ struct Inner {
     /// Some of those, each with the harvest in which it last had something.
     watched: ArrayVec<(Arc<Receiver>, u32), WATCHED>,
     harvests: u32,
+    pace: Pace,
     /// How many send and receive queues complete here.
     users: usize,
 }
@@ -95,7 +97,7 @@ impl Completions {
     #[cold]
     fn make_room(&mut self, node: &Node) -> bool {
         if self.ignore_overrun {
-            self.pop(node);
+            self.pop(node, |_| ());
         } else if !std::mem::replace(&mut self.overrun, true) {
             node.events.raise(self.cookie, IBV_EVENT_CQ_ERR);
         }
@@ -115,17 +117,19 @@ impl Completions {
         node.segment.cq(self.index).armed.store(armed, Relaxed);
     }
 
+    /// Removes the oldest completion, if there is one, after showing it to `take`.
     #[inline(always)]
-    fn pop(&mut self, node: &Node) -> Option<(ibv_wc, u64)> {
-        let Entry { wc, retires, time } = self.entries.pop_front()?;
-        if let Some(count) = retires {
-            node.segment.qp(wc.qp_num).own.retired.store(count, Release);
+    fn pop(&mut self, node: &Node, take: impl FnOnce(&Entry)) {
+        let Some(entry) = self.entries.front() else { return };
+        take(entry);
+        if let Some(count) = entry.retires {
+            node.segment.qp(entry.wc.qp_num).own.retired.store(count, Release);
         }
-        if self.entries.is_empty() {
+        match self.entries.len() {
             // Back to the start of the ring, which is in the cache.
-            self.entries.clear();
+            1 => self.entries.clear(),
+            _ => _ = self.entries.pop_front(),
         }
-        Some((wc, time))
     }
 
     /// Makes room for `entries`, rounded up as adapters do, and returns how many that is.
@@ -151,8 +155,10 @@ impl Inner {
         self.harvests = self.harvests.wrapping_add(1);
         for (qp, active) in &mut self.watched {
             if qp.has_news(node) {
+                let before = self.completions.entries.len();
                 qp.harvest(node, &mut self.completions);
                 *active = self.harvests;
+                self.pace.note(self.completions.entries.len().saturating_sub(before));
             }
         }
         if !node.segment.cq(self.completions.index).ready.is_empty() {
@@ -205,7 +211,8 @@ impl Cq {
     pub(crate) fn unused(index: u32) -> Self {
         let completions = Completions { index, ignore_overrun: true, ..Completions::default() };
         let (receivers, watched) = Default::default();
-        let inner = Inner { completions, receivers, watched, harvests: 0, users: 0 };
+        let inner =
+            Inner { completions, receivers, watched, harvests: 0, pace: Pace::default(), users: 0 };
         Self { index, inner: inner.into(), stalled: ReadySet::default() }
     }
 
@@ -230,13 +237,22 @@ impl Cq {
             self.retry_stalled(node);
         }
         let mut inner = self.inner.lock();
-        inner.harvest(node);
+        let has_enough = inner.completions.entries.len() >= out.len();
+        if inner.pace.is_due(has_enough) {
+            inner.harvest(node);
+        }
         let completions = &mut inner.completions;
         if completions.overrun && completions.entries.is_empty() {
             return Err(WorkError::Overrun(completions.capacity as u32));
         }
-        let mut next = || completions.pop(node).inspect(|&(_, time)| note_time(time));
-        Ok(out.iter_mut().map_while(|place| Some(place.write(next()?.0))).count())
+        let count = completions.entries.len().min(out.len());
+        for place in &mut out[..count] {
+            completions.pop(node, |entry| {
+                place.write(entry.wc);
+                note_time(entry.time);
+            });
+        }
+        Ok(count)
     }
 
     #[inline(never)]

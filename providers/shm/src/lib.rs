@@ -26,6 +26,7 @@ mod memory;
 mod node;
 mod operator;
 mod os;
+mod pace;
 mod progress;
 mod provider;
 mod qp;

@@ -29,6 +29,35 @@ CASE(chain, ALL_LINKS)
 	}
 }
 
+/* A long list of receives stays whole while single sends of every small size fill it. */
+CASE(stream, "rc rc-ex rc-2p rc-srq")
+{
+	enum { DEPTH = 128 };
+	struct end *a = connected_pair((struct shape){ .depth = DEPTH }), *b = a->peer;
+	struct ibv_send_wr *wr[DEPTH];
+	struct ibv_recv_wr *recv[DEPTH];
+
+	for (int turn = 0; turn < 6; turn++) {
+		int count = DEPTH - 7 * turn;
+
+		refill(a, 0, 64 * count);
+		for (int i = count; i--;) {
+			wr[i] = request(a, IBV_WR_SEND, 64 * i, 0, 1 + (i + turn) % 64);
+			recv[i] = receive_for(wr[i], b, 64 * i);
+			recv[i]->next = i + 1 < count ? recv[i + 1] : NULL;
+		}
+		post_receive(b, recv[0]);
+		for (int i = 0; i < count; i++)
+			post(a, wr[i]);
+		for (int i = 0; i < count; i++) {
+			model(a, wr[i], recv[i]);
+			expect_done(a, wr[i], IBV_WC_SUCCESS);
+			expect_arrival(b, recv[i], wr[i]);
+		}
+		verify(b);
+	}
+}
+
 /* More requests than the queue holds: a completion frees the unsignalled slots before it. */
 CASE(unsignalled, CONNECTED_LINKS)
 {

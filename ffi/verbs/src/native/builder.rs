@@ -159,7 +159,10 @@ unsafe extern "C" fn start<P: Provider>(qp: *mut ibv_qp_ex) {
 unsafe extern "C" fn complete<P: Provider>(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: as the module requires. The builder is let go before the batch unlocks it.
     let (error, batch) = unsafe {
-        step::<P>(qp, |series| series.close());
+        step::<P>(qp, |series| {
+            series.batch.iter_mut().for_each(SendBatch::ends_with_next);
+            series.close()
+        });
         let series = series::<P>(qp);
         (series.error, series.batch.take())
     };

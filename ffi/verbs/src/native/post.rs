@@ -153,6 +153,9 @@ unsafe fn push_send<P: Provider>(
         if (*qp).qp_type == IBV_QPT_XRC_SEND {
             batch.aim_at_srq(wr.remote_srqn);
         }
+        if wr.next.is_null() {
+            batch.ends_with_next();
+        }
         let (id, opcode, flags, immediate) = (wr.wr_id, wr.opcode, wr.send_flags, wr.imm_data);
         let request = |target| SendRequest { id, opcode, flags, immediate, target, sges };
         // The common targets each get their own copy of the provider's code, in which the target is

@@ -86,6 +86,26 @@ impl Peer {
         Ok(remote.iter().map(|span| span.length).sum())
     }
 
+    /// [`copy`](Self::copy) for two spans of the same length. Returns whether all of it was copied.
+    ///
+    /// # Safety
+    ///
+    /// As for that, and the caller has just seen the peer's pulse.
+    #[inline(always)]
+    pub unsafe fn copy_one(&self, way: Direction, local: Span, remote: Span, shared: bool) -> bool {
+        let mapped = self.view.as_ref().filter(|_| shared).and_then(|view| view.find(remote));
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (from, to) = match (mapped, way) {
+                (None, _) => return self.memory.copy(way, &[local], &[remote]) == Ok(local.length),
+                (Some(mapped), Direction::ToPeer) => (local, mapped),
+                (Some(mapped), Direction::FromPeer) => (mapped, local),
+            };
+            os::copy_in_order(from.address as *const u8, to.address as *mut u8, local.length);
+        }
+        true
+    }
+
     /// The pool of the record with this number, as it is now.
     #[cold]
     pub fn pool(&self, number: u32) -> Result<Arc<SharedPool>> {

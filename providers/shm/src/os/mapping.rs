@@ -126,7 +126,7 @@ impl Home {
     }
 }
 
-/// Starts to fetch a cache line that another processor has written, or is about to read.
+/// Starts to fetch a cache line that another processor has written.
 #[inline(always)]
 pub fn prefetch<T>(at: &T) {
     #[cfg(target_arch = "x86_64")]

@@ -31,6 +31,21 @@ impl Span {
     }
 }
 
+/// [`copy`], without a call for the one or two words that many messages are.
+#[inline(always)]
+unsafe fn copy_bytes(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: the caller's promise. Both words are inside the ranges.
+    unsafe {
+        if !(8..=16).contains(&length) {
+            return copy(from, to, length);
+        }
+        let read = |at| from.add(at).cast::<u64>().read_unaligned();
+        let (first, last) = (read(0), read(length - 8));
+        to.cast::<u64>().write_unaligned(first);
+        to.add(length - 8).cast::<u64>().write_unaligned(last);
+    }
+}
+
 /// Copies the spans, one after another, to `to`.
 ///
 /// # Safety
@@ -41,7 +56,7 @@ pub unsafe fn gather(from: &[Span], mut to: *mut u8) {
     for span in from {
         // SAFETY: the caller's promise.
         unsafe {
-            copy(span.address as *const u8, to, span.length);
+            copy_bytes(span.address as *const u8, to, span.length);
             to = to.add(span.length);
         }
     }
@@ -57,7 +72,7 @@ pub unsafe fn scatter(mut from: *const u8, to: &[Span]) {
     for span in to {
         // SAFETY: the caller's promise.
         unsafe {
-            copy(from, span.address as *mut u8, span.length);
+            copy_bytes(from, span.address as *mut u8, span.length);
             from = from.add(span.length);
         }
     }
@@ -90,8 +105,12 @@ pub unsafe fn copy_lists(from: &[Span], to: &[Span], mut skip: usize) {
 }
 
 /// The last word lands last, since programs poll it to see that a write has come.
+///
+/// # Safety
+///
+/// `from` is readable, and `to` writable, for `length` bytes.
 #[inline(always)]
-unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
+pub unsafe fn copy_in_order(from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         let Some(body) = length.checked_sub(8) else {

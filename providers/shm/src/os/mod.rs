@@ -7,10 +7,18 @@ mod mapping;
 mod memory;
 mod view;
 
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence, fence};
+
 pub use self::{futex::*, mapping::*, memory::*, view::View};
 
 /// The nanoseconds of `CLOCK_MONOTONIC`, which all processes agree on.
 pub fn clock() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     (now.tv_sec * 1_000_000_000 + now.tv_nsec).cast_unsigned()
+}
+
+/// A sequentially consistent fence, after a read-modify-write, which on x86 has been one already.
+#[inline(always)]
+pub fn fence_after_exchange() {
+    if cfg!(target_arch = "x86_64") { compiler_fence(SeqCst) } else { fence(SeqCst) }
 }

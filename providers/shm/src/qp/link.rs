@@ -11,13 +11,13 @@ use ibvrs_core::{Errno, Error, Result, uncancellable};
 use super::{
     mailboxes::Mailboxes,
     obstacle::{Obstacle, check_port},
+    target::Target,
     visit::Visit,
 };
 use crate::{
-    fabric::{Dial, Peer, SharedPool},
+    fabric::{Dial, Peer},
     limits::{LID, QP_INDEX_BITS},
     node::Node,
-    shared::Inbox,
 };
 
 /// No request gives up on a silent peer sooner, since a running process can be kept from the
@@ -37,8 +37,10 @@ pub struct Route {
     pub pkey_index: u32,
     /// Whether the port could refuse its packets even in its first state.
     unusual: bool,
+    /// Whether it is neither that nor for XRC.
+    pub is_plain: bool,
     /// The path MTU is 2 to this power.
-    pub mtu_bits: u32,
+    mtu_bits: u32,
     first_psn: u32,
     timeout: u8,
     retry_cnt: u8,
@@ -48,6 +50,8 @@ pub struct Route {
 impl Route {
     pub fn new(node: &Node, from: u32, kind: ibv_qp_type, attr: &ibv_qp_attr) -> Self {
         let gid = (attr.ah_attr.is_global != 0).then_some(attr.ah_attr.grh.dgid);
+        let unusual = attr.pkey_index != 0
+            || gid.is_some_and(|gid| gid.raw != node.member.fabric().gid().raw);
         ibvrs_core::convert!(attr => Route {
             timeout, retry_cnt, rnr_retry;
             from: from,
@@ -57,10 +61,17 @@ impl Route {
             lid: attr.ah_attr.dlid,
             gid: gid,
             pkey_index: attr.pkey_index.into(),
-            unusual: attr.pkey_index != 0 || gid.is_some_and(|gid| gid.raw != node.member.fabric().gid().raw),
+            unusual: unusual,
+            is_plain: !unusual && kind != IBV_QPT_XRC_SEND,
             mtu_bits: attr.path_mtu.0 + 7,
             first_psn: attr.sq_psn & 0xff_ffff,
         })
+    }
+
+    /// The packet sequence number after a request of `length` bytes.
+    #[inline(always)]
+    pub fn psn_after(&self, psn: u32, length: u32) -> u32 {
+        (psn + (length.saturating_sub(1) >> self.mtu_bits) + 1) & 0xff_ffff
     }
 
     pub fn is_reliable(&self) -> bool {
@@ -73,25 +84,12 @@ impl Route {
 pub struct Link {
     pub route: Route,
     /// The packet sequence number of the next request.
-    psn: u32,
+    pub(super) psn: u32,
     dial: Dial,
-    peer: Option<Arc<Peer>>,
-    target: Option<Target>,
+    pub(super) peer: Option<Arc<Peer>>,
+    pub(super) target: Option<Target>,
     /// The UD QPs or XRC SRQs that it has sent to.
     pub mailboxes: Mailboxes,
-}
-
-/// The peer's QP, once it has been seen ready.
-pub struct Target {
-    pub inbox: Inbox,
-    /// That of its SRQ, with that one's PD.
-    pub pool: Option<(Arc<SharedPool>, u32)>,
-    generation: u32,
-    /// Whether messages may be in the inbox that are not in place.
-    pub unplaced: bool,
-    /// How much of the inbox's buffer was last seen freed, and how many of its messages completed.
-    pub freed: u32,
-    pub completed: u32,
 }
 
 impl Link {
@@ -181,6 +179,13 @@ impl Link {
         })
     }
 
+    /// How long to leave a peer that has no receive: less than it needs to work off a full
+    /// inbox. Looking sooner would take from it the very lines that it is posting to.
+    pub fn rest(&self) -> Duration {
+        let depth = self.target.as_ref().map_or(0, |target| target.inbox.shape().depth);
+        Duration::from_nanos(20) * depth.min(512)
+    }
+
     /// How long a request waits for an obstacle to go, by the QP's timers and retry counts.
     pub fn patience(&self, obstacle: Obstacle) -> Duration {
         let Route { timeout, retry_cnt, rnr_retry, .. } = self.route;
@@ -194,29 +199,6 @@ impl Link {
                 .max(Duration::from_nanos(4096 << timeout) * (u32::from(retry_cnt) + 1)),
             _ => Duration::ZERO,
         }
-    }
-}
-
-impl Target {
-    #[cold]
-    fn map(peer: &Peer, qp: u32, generation: u32) -> Result<Self, Obstacle> {
-        let record = peer.segment.qp(qp);
-        let unmapped = |_| Obstacle::Silence("the peer's QP cannot be mapped");
-        let pool = match record.settings.source.load(Relaxed) {
-            0 => None,
-            srq => Some((
-                peer.pool(srq).map_err(unmapped)?,
-                peer.segment.qp(srq).settings.pd.load(Relaxed),
-            )),
-        };
-        Ok(Self {
-            inbox: peer.segment.inbox(qp, record.settings.shape()).map_err(unmapped)?,
-            pool,
-            generation,
-            unplaced: true,
-            freed: record.placement.buffered.load(Relaxed),
-            completed: record.placement.completed.load(Relaxed),
-        })
     }
 }
 

@@ -3,18 +3,21 @@
 //! - `create`, `control`: making one, and changing and ending it.
 //! - `send` and `pending`: the send queue, with its completions and retries.
 //! - `obstacle`: what can stand in a request's way.
-//! - `link`, `visit` and `access`: reaching a connected QP, and carrying out requests there.
+//! - `link`, `target`, `visit` and `access`: reaching a connected QP, and carrying out requests there.
+//! - `express`: the same, in few instructions, for a plain request that has nothing in its way.
 //! - `mailboxes`, `datagram`: reaching the queues that have many senders.
 
 mod access;
 mod control;
 mod create;
 mod datagram;
+mod express;
 mod link;
 mod mailboxes;
 mod obstacle;
 mod pending;
 mod send;
+mod target;
 mod visit;
 
 use std::{

@@ -60,23 +60,35 @@ impl Request {
     /// What it tells the peer, on consuming that one's receive.
     #[inline(always)]
     pub fn message(&self, receive: u16) -> Message {
-        let (flags, word) = match self.opcode {
-            IBV_WR_SEND => (ibv_wc_flags::empty(), 0),
-            IBV_WR_SEND_WITH_INV => (IBV_WC_WITH_INV, self.word),
-            _ => (IBV_WC_WITH_IMM, self.word),
-        };
-        let is_write = self.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-        let solicited = self.flags.contains(IBV_SEND_SOLICITED);
-        Message {
-            status: IBV_WC_SUCCESS,
-            length: self.length,
-            flags,
-            word,
-            is_write,
-            solicited,
-            receive,
-        }
+        message(self.opcode, self.flags, self.word, self.length, receive)
     }
+}
+
+#[inline(always)]
+pub fn message(
+    opcode: ibv_wr_opcode,
+    flags: ibv_send_flags,
+    word: u32,
+    length: u32,
+    receive: u16,
+) -> Message {
+    let (is_write, solicited) =
+        (opcode == IBV_WR_RDMA_WRITE_WITH_IMM, flags.contains(IBV_SEND_SOLICITED));
+    let (flags, word) = match opcode {
+        IBV_WR_SEND => (ibv_wc_flags::empty(), 0),
+        IBV_WR_SEND_WITH_INV => (IBV_WC_WITH_INV, word),
+        _ => (IBV_WC_WITH_IMM, word),
+    };
+    Message { status: IBV_WC_SUCCESS, length, flags, word, is_write, solicited, receive }
+}
+
+/// What a request's completion is made from.
+#[derive(Clone, Copy)]
+pub struct Summary {
+    pub id: u64,
+    pub opcode: ibv_wr_opcode,
+    pub flags: ibv_send_flags,
+    pub length: u32,
 }
 
 /// The requests that have not been carried out.
@@ -152,8 +164,20 @@ impl Pending {
     /// Takes the first request off the queue. Returns its completion if it asked for one or failed.
     #[inline(always)]
     pub fn finish(&mut self, node: &Node, qp: &Qp, status: ibv_wc_status) -> Option<ibv_wc> {
-        let Request { id: wr_id, opcode, flags, length: byte_len, .. } =
-            self.requests.pop_front()?;
+        let Request { id, opcode, flags, length, .. } = self.requests.pop_front()?;
+        self.count(node, qp, Summary { id, opcode, flags, length }, status)
+    }
+
+    /// As [`finish`](Self::finish), for a request that is not in the queue.
+    #[inline(always)]
+    pub fn count(
+        &mut self,
+        node: &Node,
+        qp: &Qp,
+        request: Summary,
+        status: ibv_wc_status,
+    ) -> Option<ibv_wc> {
+        let Summary { id: wr_id, opcode, flags, length: byte_len } = request;
         self.finished = self.finished.wrapping_add(1);
         qp.record(node).own.sent.count(status, byte_len);
         (qp.signal_all || flags.contains(IBV_SEND_SIGNALED) || status != IBV_WC_SUCCESS).then(

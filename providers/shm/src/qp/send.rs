@@ -2,7 +2,7 @@
 //! One that cannot finish yet holds up those behind it, and polls and a timer retry it.
 
 use std::{
-    sync::atomic::Ordering::Acquire,
+    sync::atomic::{Ordering::*, fence},
     time::{Duration, Instant},
 };
 
@@ -12,11 +12,11 @@ use ibvrs_core::{
 };
 
 use super::{
-    Ah, Obstacle, Qp,
+    Ah, Obstacle, Qp, SOON,
     link::Link,
-    pending::{Aim, Pending},
+    pending::{Aim, Pending, Summary},
 };
-use crate::node::Node;
+use crate::{node::Node, os, pace::Rest};
 
 /// What a QP of this kind can send.
 pub fn operations(kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags {
@@ -41,6 +41,8 @@ pub struct SendQueue {
     pending: Pending,
     /// Since when, and whether for a receive, the first pending request has waited.
     stalled: Option<(Instant, bool)>,
+    /// Before it is tried again: see [`Link::rest`].
+    rest: Rest,
     /// Whether the progress thread will come back without being called.
     timed: bool,
     /// The last request that counted towards a failure on demand, as a value of `pending.finished`.
@@ -53,6 +55,7 @@ impl SendQueue {
             link: Link::default(),
             pending: Pending::new(cap),
             stalled: None,
+            rest: Rest::default(),
             timed: false,
             counted: None,
         }
@@ -60,14 +63,19 @@ impl SendQueue {
 
     pub fn clear(&mut self) {
         self.pending.requests.clear();
+        self.rest = Rest::default();
         (self.link, self.pending.finished, self.stalled, self.counted) = Default::default();
     }
 
     /// Carries out what can be, and returns how long to leave the rest.
-    #[inline(always)]
+    #[inline(never)]
     pub fn advance(&mut self, node: &Node, qp: &Qp) -> Option<Duration> {
         while !self.pending.requests.is_empty() {
             let obstacle = match qp.record(node).settings.state() {
+                IBV_QPS_RTS if !self.rest.is_over() => {
+                    qp.send_cq.note_stalled(qp.number);
+                    return Some(SOON);
+                }
                 IBV_QPS_RTS => self.run(node, qp).err(),
                 IBV_QPS_ERR | IBV_QPS_SQE => {
                     self.fail_first(node, qp, IBV_WC_WR_FLUSH_ERR);
@@ -96,10 +104,11 @@ impl SendQueue {
         if self.pending.requests[0].is_local() {
             return self.run_locally(node, qp);
         }
-        // The send queue's lock is held, so nobody else can have this.
-        let (_sending, pd) = (qp.sending.take(&node.member), qp.domain().0);
-        node.segment.note_busy(qp.number);
+        // The send queue's lock is held.
+        let (_sending, pd) = (qp.sending.take_alone(&node.member), qp.domain().0);
         if qp.kind == IBV_QPT_UD {
+            fence(SeqCst);
+            node.segment.note_busy(qp.number);
             self.link.send_datagram(node, pd, &self.pending)?;
             self.succeed(node, qp);
             return Ok(());
@@ -108,6 +117,9 @@ impl SendQueue {
             Ok(visit) => visit,
             Err(far) => return Err(self.pending.local_fault(node, pd).unwrap_or(far)),
         };
+        // Taking the peer's claim has made ours visible too.
+        os::fence_after_exchange();
+        node.segment.note_busy(qp.number);
         loop {
             for _ in 0..visit.carry_out(&self.pending, most)? {
                 if let Some(wc) = self.pending.finish(node, qp, IBV_WC_SUCCESS) {
@@ -176,6 +188,9 @@ impl SendQueue {
             }
             return None;
         }
+        if for_receive {
+            self.rest = Rest::of(self.link.rest());
+        }
         qp.send_cq.note_stalled(qp.number);
         if !std::mem::replace(&mut self.timed, true) {
             node.segment.call_attention(qp.number);
@@ -227,12 +242,14 @@ pub struct Sends<'a> {
     /// How many of the pending requests are this batch's.
     added: usize,
     srq: u32,
+    /// Whether the next request is certain to be committed.
+    ending: bool,
 }
 
 impl<'a> Sends<'a> {
     #[inline(always)]
     pub(crate) fn begin(node: &'a Node, qp: &'a Qp) -> Self {
-        Self { node, qp, queue: qp.send.lock(), added: 0, srq: 0 }
+        Self { node, qp, queue: qp.send.lock(), added: 0, srq: 0, ending: false }
     }
 }
 
@@ -244,8 +261,9 @@ impl SendBatch<Ah> for Sends<'_> {
             return Err(WorkError::Forked);
         }
         let (record, depth) = (self.qp.record(self.node), self.qp.cap.max_send_wr);
-        if let early @ (IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_RTR) = record.settings.state() {
-            return Err(WorkError::State(early));
+        let state = record.settings.state();
+        if matches!(state, IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_RTR) {
+            return Err(WorkError::State(state));
         }
         if !self.qp.operations.intersects(operation_bit(request.opcode)) {
             return Err(WorkError::Opcode(request.opcode));
@@ -253,11 +271,21 @@ impl SendBatch<Ah> for Sends<'_> {
         let length = request.checked_length(&self.qp.cap)?;
         // As on an adapter, a request keeps its entry until a completion at or after it is polled.
         let unretired = self.queue.pending.finished.wrapping_sub(record.own.retired.load(Acquire));
-        let pending = &mut self.queue.pending;
+        let SendQueue { link, pending, .. } = &mut *self.queue;
         if pending.requests.len() + unretired as usize >= depth as usize {
             return Err(WorkError::QueueFull(depth));
         }
 
+        let (node, qp, &SendRequest { id, opcode, flags, .. }) = (self.node, self.qp, request);
+        let is_next = self.ending && state == IBV_QPS_RTS && pending.requests.is_empty();
+        // SAFETY: the caller's promise, and we have the lock.
+        if is_next && unsafe { link.express(node, qp, request) }.is_some() {
+            let done = Summary { id, opcode, flags, length };
+            if let Some(wc) = pending.count(node, qp, done, IBV_WC_SUCCESS) {
+                qp.send_cq.complete_send(node, wc, pending.finished, || ());
+            }
+            return Ok(());
+        }
         // SAFETY: the caller's promise, and the request and the room for it were just checked.
         unsafe { pending.push(request, length, self.srq) };
         self.added += 1;
@@ -267,6 +295,11 @@ impl SendBatch<Ah> for Sends<'_> {
     #[inline(always)]
     fn aim_at_srq(&mut self, srq: u32) {
         self.srq = srq;
+    }
+
+    #[inline(always)]
+    fn ends_with_next(&mut self) {
+        self.ending = true;
     }
 }
 
@@ -283,7 +316,9 @@ impl Batch for Sends<'_> {
 impl Drop for Sends<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        let requests = &mut self.queue.pending.requests;
-        requests.truncate(requests.len() - self.added);
+        if self.added != 0 {
+            let requests = &mut self.queue.pending.requests;
+            requests.truncate(requests.len() - self.added);
+        }
     }
 }

@@ -9,9 +9,10 @@ use ibvrs_abi::verbs::*;
 use super::{
     Obstacle,
     access::Access,
-    link::{Route, Target},
+    link::Route,
     mailboxes::Mailboxes,
     pending::{Pending, Request},
+    target::Target,
 };
 use crate::{
     fabric::Peer,
@@ -19,9 +20,6 @@ use crate::{
     os::Direction,
     shared::{Envelope, Held, Message, Places, QpRecord, Receive, SRQ, Standing, Urgency},
 };
-
-/// From this length on, a send is not carried if it can be copied to its place with plain stores.
-const STRAIGHT: u32 = 1024;
 
 pub struct Visit<'a> {
     pub node: &'a Node,
@@ -61,8 +59,7 @@ impl<'a> Visit<'a> {
         };
         let count = outcome.inspect_err(|&obstacle| self.fail_peer(obstacle))?;
         for done in pending.requests.iter().take(count) {
-            let packets = (done.length.saturating_sub(1) >> self.route.mtu_bits) + 1;
-            *self.psn = (*self.psn + packets) & 0xff_ffff;
+            *self.psn = self.route.psn_after(*self.psn, done.length);
         }
         self.record.arrivals.psn.store(*self.psn, Relaxed);
         Ok(count)
@@ -154,12 +151,10 @@ impl<'a> Visit<'a> {
                     &mut theirs,
                 )
                 .is_ok()
-            && !(theirs.on_demand || theirs.shared && message.length >= STRAIGHT);
-        let Target { inbox, freed, unplaced, .. } = &mut *self.target;
-        let counts = (&self.record.arrivals, &self.record.placement);
+            && !theirs.on_demand;
+        let (record, is_shared) = (self.record, || theirs.shared);
         // SAFETY: our buffers are registered or inline, and add up to the request's length.
-        if may_carry && unsafe { inbox.try_carry(counts, freed, message, &ours.spans) } {
-            *unplaced = true;
+        if may_carry && unsafe { self.target.try_carry(record, message, &ours.spans, is_shared) } {
             self.news = self.news.max(Some(message.urgency()));
             return Ok(());
         }

@@ -59,7 +59,7 @@ impl RecvBatch for Recvs<'_> {
                     return Err(WorkError::QueueFull(shape.depth));
                 }
                 queue.id(*cursor).store(id, Relaxed);
-                queue.inbox.receive(*cursor).write(sges);
+                queue.inbox.write_receive(*cursor, sges);
                 *cursor = cursor.wrapping_add(1);
                 Ok(())
             }

@@ -51,6 +51,15 @@ impl Claim {
         Some(Held { word: &self.word, turn })
     }
 
+    /// Takes a claim that nobody else can want now, with a plain store. It is not sure to be seen
+    /// until after a fence.
+    #[inline(always)]
+    pub fn take_alone(&self, me: &Member) -> Held<'_> {
+        let turn = (self.word.load(Relaxed) & !HOLDER).wrapping_add(TURN);
+        self.word.store(turn | me.id(), Relaxed);
+        Held { word: &self.word, turn }
+    }
+
     /// Takes the claim unless a living member has it.
     #[inline(always)]
     pub fn take(&self, me: &Member) -> Option<Held<'_>> {

@@ -64,7 +64,7 @@ pub struct Place {
 
 impl Place {
     #[inline(always)]
-    fn is_shared(&self) -> bool {
+    pub fn is_shared(&self) -> bool {
         let (Region { start, length, access, .. }, Span { address, length: size }) =
             (self.grant.region, self.span);
         let in_whole_pages = || {
@@ -118,8 +118,8 @@ crate::shared_struct! {
 #[inline(always)]
 fn seal(key: u32, grant: &Grant) -> u64 {
     let Grant { pd, qp, region: Region { start, length, iova, access } } = *grant;
-    let [owner, rights] =
-        [(key, pd), (qp, access.0)].map(|(high, low)| u64::from(high) << 32 | u64::from(low));
+    let join = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
+    let (owner, rights) = (join(pd, key), join(qp, access.0));
     // Odd multipliers, so that a change to any one field changes the sum.
     (owner.wrapping_mul(0x9e37_79b9_7f4a_7c15))
         .wrapping_add(rights.wrapping_mul(0xc2b2_ae3d_27d4_eb4f))
@@ -220,6 +220,13 @@ impl Keys {
             let span = Span { address: (region.start + offset) as usize, length: length as usize };
             Ok(Place { span, grant })
         }
+    }
+
+    /// Translates one buffer, if plain loads and stores of its owner can touch it.
+    #[inline(always)]
+    pub fn resident(&self, sge: ibv_sge, need: Need) -> Option<Place> {
+        let place = self.translate(sge.lkey, sge.addr, sge.length.into(), need).ok();
+        place.filter(|place| !place.grant.region.access.contains(IBV_ACCESS_ON_DEMAND))
     }
 
     /// Translates the first `length` bytes of a list onto `places`. Returns how many it lacks.

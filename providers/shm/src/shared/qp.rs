@@ -101,17 +101,26 @@ crate::shared_struct! {
 /// The kind of an SRQ's record.
 pub const SRQ: ibv_qp_type = ibv_qp_type(0x100);
 
+#[inline(always)]
+fn increase(count: &AtomicU64, by: u64) {
+    count.store(count.load(Relaxed).wrapping_add(by), Relaxed);
+}
+
 impl Tally {
     #[inline(always)]
     pub fn count(&self, status: ibv_wc_status, bytes: u32) {
-        let add = |to: &AtomicU64, amount| to.store(to.load(Relaxed).wrapping_add(amount), Relaxed);
         match status {
-            IBV_WC_SUCCESS => [(&self.done, 1), (&self.bytes, bytes.into())]
-                .into_iter()
-                .for_each(|(to, n)| add(to, n)),
+            IBV_WC_SUCCESS => self.add(1, bytes.into()),
             IBV_WC_WR_FLUSH_ERR => {}
-            _ => add(&self.errors, 1),
+            _ => increase(&self.errors, 1),
         }
+    }
+
+    /// Counts requests that have succeeded.
+    #[inline(always)]
+    pub fn add(&self, requests: u64, bytes: u64) {
+        increase(&self.done, requests);
+        increase(&self.bytes, bytes);
     }
 
     /// Moves the counts to `total`.

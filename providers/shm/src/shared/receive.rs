@@ -2,12 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, Result};
 
-use super::{Keys, Need, Places};
+use super::{Keys, Need, Place, Places};
 use crate::limits::{MAX_SGE, MAX_WR};
 
 pub(super) const LINE: usize = 64;
@@ -22,8 +22,21 @@ crate::shared_struct! {
 
     pub struct SharedSge {
         address: AtomicU64,
-        length: AtomicU32,
-        key: AtomicU32,
+        key_and_length: AtomicU64,
+    }
+}
+
+impl SharedSge {
+    #[inline(always)]
+    fn load(&self) -> ibv_sge {
+        let (addr, rest) = (self.address.load(Relaxed), self.key_and_length.load(Relaxed));
+        ibv_sge { addr, length: rest as u32, lkey: (rest >> 32) as u32 }
+    }
+
+    #[inline(always)]
+    fn store(&self, ibv_sge { addr, length, lkey }: ibv_sge) {
+        self.address.store(addr, Relaxed);
+        self.key_and_length.store(u64::from(lkey) << 32 | u64::from(length), Relaxed);
     }
 }
 
@@ -96,11 +109,15 @@ impl Receive<'_> {
     #[inline(always)]
     pub fn write(self, sges: &[ibv_sge]) {
         self.head.sges.store(sges.len() as u64, Relaxed);
-        for (to, sge) in self.room.iter().zip(sges) {
-            to.address.store(sge.addr, Relaxed);
-            to.length.store(sge.length, Relaxed);
-            to.key.store(sge.lkey, Relaxed);
-        }
+        self.room.iter().zip(sges).for_each(|(to, &sge)| to.store(sge));
+    }
+
+    /// [`destination`](Self::destination), for the usual receive: one whose first buffer is
+    /// [resident](Keys::resident) and takes the whole message.
+    #[inline(always)]
+    pub fn first(self, length: u32, keys: &Keys, need: Need) -> Option<Place> {
+        let sge = self.room.first().filter(|_| self.head.sges.load(Relaxed) != 0)?.load();
+        if length <= sge.length { keys.resident(ibv_sge { length, ..sge }, need) } else { None }
     }
 
     /// Finds where, in its owner's address space, it puts a message of `length` bytes.
@@ -113,11 +130,7 @@ impl Receive<'_> {
         places: &mut Places,
     ) -> Result<(), Unfit> {
         let sges =
-            self.room.iter().take(self.head.sges.load(Relaxed) as usize).map(|sge| ibv_sge {
-                addr: sge.address.load(Relaxed),
-                length: sge.length.load(Relaxed),
-                lkey: sge.key.load(Relaxed),
-            });
+            self.room.iter().take(self.head.sges.load(Relaxed) as usize).map(SharedSge::load);
         match keys.translate_list(sges, length, need, places) {
             Ok(0) => Ok(()),
             Ok(_) => Err(Unfit::TooShort),

@@ -14,11 +14,21 @@ use loom::thread::{spawn, yield_now};
 
 use crate::{bytes, leak, message, segment};
 
-fn carry(inbox: &Inbox, record: &QpRecord, freed: &mut u32, byte: u8, length: u32) -> bool {
+fn carry(inbox: &Inbox, record: &QpRecord, byte: u8, length: u32) -> bool {
     let (message, mut data) = message(byte, length, 0);
     let spans = [Span::of(data.as_mut_ptr(), data.len())];
-    // SAFETY: the span is the vector.
-    unsafe { inbox.try_carry((&record.arrivals, &record.placement), freed, message, &spans) }
+    if data.len() <= Inbox::IN_LINE {
+        // SAFETY: the span is the vector.
+        unsafe { inbox.carry_in_line(&record.arrivals, message, &spans) };
+        return true;
+    }
+    let room = inbox.room(&record.arrivals, length).unwrap();
+    let is_free = room.is_free(record.placement.buffered.load(Acquire));
+    if is_free {
+        // SAFETY: the span is the vector.
+        unsafe { inbox.carry_in_buffer(&record.arrivals, message, &spans, room) };
+    }
+    is_free
 }
 
 /// Checks and places the message of this ordinal, if it has come.
@@ -40,14 +50,14 @@ fn a_slot_is_used_again_only_once_it_is_read() {
     let segment = segment();
     let inbox = leak(segment.inbox(1, Shape { depth: 1, max_sge: 1 }).unwrap());
     let record = segment.qp(1);
-    // The second pair wraps the count.
-    for (ordinals, length) in [([0, 1], 8), ([u32::MAX - 1, u32::MAX], 100)] {
+    // The ring has two slots. The second run wraps the count.
+    for (ordinals, length) in [([0, 1, 2], 8), ([u32::MAX - 2, u32::MAX - 1, u32::MAX], 100)] {
         check_ordering(move || {
             record.arrivals.messages.store(ordinals[0], Relaxed);
             let sender = spawn(move || {
                 for ordinal in ordinals {
                     until(|| inbox.has_receive(ordinal));
-                    assert!(carry(inbox, record, &mut 0, ordinal as u8, length));
+                    assert!(carry(inbox, record, ordinal as u8, length));
                 }
             });
             for ordinal in ordinals {
@@ -68,11 +78,10 @@ fn the_buffer_is_used_again_only_once_it_is_read() {
     let inbox = leak(segment.inbox(1, Shape { depth: 8, max_sge: 1 }).unwrap());
     let record = segment.qp(1);
     check_ordering(move || {
-        (0..4).for_each(|byte| assert!(carry(inbox, record, &mut 0, byte, LENGTH)));
-        assert!(!carry(inbox, record, &mut 0, 4, LENGTH));
+        (0..4).for_each(|byte| assert!(carry(inbox, record, byte, LENGTH)));
+        assert!(!carry(inbox, record, 4, LENGTH));
         let sender = spawn(move || {
-            let mut freed = 0;
-            (4..6).for_each(|byte| until(|| carry(inbox, record, &mut freed, byte, LENGTH)));
+            (4..6).for_each(|byte| until(|| carry(inbox, record, byte, LENGTH)));
         });
         (0..6).for_each(|ordinal| until(|| place(inbox, record, ordinal, LENGTH)));
         sender.join().unwrap();
@@ -98,7 +107,7 @@ fn a_sender_sees_the_whole_of_a_receive() {
         let region = Region { start: 4096, length: 64, iova: 4096, access: need.access };
         let lkey = segment.keys.fresh(1, 0);
         segment.keys.publish(lkey, &Grant { pd: 1, qp: 0, region });
-        inbox.receive(0).write(&[ibv_sge { addr: 4100, length: 8, lkey }]);
+        inbox.write_receive(0, &[ibv_sge { addr: 4100, length: 8, lkey }]);
         inbox.offer_receive(0);
         sender.join().unwrap();
     });
@@ -117,7 +126,7 @@ fn the_owner_and_the_sender_place_each_message_once() {
     };
     check_ordering(move || {
         let sender = spawn(move || {
-            (0..2).for_each(|byte| assert!(carry(inbox, record, &mut 0, byte, 8)));
+            (0..2).for_each(|byte| assert!(carry(inbox, record, byte, 8)));
             place_all(1)
         });
         assert_eq!(place_all(2) + sender.join().unwrap() + place_all(2), 2);
@@ -134,7 +143,7 @@ fn a_write_may_follow_a_message_that_is_counted_as_placed() {
     let record = segment.qp(1);
     check_ordering(move || {
         let sender = spawn(move || {
-            assert!(carry(inbox, record, &mut 0, 0, 8));
+            assert!(carry(inbox, record, 0, 8));
             until(|| record.placement.messages.load(Acquire) == 1);
             model::writes(TARGET);
         });
