@@ -14,7 +14,7 @@ use crate::{
     limits::MAX_MESSAGE,
     node::Node,
     os::{self, Direction, Span},
-    shared::{Need, Standing},
+    shared::{Control, Need, Standing},
 };
 
 impl Link {
@@ -34,19 +34,22 @@ impl Link {
         let (Some(peer), Some(target), [sge]) = (&self.peer, &mut self.target, request.sges) else {
             return None;
         };
-        let (route, length, segment) = (&self.route, sge.length, &peer.segment);
-        let record = segment.qp(route.to);
+        let (route, length) = (&self.route, sge.length);
+        // Found once: after each atomic step the compiler would follow the pointers again.
+        let (own, segment): (&Control, &Control) = (&node.segment, &peer.segment);
+        let (from, to, generation) = (qp.number, route.to, target.generation);
+        let record = segment.qp(to);
         let (settings, arrivals) = (&record.settings, &record.arrivals);
         // What else a visit looks at cannot change within a generation.
-        let is_same = || settings.generation.load(Relaxed) == target.generation;
+        let is_same = || settings.generation.load(Relaxed) == generation;
         if !route.is_plain || node.member.port().is_disturbed() || !is_same() {
             return None;
         }
         let _sending = qp.sending.take_alone(&node.member);
         let visit = arrivals.visit.try_take(&node.member)?;
         os::fence_after_exchange();
-        node.segment.note_busy(qp.number);
-        segment.note_busy(route.to);
+        own.note_busy(from);
+        segment.note_busy(to);
         let answers = settings.is_ready() && is_same() && segment.pulse.beats();
         let in_step =
             settings.pkey_index.load(Relaxed) == 0 && arrivals.psn.load(Relaxed) == self.psn;
@@ -60,7 +63,7 @@ impl Link {
             false => {
                 let access = if reads { IBV_ACCESS_LOCAL_WRITE } else { ibv_access_flags::empty() };
                 let need = Need::local(qp.domain().0, access, Standing::Valid);
-                node.segment.keys.resident(*sge, need)?.span
+                own.keys.resident(*sge, need)?.span
             }
         };
         let pd = settings.pd.load(Relaxed);
@@ -87,7 +90,7 @@ impl Link {
                 if target.unplaced || !allowed.contains(access) {
                     return None;
                 }
-                let need = Need { pd, qp: route.to, access, standing: Standing::Valid };
+                let need = Need { pd, qp: to, access, standing: Standing::Valid };
                 let theirs = segment.keys.translate(rkey, address, length.into(), need).ok()?;
                 // SAFETY: both buffers were checked for this access, under the claims that we hold.
                 unsafe { peer.copy_one(way, ours, theirs.span, theirs.is_shared()) }
@@ -99,7 +102,7 @@ impl Link {
         arrivals.psn.store(self.psn, Relaxed);
         drop(visit);
         if let Some(urgency) = news {
-            segment.announce(route.to, urgency);
+            segment.announce(to, urgency);
         }
         Some(())
     }

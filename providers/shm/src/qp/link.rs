@@ -179,11 +179,17 @@ impl Link {
         })
     }
 
-    /// How long to leave a peer that has no receive: less than it needs to work off a full
-    /// inbox. Looking sooner would take from it the very lines that it is posting to.
-    pub fn rest(&self) -> Duration {
+    /// How long polls leave a request alone, after it has `waited` so long for an obstacle to go.
+    pub fn rest(&self, obstacle: Obstacle, waited: Duration) -> Duration {
         let depth = self.target.as_ref().map_or(0, |target| target.inbox.shape().depth);
-        Duration::from_nanos(20) * depth.min(512)
+        match obstacle {
+            // Less than the peer needs to work off a full inbox. Looking sooner would take from it
+            // the very lines that it is posting to.
+            Obstacle::NoReceive(_) => Duration::from_nanos(20) * depth.min(512),
+            // Each try may itself wait for a claim, which holds up the CQ's other QPs.
+            Obstacle::Busy(_) => (waited / 2).min(Duration::from_millis(50)),
+            _ => Duration::ZERO,
+        }
     }
 
     /// How long a request waits for an obstacle to go, by the QP's timers and retry counts.

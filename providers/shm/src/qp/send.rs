@@ -188,9 +188,7 @@ impl SendQueue {
             }
             return None;
         }
-        if for_receive {
-            self.rest = Rest::of(self.link.rest());
-        }
+        self.rest = Rest::of(self.link.rest(obstacle, waited));
         qp.send_cq.note_stalled(qp.number);
         if !std::mem::replace(&mut self.timed, true) {
             node.segment.call_attention(qp.number);

@@ -150,7 +150,9 @@ impl Inbox {
     #[inline(always)]
     fn take_lines(&self, ordinal: u32, ahead: u32, touch: impl Fn(u32)) {
         if ordinal.is_multiple_of(BATCH) && self.shape.depth >= 2 * BATCH {
-            (ahead..ahead + BATCH).for_each(|n| touch(ordinal.wrapping_add(n)));
+            for n in ahead..ahead + BATCH {
+                touch(ordinal.wrapping_add(n));
+            }
         }
     }
 
