@@ -18,12 +18,15 @@ static struct tally {
 static uint32_t *words[1 << 16];
 static size_t word_count;
 
-static void note_used_lines(uint8_t *start, size_t length)
+static void note_used_lines(uint8_t *theirs, size_t length)
 {
+	/* A second mapping of the same pages, since the library may drop its own. */
+	uint8_t *start = mremap(theirs, 0, length, MREMAP_MAYMOVE);
 	static const uint8_t zeros[64];
 	size_t page = page_size();
 	uint8_t *resident = malloc(length / page);
 
+	CHECK(start != MAP_FAILED);
 	OK(mincore(start, length, resident));
 	for (size_t at = 0; at < length; at += resident[at / page] & 1 ? sizeof(zeros) : page) {
 		if (!(resident[at / page] & 1) || !memcmp(start + at, zeros, sizeof(zeros)))
@@ -38,15 +41,16 @@ static void note_used_lines(uint8_t *start, size_t length)
 static void find_words(void)
 {
 	FILE *maps = fopen("/proc/self/maps", "r");
-	uint8_t *start, *end;
+	struct { void *start, *end; } found[32], *next = found;
 	char line[512];
 
 	CHECK(maps);
-	while (fgets(line, sizeof(line), maps))
-		if (strstr(line, "memfd:ibvrs-shm0") && strstr(line, " rw-s ") &&
-		    sscanf(line, "%p-%p", (void **)&start, (void **)&end) == 2)
-			note_used_lines(start, end - start);
+	while (next < found + COUNT(found) && fgets(line, sizeof(line), maps))
+		if (strstr(line, "memfd:ibvrs-shm0") && strstr(line, " rw-s "))
+			next += sscanf(line, "%p-%p", &next->start, &next->end) == 2;
 	fclose(maps);
+	while (next-- > found)
+		note_used_lines(next->start, next->end - next->start);
 	CHECK(word_count);
 }
 
@@ -81,11 +85,13 @@ static void post_some(struct end *from, uint32_t longest)
 
 	FOR_EACH_OPCODE(opcode, from) {
 		uint32_t length = 1 + random_below(longest >> random_below(3) * 4 ?: 1);
-		struct ibv_send_wr *wr = request(from, opcode, START, START + LENGTH - length - GRH_SIZE, length);
+		/* Against the region's end, where one byte too many shows. */
+		uint32_t room = length + (from->type == IBV_QPT_UD ? GRH_SIZE : 0);
+		size_t target = START + LENGTH - room;
+		struct ibv_send_wr *wr = request(from, opcode, START, target, length);
 
 		if (from->peer->here && consumes_receive(opcode))
-			try_post_receive(from->peer, receive(from->peer, START + LENGTH - length - GRH_SIZE,
-							     length + GRH_SIZE), &bad_recv);
+			try_post_receive(from->peer, receive(from->peer, target, room), &bad_recv);
 		meet();
 		if (from->here)
 			try_post(from, wr, &bad);
@@ -96,14 +102,14 @@ static void one_round(void)
 {
 	struct end *a = connected_pair((struct shape){ .size = SIZE }), *ends[] = { a, a->peer };
 	uint32_t longest = a->type == IBV_QPT_UD ? 1024 : 30000;
+	struct ibv_mr *middles[2];
 
 	for (int i = 0; i < 2; i++) {
-		struct ibv_mr *middle = region(ends[i], START, LENGTH, full_access());
-
+		middles[i] = region(ends[i], START, LENGTH, full_access());
 		if (ends[i]->here)
 			release(ends[i]->mr);
-		ends[i]->card.lkey = middle->lkey;
-		ends[i]->card.rkey = middle->rkey;
+		ends[i]->card.lkey = middles[i]->lkey;
+		ends[i]->card.rkey = middles[i]->rkey;
 	}
 	for (int i = 0; i < 2; i++)
 		post_some(ends[i], 40);
@@ -116,16 +122,22 @@ static void one_round(void)
 		poll_both(a);
 		poll_both(a->peer);
 	}
-	/* Whatever the regions hold now is accepted. Ending the case checks all around them. */
-	for (int i = 0; i < 2; i++)
+	/* Whatever the regions hold now is accepted, and all around them is checked. */
+	for (int i = 0; i < 2; i++) {
 		if (ends[i]->here)
-			ibv_modify_qp(ends[i]->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RESET }, IBV_QP_STATE);
-	meet();
-	for (int i = 0; i < 2; i++)
+			release(middles[i]);
 		memcpy(ends[i]->shadow + START, ends[i]->buffer + START, LENGTH);
+		verify(ends[i]);
+	}
+	/* A receive whose message was lost looks like one that its sender is still filling. */
+	if (variant("srq") || variant("ud")) {
+		if (!a->here)
+			pause();
+		kill_child();
+	}
 }
 
-CASE(writes_only_to_regions, "rc-2p")
+CASE(writes_only_to_regions, "rc rc-srq uc ud", "2p")
 {
 	use_private_fabric();
 	tally = mmap(NULL, sizeof(*tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

@@ -132,7 +132,7 @@ static int soak(int kills)
 	return in_verb;
 }
 
-CASE(thousand_kills, "atomics")
+CASE(thousand_kills, "atomics srq-atomics ud direct-atomics")
 {
 	CHECK(soak(1000) > 0);
 }
@@ -150,7 +150,7 @@ CASE(in_containers, "atomics")
 }
 
 /* Enough arrives meanwhile to use each shared receive twice. */
-CASE(stopped_member_holds_up_no_other, "rc")
+CASE(stopped_member_holds_up_no_other, "rc srq ud")
 {
 	gather_crowd();
 	for (int in_verb = 0; in_verb < 20;) {
