@@ -8,7 +8,7 @@ use crate::suite;
 /// That case runs or skips as the host's kernel has RDMA or not.
 const LEFT_OUT: &str = "--exclude fork.copy_on_fork_needs_nothing";
 /// These take seconds each.
-const LONG: &str = "shm_@(scale.*|soak.thousand_kills*)";
+const LONG: &str = "shm_!(soak.in_containers*)";
 
 /// Runs the suite on a fabric of its own, under the command in `wrapper`, if any.
 fn run(wrapper: &str, cases: &str) -> Outcome {
