@@ -160,7 +160,8 @@ impl Pool {
     #[inline(always)]
     fn listed(&self, ordinal: u32) -> Option<u16> {
         let entry = self.ring(ordinal).1.load(Acquire);
-        (((entry >> 32) as u32).wrapping_sub(ordinal).cast_signed() > 0).then_some(entry as u16)
+        let index = self.shape.index(entry as u32) as u16;
+        (((entry >> 32) as u32).wrapping_sub(ordinal).cast_signed() > 0).then_some(index)
     }
 
     /// Takes the oldest receive on offer, for `member` to send to `qp`.
