@@ -65,6 +65,8 @@ pub struct Completions {
     stamping: bool,
     /// As in the CQ's record.
     armed: u32,
+    /// If the last poll found nothing: the highest urgency of the completions since, or 0.
+    missed: Option<u32>,
     index: u32,
     cookie: Cookie,
     channel: Option<Channel>,
@@ -91,6 +93,8 @@ impl Completions {
         });
         if urgency.fires(self.armed) {
             self.fire(node);
+        } else if let Some(missed) = &mut self.missed {
+            *missed = (urgency as u32).max(*missed);
         }
     }
 
@@ -107,6 +111,7 @@ impl Completions {
     #[cold]
     fn fire(&mut self, node: &Node) {
         self.set_armed(node, 0);
+        self.missed = None;
         if let Some(channel) = &self.channel {
             channel.raise(self.cookie, ());
         }
@@ -246,6 +251,7 @@ impl Cq {
             return Err(WorkError::Overrun(completions.capacity as u32));
         }
         let count = completions.entries.len().min(out.len());
+        completions.missed = (count == 0).then_some(0);
         for place in &mut out[..count] {
             completions.pop(node, |entry| {
                 place.write(entry.wc);
@@ -278,6 +284,10 @@ impl Cq {
             before => before.min(urgency as u32),
         };
         inner.completions.set_armed(node, armed);
+        // Except for what came between an empty poll and now: UCX sleeps without polling again.
+        if inner.completions.missed.is_some_and(|missed| missed >= armed) {
+            inner.completions.fire(node);
+        }
         // Pairs with the fence in `announce`.
         fence(SeqCst);
         inner.harvest(node);

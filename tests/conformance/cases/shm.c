@@ -52,6 +52,28 @@ CASE(idle_device_uses_no_processor_time)
 	expect_idle();
 }
 
+/* Other devices need not report this completion, but UCX sleeps without polling again. */
+CASE(arming_reports_what_came_after_an_empty_poll, "polled unpolled solicited")
+{
+	struct ibv_send_wr *wr;
+	struct ibv_recv_wr *recv;
+	struct end *a, *b;
+	struct ibv_wc wc;
+
+	need_shm0();
+	a = connected_pair((struct shape){ .channel = true });
+	b = a->peer;
+	wr = request(a, IBV_WR_SEND, 0, 0, 100);
+	post_receive(b, recv = receive_for(wr, b, 0));
+	if (!variant("unpolled"))
+		CHECK(!poll_one(b->recv_cq, &wc));
+	post(a, wr);
+	model(a, wr, recv);
+	OK(ibv_req_notify_cq(b->recv_cq, variant("solicited")));
+	CHECK_EQ(readable_within(b->channel->fd, QUIET_MS), variant("polled"));
+	expect_arrival(b, recv, wr);
+}
+
 /* Root is kept out too, although the folder's mode means nothing to it. */
 CASE(another_user_cannot_join, "root nobody")
 {

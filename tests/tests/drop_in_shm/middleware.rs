@@ -45,6 +45,7 @@ fn fi_pingpong(#[values("msg", "rdm", "dgram")] endpoint: &str) {
 #[case::put("-t ucp_put_lat")]
 #[case::get("-t ucp_get -s 65536")]
 #[case::atomic("-t ucp_fadd")]
+#[case::sleeping("-t tag_lat -I -E sleep")]
 #[case::active_message("-t ucp_am_lat")]
 #[case::transport_alone("-t am_bw -x rc_verbs -d shm0:1")]
 fn ucx_perftest(#[case] test: &str) {
