@@ -74,21 +74,30 @@ pub struct Completions {
 
 struct Entry {
     wc: ibv_wc,
-    /// For a send, how many of its QP's sends have retired once it is polled.
-    retires: Option<u32>,
+    origin: Origin,
     time: u64,
+}
+
+/// What a completion is of.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    /// With how many of its QP's sends have retired once it is polled.
+    Send(u32),
+    Receive,
+    /// A receive, with the number of its UD QP or XRC SRQ. That of an SRQ is not in the completion.
+    Mailbox(u32),
 }
 
 impl Completions {
     /// Adds a completion, and raises the event that it is due.
     #[inline(always)]
-    pub fn push(&mut self, node: &Node, wc: ibv_wc, retires: Option<u32>, urgency: Urgency) {
+    pub fn push(&mut self, node: &Node, wc: ibv_wc, origin: Origin, urgency: Urgency) {
         if (self.entries.len() == self.capacity || self.overrun) && !self.make_room(node) {
             return;
         }
         self.entries.push_back(Entry {
             wc,
-            retires,
+            origin,
             time: if self.stamping { os::clock() } else { 0 },
         });
         if urgency.fires(self.armed) {
@@ -127,7 +136,7 @@ impl Completions {
     fn pop(&mut self, node: &Node, take: impl FnOnce(&Entry)) {
         let Some(entry) = self.entries.front() else { return };
         take(entry);
-        if let Some(count) = entry.retires {
+        if let Origin::Send(count) = entry.origin {
             node.segment.qp(entry.wc.qp_num).own.retired.store(count, Release);
         }
         match self.entries.len() {
@@ -311,7 +320,7 @@ impl Cq {
             if wc.status == IBV_WC_SUCCESS { Urgency::Ordinary } else { Urgency::Solicited };
         let mut inner = self.inner.lock();
         with();
-        inner.completions.push(node, wc, Some(retires), urgency);
+        inner.completions.push(node, wc, Origin::Send(retires), urgency);
     }
 
     /// Harvests one QP. Returns `false` if some of it has to wait.
@@ -341,11 +350,14 @@ impl Cq {
         }
     }
 
-    /// Drops the completions of a QP that is reset or destroyed, as adapters do, and runs `rewind`
+    /// Drops the completions of a QP or SRQ that is reset or destroyed, as adapters do, and runs `rewind`
     /// while nothing is being harvested.
     pub(crate) fn purge(&self, qp: u32, rewind: impl FnOnce()) {
         let mut inner = self.inner.lock();
-        inner.completions.entries.retain(|entry| entry.wc.qp_num != qp);
+        inner
+            .completions
+            .entries
+            .retain(|entry| entry.wc.qp_num != qp && entry.origin != Origin::Mailbox(qp));
         rewind();
     }
 

@@ -26,7 +26,7 @@ pub struct Slots {
 
 impl Slots {
     pub fn new(name: &'static str, limit: usize, first: usize) -> Self {
-        Self { name, limit, first, touched: 0, freed: VecDeque::new() }
+        Self { name, limit, first, touched: 0, freed: VecDeque::with_capacity(2 * REST) }
     }
 
     pub fn take(&mut self) -> Result<u32> {

@@ -74,6 +74,24 @@ CASE(arming_reports_what_came_after_an_empty_poll, "polled unpolled solicited")
 	expect_arrival(b, recv, wr);
 }
 
+/* A datagram that has come is in place when its QP is in error, polled or not. */
+CASE(error_state_leaves_no_datagram_pending, "ud ud-srq")
+{
+	struct ibv_send_wr *wr;
+	struct ibv_recv_wr *recv;
+	struct end *a;
+
+	need_shm0();
+	a = connected_pair((struct shape){});
+	wr = request(a, IBV_WR_SEND, 0, 0, 64);
+	post_receive(a->peer, recv = receive_for(wr, a->peer, 0));
+	post(a, wr);
+	model(a, wr, recv);
+	move_to(a->peer, IBV_QPS_ERR);
+	CHECK(!memcmp(a->peer->buffer + GRH_SIZE, a->buffer, 64));
+	expect_arrival(a->peer, recv, wr);
+}
+
 /* Root is kept out too, although the folder's mode means nothing to it. */
 CASE(another_user_cannot_join, "root nobody")
 {

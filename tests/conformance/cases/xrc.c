@@ -125,6 +125,25 @@ CASE(srq_outside_the_domain, "other destroyed", "1p 2p")
 	verify(b);
 }
 
+CASE(destroyed_srq_takes_its_completions_along)
+{
+	struct end *a = new_pair((struct shape){}), *b = a->peer;
+	struct ibv_xrcd *xrcd = new_domain(-1);
+	struct ibv_send_wr *wr = through(add_srq(b, xrcd), request(a, IBV_WR_SEND, 0, 0, 100));
+	struct ibv_recv_wr *first = receive_for(wr, b, 0);
+
+	connect_to(a, xrcd);
+	post_receive(b, first);
+	post_receive(b, receive_for(wr, b, 200));
+	for (int i = 0; i < 2; i++) {
+		post(a, wr);
+		expect_done(a, wr, IBV_WC_SUCCESS);
+	}
+	expect_arrival(b, first, wr);
+	release(b->srq);
+	expect_quiet(b);
+}
+
 CASE(domain_of_a_file_lasts_while_it_is_open)
 {
 	int file = fileno(tmpfile());

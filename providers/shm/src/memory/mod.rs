@@ -17,6 +17,13 @@ use crate::{
     shared::{Standing, Waiter},
 };
 
+/// One visit of a peer's, as it was found.
+struct Ongoing {
+    record: u32,
+    lane: usize,
+    holding: u64,
+}
+
 impl Node {
     /// Ends a key of `pd`. Once this returns, nothing touches memory through it.
     fn retire(&self, index: u32, pd: Pd, doing: &'static str) {
@@ -59,11 +66,21 @@ impl Node {
         self.segment.busy.iter().filter(stays).collect()
     }
 
-    /// Whether the peers that are at work on memory of `pd` now have all finished within a moment.
-    fn visits_pass_soon(&self, pd: Pd) -> bool {
-        let busy = self.busy(&self.tables());
-        let records = busy.into_iter().map(|index| self.segment.qp(index));
-        (records.filter(|record| record.settings.pd.load(SeqCst) == pd.0))
-            .all(|record| record.arrivals.visits().all(|visit| visit.passes_soon(&self.member)))
+    /// The peers' visits that are at work on memory of `pd` now.
+    fn visits_in_progress(&self, pd: Pd) -> Vec<Ongoing> {
+        let mut busy = self.busy(&self.tables());
+        busy.retain(|&record| self.segment.qp(record).settings.pd.load(SeqCst) == pd.0);
+        let visits_to = |record| {
+            let claims = self.segment.qp(record).arrivals.visits().enumerate();
+            claims.filter_map(move |(lane, it)| {
+                Some(Ongoing { record, lane, holding: it.holding()? })
+            })
+        };
+        busy.into_iter().flat_map(visits_to).collect()
+    }
+
+    fn passes_soon(&self, visit: &Ongoing) -> bool {
+        let claim = self.segment.qp(visit.record).arrivals.visits().nth(visit.lane);
+        claim.is_none_or(|claim| claim.passes_soon(visit.holding, &self.member))
     }
 }

@@ -3,6 +3,7 @@
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Error, Keys, Pd, Region, Result};
 
+use super::Ongoing;
 use crate::{
     node::{Node, Tables},
     qp::Obstacle,
@@ -16,6 +17,8 @@ pub struct Window {
     key: u32,
     /// The region that lists it.
     region: Option<u32>,
+    /// The visits that began before its key was revoked, while a request waits for them.
+    awaited: Option<Vec<Ongoing>>,
 }
 
 /// A request to bind the window `rkey` to a range of the region `lkey`.
@@ -59,7 +62,7 @@ impl Node {
         }
         let tables = &mut self.tables();
         let key = self.new_key(tables, pd)?;
-        tables.windows.insert(key >> 8, Window { pd, kind, key, region: None });
+        tables.windows.insert(key >> 8, Window { pd, kind, key, region: None, awaited: None });
         Ok(Keys { handle: key >> 8, lkey: 0, rkey: key })
     }
 
@@ -67,7 +70,11 @@ impl Node {
         let window = {
             let mut tables = self.tables();
             tables.unlist(handle);
-            tables.windows.remove(&handle).ok_or(Error::invalid("the window does not exist"))?
+            let window = tables.windows.remove(&handle);
+            let window = window.ok_or(Error::invalid("the window does not exist"))?;
+            // Its region may be deregistered as soon as the tables are unlocked.
+            self.segment.keys.set_standing(handle, Standing::Revoked);
+            window
         };
         self.end_key(handle, window.pd, "freeing a window")
     }
@@ -125,7 +132,10 @@ impl Node {
         tables.unlist(index);
         let (key, region) = (index << 8 | bind.new_rkey & 0xff, bind.lkey >> 8);
         if let Some(grant) = grant {
-            tables.windows.entry(index).and_modify(|it| (it.key, it.region) = (key, Some(region)));
+            tables
+                .windows
+                .entry(index)
+                .and_modify(|it| (it.key, it.region, it.awaited) = (key, Some(region), None));
             tables.regions.entry(region).and_modify(|it| it.windows.push(index));
             self.segment.keys.publish(key, &grant);
         }
@@ -143,7 +153,14 @@ impl Node {
     /// Can be tried again. A post must not wait for a stopped peer, as a control call would.
     fn unbind(&self, key: u32, pd: Pd) -> Result<(), Obstacle> {
         self.segment.keys.set_standing(key >> 8, Standing::Revoked);
-        self.visits_pass_soon(pd).then_some(()).ok_or(STOPPED_PEER)?;
+        // A later try waits for the same visits: peers that never pause always have some new one.
+        let earlier = self.tables().windows.get_mut(&(key >> 8)).and_then(|it| it.awaited.take());
+        let mut visits = earlier.unwrap_or_else(|| self.visits_in_progress(pd));
+        visits.retain(|visit| !self.passes_soon(visit));
+        if !visits.is_empty() {
+            self.tables().windows.entry(key >> 8).and_modify(|it| it.awaited = Some(visits));
+            return Err(STOPPED_PEER);
+        }
         self.segment.keys.set_standing(key >> 8, Standing::Gone);
         Ok(())
     }

@@ -50,8 +50,11 @@ impl Qp {
             record.arrivals.psn.store(attr.rq_psn & 0xff_ffff, Relaxed);
         }
         self.send.lock().link.set_route(Route::new(node, self.number, self.kind, attr), mask);
-        // If the peer has failed the QP meanwhile, that happened after this change.
-        settings.change_state(from, to);
+        match to {
+            IBV_QPS_ERR => settings.set_state(to),
+            // If a request has failed the QP meanwhile, that happened after this change.
+            _ => _ = settings.change_state(from, to),
+        }
         // What the change takes away is out of use when it returns.
         if to == IBV_QPS_ERR || !attr.qp_access_flags.contains(old.qp_access_flags) {
             self.settle(node, &mut Waiter::new(&node.member, "changing a QP"));
@@ -63,7 +66,11 @@ impl Qp {
                     log::warn(format_args!("QP {:#x} has no peer yet: {error}", self.number));
                 }
             }
-            IBV_QPS_ERR => self.receiver.fail(node),
+            IBV_QPS_ERR => {
+                self.receiver.fail(node);
+                // Datagrams are placed only by this.
+                self.harvest(node);
+            }
             // No request is half done while we have the queue, so it is drained already.
             IBV_QPS_SQD if new.en_sqd_async_notify != 0 => self.raise(node, IBV_EVENT_SQ_DRAINED),
             _ => {}

@@ -73,7 +73,7 @@ impl SendQueue {
         while !self.pending.requests.is_empty() {
             let obstacle = match qp.record(node).settings.state() {
                 IBV_QPS_RTS if !self.rest.is_over() => {
-                    qp.send_cq.note_stalled(qp.number);
+                    self.come_back(node, qp);
                     return Some(SOON);
                 }
                 IBV_QPS_RTS => self.run(node, qp).err(),
@@ -189,11 +189,16 @@ impl SendQueue {
             return None;
         }
         self.rest = Rest::of(self.link.rest(obstacle, waited));
+        self.come_back(node, qp);
+        Some((waited / 4).clamp(Duration::from_millis(1), Duration::from_millis(50)).min(left))
+    }
+
+    /// Has polls and the progress thread try again.
+    fn come_back(&mut self, node: &Node, qp: &Qp) {
         qp.send_cq.note_stalled(qp.number);
         if !std::mem::replace(&mut self.timed, true) {
             node.segment.call_attention(qp.number);
         }
-        Some((waited / 4).clamp(Duration::from_millis(1), Duration::from_millis(50)).min(left))
     }
 
     /// Completes the first request with an error: after the messages that have arrived, and, since
@@ -205,7 +210,7 @@ impl SendQueue {
         let stop = || {
             if reliable {
                 settings.fail()
-            } else {
+            } else if status != IBV_WC_WR_FLUSH_ERR {
                 _ = settings.change_state(IBV_QPS_RTS, IBV_QPS_SQE)
             }
         };

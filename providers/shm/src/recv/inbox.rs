@@ -8,7 +8,7 @@ use ibvrs_abi::verbs::*;
 
 use super::{OwnQueue, Queue, Receiver};
 use crate::{
-    cq::Completions,
+    cq::{Completions, Origin},
     node::Node,
     os::{self, Span},
     shared::{
@@ -78,7 +78,7 @@ impl Receiver {
                     let wc =
                         message.completion(id, self.number, record.settings.peer.load(Relaxed));
                     record.placement.received.count(wc.status, wc.byte_len);
-                    completions.push(node, wc, None, message.urgency());
+                    completions.push(node, wc, Origin::Receive, message.urgency());
                 }
                 // The shared state is corrupt.
                 None => self.fail(node),
@@ -111,7 +111,7 @@ impl Receiver {
             // SAFETY: as in `place`.
             unsafe { os::scatter(data, &[place.span]) };
             let wc = message.completion(own.id(ordinal).load(Relaxed), self.number, peer);
-            completions.push(node, wc, None, message.urgency());
+            completions.push(node, wc, Origin::Receive, message.urgency());
             (ordinal, bytes) = (ordinal.wrapping_add(1), bytes + u64::from(message.length));
         }
         record.placement.messages.store(ordinal, Release);
@@ -132,7 +132,7 @@ impl Receiver {
     pub(super) fn complete_flushed(&self, node: &Node, wr_id: u64, completions: &mut Completions) {
         let (status, opcode, qp_num) = (IBV_WC_WR_FLUSH_ERR, IBV_WC_RECV, self.number);
         let wc = ibv_wc { wr_id, status, opcode, qp_num, ..Default::default() };
-        completions.push(node, wc, None, Urgency::Solicited);
+        completions.push(node, wc, Origin::Receive, Urgency::Solicited);
     }
 
     /// Copies a message to its receive's buffers, and returns it as it has turned out. The caller has

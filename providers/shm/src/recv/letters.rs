@@ -1,10 +1,12 @@
 //! Completing the letters of a mailbox, and placing those that are datagrams.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use ibvrs_abi::verbs::*;
 
 use super::{Pooled, Receiver};
 use crate::{
-    cq::Completions,
+    cq::{Completions, Origin},
     node::Node,
     os::{self, Span},
     shared::{GRH, Message, Need, Places, Receive, Standing, Unfit},
@@ -19,8 +21,12 @@ impl Receiver {
         completions: &mut Completions,
     ) {
         let record = self.record(node);
+        // Senders of datagrams hold no claim, so one may still deliver after the QP has failed. From the
+        // second harvest in that state on, the application may have its buffers back.
+        let was_closed = self.closed.load(Relaxed);
+        self.closed.store(record.settings.state() == IBV_QPS_ERR, Relaxed);
         if !record.arrivals.mailbox.is_empty() {
-            let (mut ledger, mut failed) = (pooled.ledger.lock(), false);
+            let (mut ledger, mut failed) = (pooled.ledger.lock(), was_closed);
             // No batch is open while we have the ledger, so its list is free to turn the letters round in.
             ledger.staged.extend(pooled.pool.letters(record.arrivals.mailbox.collect()));
             while let Some(index) = ledger.staged.pop() {
@@ -37,9 +43,9 @@ impl Receiver {
                     ..message.completion(id, envelope.to, envelope.from)
                 };
                 record.placement.received.count(wc.status, wc.byte_len);
-                completions.push(node, wc, None, message.urgency());
+                completions.push(node, wc, Origin::Mailbox(self.number), message.urgency());
             }
-            if failed {
+            if failed && !was_closed {
                 self.fail(node);
             }
         }

@@ -11,7 +11,7 @@ mod post;
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU32, Ordering::*},
+    atomic::{AtomicBool, AtomicU32, Ordering::*},
 };
 
 use ibvrs_abi::verbs::*;
@@ -31,6 +31,8 @@ pub struct Receiver {
     pub queue: Queue,
     /// How many of its inbox's messages have their completions. Harvesters take turns by the CQ's lock.
     completed: AtomicU32,
+    /// Whether a harvest of its mailbox has found it in the error state.
+    closed: AtomicBool,
     /// Keeps its record from another queue for as long as any thread has this one, destroyed or not.
     lease: Lease,
 }
@@ -49,7 +51,7 @@ pub enum Queue {
 
 impl Receiver {
     pub fn new((lease, number): (Lease, u32), pd: u32, queue: Queue) -> Arc<Self> {
-        Arc::new(Self { number, pd, queue, completed: 0.into(), lease })
+        Arc::new(Self { number, pd, queue, completed: 0.into(), closed: false.into(), lease })
     }
 
     pub fn index(&self) -> u32 {
@@ -146,6 +148,7 @@ impl Receiver {
                 }
             }
             self.completed.store(0, Relaxed);
+            self.closed.store(false, Relaxed);
         });
         self.own_pool().inspect(|pool| pool.empty(node, waiter));
     }

@@ -87,7 +87,7 @@ impl Claim {
 
     /// Whether anyone is recorded as the holder, alive or not.
     pub fn is_held(&self) -> bool {
-        self.word.load(SeqCst) & HOLDER != 0
+        self.holding().is_some()
     }
 
     /// Whether no living member has the claim. It is released for one that is gone.
@@ -107,10 +107,15 @@ impl Claim {
         }
     }
 
-    /// As [`wait_out`](Self::wait_out), for as long as a running holder should need.
-    pub fn passes_soon(&self, me: &Member) -> bool {
-        let (word, start) = (self.word.load(SeqCst), Instant::now());
-        while word & HOLDER != 0 && self.word.load(SeqCst) == word {
+    /// What tells the present holding from all others, if anyone is recorded as the holder.
+    pub fn holding(&self) -> Option<u64> {
+        Some(self.word.load(SeqCst)).filter(|word| word & HOLDER != 0)
+    }
+
+    /// Waits for the end of a [`holding`](Self::holding), for as long as a short one lasts.
+    pub fn passes_soon(&self, holding: u64, me: &Member) -> bool {
+        let start = Instant::now();
+        while self.word.load(SeqCst) == holding {
             if start.elapsed() > BRIEFLY {
                 return self.is_free(me);
             }
