@@ -4,8 +4,8 @@ use std::{mem::MaybeUninit, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    Cookie, CqSpec, Created, Device, EventCounts, Events, Pd, Provider, QpGrant, QpSpec, Result,
-    WorkError, Xrcd, rules,
+    Cookie, CqSpec, Created, Device, Error, EventCounts, Events, Pd, Provider, QpGrant, QpSpec,
+    Result, WorkError, Xrcd, rules,
 };
 
 use crate::{
@@ -105,6 +105,9 @@ impl Provider for Shm {
         &self,
         spec: &QpSpec<'_, Arc<Cq>, Arc<Srq>>,
     ) -> Result<Created<QpHandle, QpGrant>> {
+        if operations(spec.kind).is_empty() {
+            return Err(Error::unsupported(format_args!("QPs of type {:?}", spec.kind)));
+        }
         rules::check_qp(
             &self.limits(),
             &spec.cap,

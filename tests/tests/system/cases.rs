@@ -72,7 +72,8 @@ pub fn run_all(open: impl Fn(Case<'_>) -> bool) -> Notes {
     notes
 }
 
-/// The files of RDMA devices that this process has open or mapped.
+/// The files of RDMA devices that this process has open or mapped. The file of shareable memory is
+/// the process's own, and outlasts them.
 pub fn files_of_devices() -> Vec<String> {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let open = fs::read_dir("/proc/self/fd").unwrap();
@@ -80,6 +81,7 @@ pub fn files_of_devices() -> Vec<String> {
         .filter_map(|entry| Some(fs::read_link(entry.ok()?.path()).ok()?.display().to_string()));
     let is_a_device = |name: &String| {
         ["infiniband", "/dev/shm/ibvrs", "memfd:"].iter().any(|part| name.contains(part))
+            && !name.contains("memfd:ibvrs-shareable")
     };
     open.chain(maps.lines().map(str::to_owned)).filter(is_a_device).collect()
 }

@@ -139,22 +139,25 @@ pub fn datagrams<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
     let cq = rig.cq(8, None, 0);
     let Created { object: qp, granted, .. } =
         rig.qp(&QpSpec { kind: IBV_QPT_UD, ..rig.qp_spec(&cq) });
-    rig.receive(&qp, Some(100..110));
+    rig.receive(&qp, [90..100, 100..110]);
     let target = Target::Datagram { ah: &ah, qpn: granted.number, qkey: QKEY };
+    rig.succeed_allocating(&qp, 0, request(IBV_WR_SEND, target, &[]));
     assert_eq!(rig.execute(&qp, request(IBV_WR_SEND, target, &[rig.sge(7..8)])), IBV_WC_SUCCESS);
-    let [wc] = rig.completions(&cq);
+    let [_, wc] = rig.completions(&cq);
     assert_eq!((wc.src_qp, wc.byte_len, rig.word(105)), (granted.number, 48, 7));
     device.destroy_ah(&ah).unwrap();
-    let local = ibv_ah_attr { is_global: 0, ..rig.own_address() };
-    assert_explained(device.create_ah(rig.pd, &local), "needs a GRH");
+    if device.query_port(1).unwrap().link_layer == IBV_LINK_LAYER_ETHERNET {
+        let local = ibv_ah_attr { is_global: 0, ..rig.own_address() };
+        assert_explained(device.create_ah(rig.pd, &local), "needs a GRH");
+    }
 
     let group = ibv_gid { raw: "ff0e::1".parse::<std::net::Ipv6Addr>().unwrap().octets() };
-    device.set_multicast(&qp, &group, 0, true).unwrap();
+    device.set_multicast(&qp, &group, 0xc001, true).unwrap();
     assert_eq!(errno(device.destroy_qp(&qp)), Some(Errno::EBUSY));
-    device.set_multicast(&qp, &group, 0, false).unwrap();
-    assert!(device.set_multicast(&qp, &group, 0, false).is_err());
+    device.set_multicast(&qp, &group, 0xc001, false).unwrap();
+    assert!(device.set_multicast(&qp, &group, 0xc001, false).is_err());
     // These are left for the device's end.
-    device.set_multicast(&qp, &group, 0, true).unwrap();
+    device.set_multicast(&qp, &group, 0xc001, true).unwrap();
     device.create_ah(rig.pd, &rig.own_address()).unwrap();
 }
 
@@ -166,7 +169,7 @@ pub fn windows<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
             lacking => return notes.add("window", errno(lacking)),
         };
         let (address, mut rkey) = (rig.sge(word..word).addr, window.rkey);
-        let succeed = |request| assert_eq!(rig.execute(&qp, request), IBV_WC_SUCCESS, "{kind:?}");
+        let succeed = |request| rig.succeed_allocating(&qp, 0, request);
         let sges = [1, 2].map(|source| [rig.sge(source..source + 1)]);
         for (source, sges) in (1..).zip(&sges) {
             let (new_rkey, access) = (rkey ^ source as u32, IBV_ACCESS_REMOTE_WRITE.0);

@@ -103,8 +103,8 @@ pub fn an_srq_grows_and_reaches_its_limit<P: Provider>(rig: &Rig<P>, notes: &mut
 
     let cq = rig.cq(8, None, 0);
     let qp = rig.qp(&QpSpec { srq: Some(&srq), ..rig.qp_spec(&cq) }).object;
-    assert_eq!(device.begin_recvs(&qp).err(), Some(WorkError::HasSrq));
-    rig.execute(&qp, request(IBV_WR_SEND, Target::None, &[rig.sge(7..8)]));
+    assert_eq!(rig.refused_receive(&qp), WorkError::HasSrq);
+    rig.succeed_allocating(&qp, 0, request(IBV_WR_SEND, Target::None, &[rig.sge(7..8)]));
     assert_eq!((rig.completions::<1>(&cq)[0].wr_id, rig.word(100)), (100, 7));
     let reached = AsyncEvent { kind: IBV_EVENT_SRQ_LIMIT_REACHED, element: COOKIE };
     assert_eq!(rig.next_async_event(), reached);

@@ -1,6 +1,6 @@
 //! A device with a region, and QPs that talk to each other through it.
 //!
-//! Every post and poll made here is checked to allocate nothing.
+//! Every post and poll made here is checked to allocate nothing, but for [`Rig::succeed_allocating`].
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -68,7 +68,13 @@ impl<P: Provider> Rig<P> {
     /// A QP in RTS that is its own peer.
     pub fn qp(&self, spec: &QpSpec<'_, P::Cq, P::Srq>) -> Qp<P> {
         let qp = self.device.create_qp(spec).unwrap();
-        let (init, rtr, rts) = match spec.kind {
+        self.connect(&qp.object, spec.kind, qp.granted.number);
+        qp
+    }
+
+    /// Brings a QP to RTS, with the QP of that number on this port as its peer.
+    pub fn connect(&self, qp: &P::Qp, kind: ibv_qp_type, peer: u32) {
+        let (init, rtr, rts) = match kind {
             IBV_QPT_UD => (IBV_QP_QKEY, ibv_qp_attr_mask::empty(), IBV_QP_SQ_PSN),
             _ => (
                 IBV_QP_ACCESS_FLAGS,
@@ -85,7 +91,7 @@ impl<P: Provider> Rig<P> {
             qp_access_flags: ACCESS,
             ah_attr: self.own_address(),
             path_mtu: IBV_MTU_1024,
-            dest_qp_num: qp.granted.number,
+            dest_qp_num: peer,
             max_dest_rd_atomic: 4,
             max_rd_atomic: 4,
             min_rnr_timer: 12,
@@ -97,9 +103,8 @@ impl<P: Provider> Rig<P> {
         for (qp_state, mask) in [(IBV_QPS_INIT, init), (IBV_QPS_RTR, rtr), (IBV_QPS_RTS, rts)] {
             let mask = mask | IBV_QP_STATE;
             let attr = rules::merge_attributes(ibv_qp_attr::default(), &all, mask);
-            self.device.modify_qp(&qp.object, &ibv_qp_attr { qp_state, ..attr }, mask).unwrap();
+            self.device.modify_qp(qp, &ibv_qp_attr { qp_state, ..attr }, mask).unwrap();
         }
-        qp
     }
 
     /// An RC QP, and the CQ of its receives.
@@ -149,6 +154,18 @@ impl<P: Provider> Rig<P> {
         self.completions::<1>(&self.cq)[0].status
     }
 
+    /// Carries out a request for which shm0 allocates: one on a window, or a QP's first to a UD QP
+    /// or to an SRQ. Only XRC looks at the number `srq`.
+    #[track_caller]
+    pub fn succeed_allocating(&self, qp: &P::Qp, srq: u32, request: SendRequest<'_, P::Ah>) {
+        let mut batch = self.device.begin_sends(qp);
+        batch.aim_at_srq(srq);
+        // SAFETY: requests name only the rig's memory.
+        unsafe { batch.push(&request) }.unwrap();
+        batch.commit().unwrap();
+        assert_eq!(self.completions::<1>(&self.cq)[0].status, IBV_WC_SUCCESS);
+    }
+
     /// Posts a receive for each range of words, with its start as its id.
     pub fn receive_into(
         &self,
@@ -166,6 +183,12 @@ impl<P: Provider> Rig<P> {
 
     pub fn receive(&self, qp: &P::Qp, ranges: impl IntoIterator<Item = Range<usize>>) {
         self.receive_into(without_allocating(|| self.device.begin_recvs(qp).unwrap()), ranges);
+    }
+
+    /// Why the QP takes no receive. A provider may say so when a batch begins, or at its first push.
+    pub fn refused_receive(&self, qp: &P::Qp) -> WorkError {
+        // SAFETY: the receive names no memory.
+        self.device.begin_recvs(qp).and_then(|mut batch| unsafe { batch.push(0, &[]) }).unwrap_err()
     }
 
     /// Waits for `N` completions.
