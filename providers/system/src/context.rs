@@ -6,7 +6,7 @@ use std::{
     ffi::c_int,
     mem::{self, offset_of},
     process,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicU32},
 };
 
 use ibvrs_abi::verbs::*;
@@ -50,6 +50,9 @@ pub(crate) struct Objects {
     pub qps: Table<ibv_qp, Arc<Subscriber>>,
     pub addresses: Table<ibv_ah>,
     pub srqs: Table<ibv_srq, Arc<Subscriber>>,
+    pub domains: Table<ibv_xrcd>,
+    /// How many XRC domains were ever opened. That names the next, for C shows no handle of one.
+    pub domains_opened: AtomicU32,
     pub cqs: Table<ibv_cq, Arc<Subscriber>>,
     pub regions: Table<ibv_mr>,
     pub pds: Table<ibv_pd>,

@@ -5,7 +5,7 @@
 use std::{ffi::c_void, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{AsyncEvent, Device, Errno, Error, Keys, Pd, Region, Result};
+use ibvrs_core::{AsyncEvent, Device, Errno, Error, Keys, Pd, Region, Result, Xrcd};
 
 use crate::{
     System,
@@ -68,6 +68,14 @@ impl Device for System {
 
     fn completion_vectors(&self) -> u32 {
         self.slots.context.num_comp_vectors.cast_unsigned()
+    }
+
+    fn open_xrcd(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Xrcd> {
+        self.open_domain(file, oflags)
+    }
+
+    fn close_xrcd(&self, Xrcd(name): Xrcd) -> Result<()> {
+        self.objects.domains.destroy(name as usize)
     }
 
     fn alloc_pd(&self) -> Result<Pd> {

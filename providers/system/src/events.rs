@@ -59,14 +59,25 @@ pub struct Subscriber {
     // Acknowledging takes the mutex that a destroy waits on, which orders these counts.
     completion: AtomicU32,
     asynchronous: AtomicU32,
-    _channel: Option<Channel>,
+    _parent: Parent,
+}
+
+/// What an object keeps alive.
+#[derive(Debug)]
+#[allow(dead_code, reason = "they are held")]
+pub enum Parent {
+    None,
+    Channel(Channel),
+    /// qedr frees a domain even when the kernel refuses to close it, so one that is in use must be
+    /// refused here.
+    Domain(Arc<Owned<ibv_xrcd>>),
 }
 
 impl Subscriber {
     /// A subscriber, and the user's pointer for its object.
-    pub fn new(cookie: Cookie, channel: Option<&Channel>) -> (Arc<Self>, *mut c_void) {
+    pub fn new(cookie: Cookie, parent: Parent) -> (Arc<Self>, *mut c_void) {
         let (completion, asynchronous) = Default::default();
-        let new = Arc::new(Self { cookie, completion, asynchronous, _channel: channel.cloned() });
+        let new = Arc::new(Self { cookie, completion, asynchronous, _parent: parent });
         let pointer = Arc::as_ptr(&new).cast_mut().cast();
         (new, pointer)
     }
@@ -79,14 +90,14 @@ impl Subscriber {
         }
     }
 
-    /// Counts an event, and returns its cookie.
+    /// Counts an event, and returns its cookie. An SRQ of XRC has none while it is being made.
     ///
     /// # Safety
     ///
     /// `user` is the user's pointer of an object with an event that is not yet acknowledged.
     unsafe fn note(user: *mut c_void, count: fn(&Self) -> &AtomicU32) -> Cookie {
         // SAFETY: the caller's promise.
-        let subscriber = unsafe { &*user.cast::<Self>() };
+        let Some(subscriber) = (unsafe { user.cast::<Self>().as_ref() }) else { return 0 };
         count(subscriber).fetch_add(1, Relaxed);
         subscriber.cookie
     }

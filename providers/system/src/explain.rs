@@ -6,6 +6,18 @@ use ibvrs_core::{Errno, Error, Provider, Queries, Region, Result, rules};
 
 use crate::{System, queues::Qp};
 
+/// What the kernel means by refusing to open the XRC domain of a file.
+pub fn check_domain_of_file(oflags: i32, errno: Errno) -> Result<()> {
+    let cause = match errno {
+        Errno::EAGAIN if oflags & libc::O_CREAT == 0 => {
+            "the file has no domain, and O_CREAT is not set"
+        }
+        Errno::EINVAL if oflags & libc::O_EXCL != 0 => "the file has a domain, and O_EXCL is set",
+        _ => return Ok(()),
+    };
+    Err(Error::new(errno, cause))
+}
+
 /// Gives a failure its cause.
 pub trait Explained {
     /// Takes the cause from `check`, if that finds a fault and the device has the verb.
@@ -57,7 +69,7 @@ impl System {
         mask: ibv_qp_attr_mask,
     ) -> Result<()> {
         // The rules are InfiniBand's, for the kinds of QP that its specification has.
-        if self.is_iwarp || !matches!(qp.kind, IBV_QPT_RC | IBV_QPT_UC | IBV_QPT_UD) {
+        if self.is_iwarp || qp.kind == IBV_QPT_RAW_PACKET {
             return Ok(());
         }
         let (now, _) = self.query_qp(qp, IBV_QP_STATE | IBV_QP_PORT)?;

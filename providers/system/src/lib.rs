@@ -29,6 +29,7 @@ mod recv;
 mod send;
 mod status;
 mod symbols;
+mod xrc;
 
 pub use self::{
     context::System,

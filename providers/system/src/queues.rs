@@ -2,18 +2,18 @@
 
 #![allow(unsafe_code)]
 
-use std::{mem::MaybeUninit, ptr};
+use std::{mem::MaybeUninit, ptr, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
     Cookie, CqSpec, Created, Device, Errno, Error, EventCounts, Pd, Provider, QpGrant, QpSpec,
-    Result, SpinLock, WorkError, lock, rules,
+    Result, SpinLock, WorkError, Xrcd, lock, rules,
 };
 
 use crate::{
     System,
     chain::Chain,
-    events::{Channel, Subscriber},
+    events::{Channel, Parent, Subscriber},
     explain::Explained,
     object::{Owned, Raw},
     recv::{Owner, RecvQueue, Recvs},
@@ -27,7 +27,7 @@ const POLL_STRIDE: usize = 32;
 
 /// A completion queue.
 #[derive(Debug)]
-pub struct Cq(Raw<ibv_cq>);
+pub struct Cq(pub(crate) Raw<ibv_cq>);
 
 /// A queue pair.
 #[derive(Debug)]
@@ -37,9 +37,11 @@ pub struct Qp {
     pub(crate) cap: ibv_qp_cap,
     pub(crate) operations: ibv_qp_create_send_ops_flags,
     pub(crate) sends: SpinLock<Chain<ibv_send_wr>>,
-    /// `None` with an SRQ.
-    recvs: Option<RecvQueue>,
+    /// Its receive queue, or why it has none.
+    recvs: Result<RecvQueue, WorkError>,
     signal_all: bool,
+    /// Whether it is a further handle of a receiving XRC QP.
+    pub(crate) opened: bool,
 }
 
 /// A shared receive queue.
@@ -52,6 +54,48 @@ pub struct Srq {
 /// An address handle.
 #[derive(Debug)]
 pub struct Ah(pub(crate) Raw<ibv_ah>);
+
+impl System {
+    /// Takes charge of a new QP. `init` is what it was made of, with the capacities granted.
+    pub(crate) fn adopt_qp(
+        &self,
+        qp: Owned<ibv_qp, Arc<Subscriber>>,
+        init: &ibv_qp_init_attr,
+    ) -> Created<Qp, QpGrant> {
+        // SAFETY: the QP is live.
+        let (handle, number) = unsafe { ((*qp.as_ptr()).handle, (*qp.as_ptr()).qp_num) };
+        let ibv_qp_init_attr { qp_type: kind, cap, .. } = *init;
+        let recvs = match kind {
+            IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => {
+                Err(WorkError::Invalid(&"an XRC QP has no receive queue"))
+            }
+            _ if !init.srq.is_null() => Err(WorkError::HasSrq),
+            _ => Ok(RecvQueue::new(cap.max_recv_wr, cap.max_recv_sge)),
+        };
+        let object = Qp {
+            raw: self.objects.qps.adopt(qp),
+            kind,
+            cap,
+            operations: self.send_operations(kind),
+            sends: Chain::new(cap.max_send_wr, cap.max_send_sge, cap.max_inline_data).into(),
+            recvs,
+            signal_all: init.sq_sig_all != 0,
+            opened: false,
+        };
+        Created { object, handle, granted: QpGrant { number, cap } }
+    }
+
+    /// Takes charge of a new SRQ.
+    pub(crate) fn adopt_srq(
+        &self,
+        srq: Owned<ibv_srq, Arc<Subscriber>>,
+        handle: u32,
+        granted: ibv_srq_attr,
+    ) -> Created<Srq, ibv_srq_attr> {
+        let recvs = RecvQueue::new(granted.max_wr, granted.max_sge);
+        Created { object: Srq { raw: self.objects.srqs.adopt(srq), recvs }, handle, granted }
+    }
+}
 
 impl Provider for System {
     type Channel = Channel;
@@ -78,7 +122,8 @@ impl Provider for System {
         let extended =
             ignore_overrun.then(|| offered(self.slots.create_cq_ex, "ignoring overruns"));
         let (extended, context) = (extended.transpose()?, self.context.as_ptr());
-        let (subscriber, user) = Subscriber::new(cookie, channel);
+        let (subscriber, user) =
+            Subscriber::new(cookie, channel.cloned().map_or(Parent::None, Parent::Channel));
         let channel = channel.map_or(ptr::null_mut(), Channel::as_ptr);
         let mut attr = ibv_cq_init_attr_ex {
             cqe: entries,
@@ -162,14 +207,13 @@ impl Provider for System {
 
     fn create_qp(&self, spec: &QpSpec<'_, Cq, Srq>) -> Result<Created<Qp, QpGrant>> {
         let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie } = *spec;
-        let operations = self.send_operations(kind);
-        if operations.is_empty() {
+        if self.send_operations(kind).is_empty() {
             return Err(Error::unsupported(format_args!("QPs of type {kind:?}")));
         }
         let (pd, cqs) = (self.pd(pd)?, &self.objects.cqs);
         let (send_cq, recv_cq) = (cqs.get(send_cq.0.name())?, cqs.get(recv_cq.0.name())?);
         let srq = srq.map(|srq| self.objects.srqs.get(srq.raw.name())).transpose()?;
-        let (subscriber, qp_context) = Subscriber::new(cookie, None);
+        let (subscriber, qp_context) = Subscriber::new(cookie, Parent::None);
         let mut init = ibv_qp_init_attr {
             qp_context,
             send_cq: send_cq.as_ptr(),
@@ -179,23 +223,34 @@ impl Provider for System {
             qp_type: kind,
             sq_sig_all: signal_all.into(),
         };
+        let only_sends = kind == IBV_QPT_XRC_SEND;
+        if only_sends {
+            (init.recv_cq, init.srq) = (ptr::null_mut(), ptr::null_mut());
+            (init.cap.max_recv_wr, init.cap.max_recv_sge) = (0, 0);
+        }
         // SAFETY: those objects are live, and the context outlives the tables.
-        let (qp, handle, number) = unsafe {
+        let qp = unsafe {
             let create = || (self.verbs.ibv_create_qp)(pd.as_ptr(), &raw mut init);
-            let qp = Owned::new(create, self.verbs.ibv_destroy_qp, subscriber)
-                .explained(|_| rules::check_qp(&self.limits, &cap, srq.is_some()))?;
-            let (handle, number) = ((*qp.as_ptr()).handle, (*qp.as_ptr()).qp_num);
-            (qp, handle, number)
+            Owned::new(create, self.verbs.ibv_destroy_qp, subscriber)
+                .explained(|_| rules::check_qp(&self.limits, &cap, only_sends || srq.is_some()))?
         };
-        let cap = init.cap;
-        let sends = Chain::new(cap.max_send_wr, cap.max_send_sge, cap.max_inline_data).into();
-        let recvs = srq.is_none().then(|| RecvQueue::new(cap.max_recv_wr, cap.max_recv_sge));
-        let raw = self.objects.qps.adopt(qp);
-        let object = Qp { raw, kind, cap, operations, sends, recvs, signal_all };
-        Ok(Created { object, handle, granted: QpGrant { number, cap } })
+        Ok(self.adopt_qp(qp, &init))
+    }
+
+    fn xrc_target(
+        &self,
+        xrcd: Xrcd,
+        number: Option<u32>,
+        cookie: Cookie,
+    ) -> Result<Created<Qp, u32>> {
+        self.target_in_domain(xrcd, number, cookie)
     }
 
     fn modify_qp(&self, qp: &Qp, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
+        // mlx5 would clear a doorbell record, which only the handle that made the QP has.
+        if qp.opened && mask.contains(IBV_QP_STATE) && attr.qp_state == IBV_QPS_RESET {
+            return Err(Error::unsupported("resetting a QP through a handle that only opened it"));
+        }
         let (live, mut copy) = (self.objects.qps.get(qp.raw.name())?, *attr);
         // SAFETY: the QP is live.
         done(|| unsafe { (self.verbs.ibv_modify_qp)(live.as_ptr(), &raw mut copy, mask) })
@@ -229,7 +284,7 @@ impl Provider for System {
 
     #[inline(always)]
     fn begin_recvs<'a>(&'a self, qp: &'a Qp) -> Result<Recvs<'a>, WorkError> {
-        let recvs = qp.recvs.as_ref().ok_or(WorkError::HasSrq)?;
+        let recvs = qp.recvs.as_ref().map_err(|&error| error)?;
         Ok(recvs.begin(&self.data_path, Owner::Qp(&qp.raw)))
     }
 
@@ -243,21 +298,26 @@ impl Provider for System {
         attr: &ibv_srq_attr,
         cookie: Cookie,
     ) -> Result<Created<Srq, ibv_srq_attr>> {
-        let (pd, (subscriber, srq_context)) = (self.pd(pd)?, Subscriber::new(cookie, None));
+        let (pd, (subscriber, srq_context)) = (self.pd(pd)?, Subscriber::new(cookie, Parent::None));
         let mut init = ibv_srq_init_attr { srq_context, attr: *attr };
         // SAFETY: the PD is live, and the context outlives the tables.
         unsafe {
             let create = || (self.verbs.ibv_create_srq)(pd.as_ptr(), &raw mut init);
             let srq = Owned::new(create, self.verbs.ibv_destroy_srq, subscriber)
                 .explained(|_| rules::check_srq(&self.limits, attr))?;
-            let (handle, granted) = ((*srq.as_ptr()).handle, init.attr);
-            let recvs = RecvQueue::new(granted.max_wr, granted.max_sge);
-            Ok(Created {
-                object: Srq { raw: self.objects.srqs.adopt(srq), recvs },
-                handle,
-                granted,
-            })
+            let handle = (*srq.as_ptr()).handle;
+            Ok(self.adopt_srq(srq, handle, init.attr))
         }
+    }
+
+    fn create_xrc_srq(
+        &self,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        xrc: (Xrcd, &Cq),
+        cookie: Cookie,
+    ) -> Result<Created<Srq, ibv_srq_attr>> {
+        self.srq_in_domain(pd, attr, xrc, cookie)
     }
 
     fn modify_srq(&self, srq: &Srq, attr: &ibv_srq_attr, mask: ibv_srq_attr_mask) -> Result<()> {

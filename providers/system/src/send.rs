@@ -31,8 +31,10 @@ pub fn operations(system: &System, kind: ibv_qp_type) -> ibv_qp_create_send_ops_
     let windows = IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
     let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
     let connected = sends | writes | windows | IBV_QP_EX_WITH_SEND_WITH_INV;
+    let reliable = connected | atomics | IBV_QP_EX_WITH_RDMA_READ;
     let mut operations = match kind {
-        IBV_QPT_RC => connected | atomics | IBV_QP_EX_WITH_RDMA_READ,
+        IBV_QPT_RC => reliable,
+        IBV_QPT_XRC_SEND if system.has_xrc() => reliable,
         IBV_QPT_UC if !system.is_iwarp => connected,
         IBV_QPT_UD if !system.is_iwarp => sends,
         IBV_QPT_RAW_PACKET => IBV_QP_EX_WITH_SEND,
@@ -52,12 +54,14 @@ pub struct Sends<'a> {
     chain: SpinGuard<'a, Chain<ibv_send_wr>>,
     system: &'a System,
     qp: &'a Qp,
+    /// The SRQ that an XRC QP's next request is for.
+    srq: u32,
 }
 
 impl<'a> Sends<'a> {
     #[inline(always)]
     pub(crate) fn begin(system: &'a System, qp: &'a Qp) -> Self {
-        Self { chain: Chain::begin(&qp.sends), system, qp }
+        Self { chain: Chain::begin(&qp.sends), system, qp, srq: 0 }
     }
 
     /// Writes the target into `wr`. The provider follows whatever pointers the opcode and the QP's
@@ -128,6 +132,7 @@ impl SendBatch<Ah> for Sends<'_> {
         let length = request.checked_length(&self.qp.cap)?;
         self.chain.check_room()?;
         let mut wr = ibv_send_wr { wr_id, opcode, send_flags, imm_data, ..Default::default() };
+        wr.remote_srqn = self.srq;
         self.aim(&mut wr, request.target)?;
         // SAFETY: the room and the QP's limits have been checked, and inline data is readable.
         unsafe {
@@ -139,6 +144,11 @@ impl SendBatch<Ah> for Sends<'_> {
             }
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn aim_at_srq(&mut self, srq: u32) {
+        self.srq = srq;
     }
 }
 

@@ -7,7 +7,7 @@ use ibvrs_core::Provider;
 use libibverbs_rs::internal::Opener;
 
 use crate::rig::Rig;
-use crate::{control, data, events};
+use crate::{control, data, events, xrc};
 
 /// The answers that depend on the device, and so are compared between its providers.
 #[derive(Debug, Default, PartialEq)]
@@ -53,6 +53,9 @@ impl Opener for Case<'_> {
             events::an_overrun_names_its_cq,
             events::a_drain_names_its_qp,
             events::an_srq_grows_and_reaches_its_limit,
+            xrc::one_batch_reaches_two_srqs,
+            xrc::each_handle_of_a_target_hears_of_its_fault,
+            xrc::refusals,
         ];
         cases[self.index](&Rig::new(provider), self.notes);
         self.index + 1 < cases.len()

@@ -13,6 +13,7 @@ mod data;
 mod discovery;
 mod events;
 mod rig;
+mod xrc;
 
 use std::ffi::OsStr;
 use std::mem::MaybeUninit;
@@ -71,8 +72,19 @@ fn shm0_through_our_library_is_as_it_is_natively() {
     set_env("IBVRS_FABRIC", format!("system-{}", process::id()));
     let library = Library::load(Some(&file)).unwrap();
     compare(&library, "shm0", &[]);
+    an_opened_target_cannot_be_reset(&library.open("shm0").unwrap());
     assert_eq!(errno(library.open("absent0")), Some(Errno::ENODEV));
     assert_explained(Library::load(Some(&their_library(Release::DEBIAN))), "has another");
+}
+
+/// That would crash mlx5's provider.
+fn an_opened_target_cannot_be_reset(device: &System) {
+    let xrcd = device.open_xrcd(None, nix::libc::O_CREAT).unwrap();
+    let made = device.xrc_target(xrcd, None, 0).unwrap();
+    let opened = device.xrc_target(xrcd, Some(made.granted), 0).unwrap();
+    let reset = ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() };
+    assert_explained(device.modify_qp(&opened.object, &reset, IBV_QP_STATE), "only opened it");
+    device.modify_qp(&made.object, &reset, IBV_QP_STATE).unwrap();
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::{c_int, c_void},
-    mem::{offset_of, transmute},
+    mem::offset_of,
     ptr::NonNull,
 };
 
@@ -90,14 +90,10 @@ pub unsafe fn create_srq(
 ///
 /// The context is live.
 pub unsafe fn open_xrcd(context: *mut ibv_context) -> Result<NonNull<ibv_xrcd>> {
-    type Slot = unsafe extern "C" fn() -> *mut c_void;
-    type Open = unsafe extern "C" fn(*mut ibv_context, *mut ibv_xrcd_init_attr) -> *mut ibv_xrcd;
     let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
     let mut init = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
-    // SAFETY: the caller's promise, and that is the slot's type in C.
-    let xrcd = unsafe {
-        transmute::<Slot, Open>(extension!(context.open_xrcd, "XRC")?)(context, &raw mut init)
-    };
+    // SAFETY: the caller's promise.
+    let xrcd = unsafe { extension!(context.open_xrcd, "XRC")?(context, &raw mut init) };
     made(xrcd, "open an XRC domain")
 }
 
@@ -107,10 +103,7 @@ pub unsafe fn open_xrcd(context: *mut ibv_context) -> Result<NonNull<ibv_xrcd>> 
 ///
 /// The domain is from [`open_xrcd`] on this live context, and is not used again.
 pub unsafe fn close_xrcd(context: *mut ibv_context, xrcd: NonNull<ibv_xrcd>) -> Result<()> {
-    type Slot = unsafe extern "C" fn() -> c_int;
-    type Close = unsafe extern "C" fn(*mut ibv_xrcd) -> c_int;
-    // SAFETY: the caller's promise, and that is the slot's type in C.
-    let status =
-        unsafe { transmute::<Slot, Close>(extension!(context.close_xrcd, "XRC")?)(xrcd.as_ptr()) };
+    // SAFETY: the caller's promise.
+    let status = unsafe { extension!(context.close_xrcd, "XRC")?(xrcd.as_ptr()) };
     done(status, "close the XRC domain")
 }

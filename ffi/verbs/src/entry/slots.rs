@@ -126,10 +126,10 @@ pub fn hosted_slots() -> verbs_context {
         create_qp_ex: slot!(ibv_create_qp_ex),
         create_srq_ex: slot!(ibv_create_srq_ex),
         advise_mr: slot!(ibv_advise_mr),
-        open_xrcd: Some(ibv_open_xrcd),
-        close_xrcd: Some(ibv_close_xrcd),
-        open_qp: Some(ibv_open_qp),
-        get_srq_num: Some(ibv_get_srq_num),
+        open_xrcd: slot!(ibv_open_xrcd),
+        close_xrcd: slot!(ibv_close_xrcd),
+        open_qp: slot!(ibv_open_qp),
+        get_srq_num: slot!(ibv_get_srq_num),
         query_rt_values: Some(ibv_query_rt_values_ex),
         ..all
     }
