@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Subcommand;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap_num::maybe_hex;
-use libibverbs_rs::shm::{Fabric, Failure};
+use libibverbs_rs::{Failure, shm::Fabric};
 
 /// The names are those of `enum ibv_wc_status`.
 const FAILURES: [(&str, Failure); 11] = [

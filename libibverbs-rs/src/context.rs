@@ -7,41 +7,53 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use ibvrs_core::Provider;
+use ibvrs_abi::verbs::ibv_device_attr;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::{Device, Error, Event, Port, Result, native::Opener, port::Tables};
+use crate::{
+    Device, Error, Event, Limits, Port, PortState, Result,
+    backend::{Backend, Erase},
+    descriptor,
+    port::Tables,
+};
 
-/// An open device. Clones share it, and the last one closes it.
+/// An open device. Clones share it, and it closes once they and all that was made from it are gone.
 ///
-/// Its descriptor ([`AsFd`]) is readable while [`next_event`](Self::next_event) has an event.
+/// Its descriptor ([`AsFd`]) is readable while there is an [event](Self::next_event).
 #[derive(Clone)]
 pub struct Context(Arc<Shared>);
 
 struct Shared {
     device: Device,
-    provider: Box<dyn ibvrs_core::Device>,
-    port_count: u8,
+    backend: Box<dyn Backend>,
+    attr: ibv_device_attr,
     /// The tables of the ports that no event has outdated.
     ports: Mutex<BTreeMap<u8, Arc<Tables>>>,
 }
 
-struct Erase;
-
-impl Opener for Erase {
-    type Output = Box<dyn ibvrs_core::Device>;
-
-    fn take<P: Provider>(self, provider: P) -> Self::Output {
-        Box::new(provider)
-    }
-}
-
 impl Context {
     pub(crate) fn open(device: &Device) -> Result<Self> {
-        let provider = device.driver.open(Erase).map_err(Error::of("open device"))?;
-        let attr = provider.query_device().map_err(Error::of("query device"))?;
-        let (device, port_count) = (device.clone(), attr.orig_attr.phys_port_cnt);
-        Ok(Self(Arc::new(Shared { device, provider, port_count, ports: Mutex::default() })))
+        let backend = device.driver.open(Erase).map_err(Error::of("open device"))?;
+        descriptor::never_block(backend.device().async_fd()).map_err(Error::of("open device"))?;
+        let attr = backend.device().query_device().map_err(Error::of("query device"))?.orig_attr;
+        Ok(Self(Arc::new(Shared {
+            device: device.clone(),
+            backend,
+            attr,
+            ports: Mutex::default(),
+        })))
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.0.backend
+    }
+
+    pub(crate) fn provider(&self) -> &dyn ibvrs_core::Device {
+        self.0.backend.device()
+    }
+
+    pub(crate) fn attr(&self) -> &ibv_device_attr {
+        &self.0.attr
     }
 
     /// The device that this is.
@@ -51,7 +63,20 @@ impl Context {
 
     /// How many ports there are. They are numbered from 1.
     pub fn port_count(&self) -> u8 {
-        self.0.port_count
+        self.0.attr.phys_port_cnt
+    }
+
+    /// The most that the device offers.
+    pub fn limits(&self) -> Limits {
+        Limits::new(self)
+    }
+
+    /// The first port that is active, if one is.
+    pub fn active_port(&self) -> Result<Option<Port>> {
+        let mut ports = (1..=self.port_count()).map(|number| self.port(number));
+        ports
+            .find(|port| port.as_ref().map_or(true, |port| port.state() == PortState::Active))
+            .transpose()
     }
 
     /// A view of a port and its tables as they are now.
@@ -61,7 +86,7 @@ impl Context {
     /// names of interfaces and InfiniBand's GIDs can change without an event, and are asked for each
     /// time.
     pub fn port(&self, number: u8) -> Result<Port> {
-        let provider = &*self.0.provider;
+        let provider = self.provider();
         let attr = provider.query_port(number).map_err(Error::of("query port"))?;
         // Held throughout, so that an event read meanwhile outdates the new tables and not the old.
         let mut ports = self.ports();
@@ -73,15 +98,24 @@ impl Context {
         Port::query(provider, number, attr, ports[&number].clone()).map_err(Error::of("query port"))
     }
 
-    /// Takes the next event, which needs no acknowledgement. Once it has returned, [`port`](Self::port)
-    /// shows the change.
-    ///
-    /// Waits for one, unless the descriptor is `O_NONBLOCK`: then the error is of the kind
-    /// [`WouldBlock`](std::io::ErrorKind::WouldBlock).
+    /// Waits for the next event, which needs no acknowledgement. Once it has returned,
+    /// [`port`](Self::port) shows the change.
     pub fn next_event(&self) -> Result<Event> {
-        let event =
-            Event::from_raw(self.0.provider.async_event().map_err(Error::of("read event"))?);
-        self.ports().retain(|&number, _| event.port().is_some_and(|port| port != number));
+        loop {
+            if let Some(event) = self.try_next_event()? {
+                return Ok(event);
+            }
+            descriptor::wait(self.as_fd(), None).map_err(Error::of("read event"))?;
+        }
+    }
+
+    /// Takes the next event, if there is one now.
+    pub fn try_next_event(&self) -> Result<Option<Event>> {
+        let read = descriptor::if_ready(self.provider().async_event());
+        let event = read.map_err(Error::of("read event"))?.map(Event::from_raw);
+        if let Some(event) = event.filter(|event| event.queue().is_none()) {
+            self.ports().retain(|&number, _| event.port().is_some_and(|port| port != number));
+        }
         Ok(event)
     }
 
@@ -92,7 +126,7 @@ impl Context {
 
 impl AsFd for Context {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.provider.async_fd()
+        self.provider().async_fd()
     }
 }
 
@@ -101,3 +135,12 @@ impl fmt::Debug for Context {
         f.debug_tuple("Context").field(&self.device().name()).finish()
     }
 }
+
+/// Two are equal if one is a clone of the other.
+impl PartialEq for Context {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Context {}

@@ -1,9 +1,25 @@
 //! What a device reports by itself.
 
-use ibvrs_abi::verbs::*;
-use ibvrs_core::AsyncEvent;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// Something that happened to a device or, with its number, to a port.
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{AsyncEvent, Cookie};
+
+/// The name of a CQ, a QP or an SRQ in events. No other queue of the process ever has it, so an
+/// event that is read while its queue is being dropped names nothing else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueId(pub(crate) Cookie);
+
+impl QueueId {
+    pub(crate) fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
+
+/// Something that happened to a device, to the port with a number, or to the queue with an id.
+///
+/// Dropping a queue drops its events that have not been read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
@@ -25,6 +41,28 @@ pub enum Event {
     ClientReregister(u8),
     /// The speed of a link has changed.
     SpeedChange,
+    /// The CQ has overrun or failed, and cannot be used any more.
+    CqError(QueueId),
+    /// The QP has gone into the error state, with no completion that could say why.
+    QpFatal(QueueId),
+    /// The QP has failed, because its peer sent an invalid request.
+    QpRequestError(QueueId),
+    /// The QP has failed, because its peer tried an access that no key allows.
+    QpAccessError(QueueId),
+    /// The QP has had its first packet before it was ready to send.
+    Established(QueueId),
+    /// The QP's paused send queue has drained.
+    SendQueueDrained(QueueId),
+    /// The QP has moved to its alternative path.
+    PathMigrated(QueueId),
+    /// The QP could not move to its alternative path.
+    PathMigrationError(QueueId),
+    /// The QP has failed, and takes no more receives from its SRQ.
+    LastReceiveReached(QueueId),
+    /// The SRQ has failed.
+    SrqError(QueueId),
+    /// The SRQ has fewer receives than [its limit](crate::SharedReceiveQueue::set_limit).
+    SrqLimitReached(QueueId),
     /// An event that this version does not know.
     #[non_exhaustive]
     Unknown {
@@ -35,7 +73,7 @@ pub enum Event {
 
 impl Event {
     pub(crate) fn from_raw(event: AsyncEvent) -> Self {
-        let port = event.element as u8;
+        let (port, id) = (event.element as u8, QueueId(event.element));
         match event.kind {
             IBV_EVENT_DEVICE_FATAL => Self::DeviceFatal,
             IBV_EVENT_PORT_ACTIVE => Self::PortActive(port),
@@ -46,6 +84,17 @@ impl Event {
             IBV_EVENT_SM_CHANGE => Self::SubnetManagerChange(port),
             IBV_EVENT_CLIENT_REREGISTER => Self::ClientReregister(port),
             IBV_EVENT_DEVICE_SPEED_CHANGE => Self::SpeedChange,
+            IBV_EVENT_CQ_ERR => Self::CqError(id),
+            IBV_EVENT_QP_FATAL => Self::QpFatal(id),
+            IBV_EVENT_QP_REQ_ERR => Self::QpRequestError(id),
+            IBV_EVENT_QP_ACCESS_ERR => Self::QpAccessError(id),
+            IBV_EVENT_COMM_EST => Self::Established(id),
+            IBV_EVENT_SQ_DRAINED => Self::SendQueueDrained(id),
+            IBV_EVENT_PATH_MIG => Self::PathMigrated(id),
+            IBV_EVENT_PATH_MIG_ERR => Self::PathMigrationError(id),
+            IBV_EVENT_QP_LAST_WQE_REACHED => Self::LastReceiveReached(id),
+            IBV_EVENT_SRQ_ERR => Self::SrqError(id),
+            IBV_EVENT_SRQ_LIMIT_REACHED => Self::SrqLimitReached(id),
             ibv_event_type(code) => Self::Unknown { code },
         }
     }
@@ -60,7 +109,25 @@ impl Event {
             | Self::PKeyChange(port)
             | Self::SubnetManagerChange(port)
             | Self::ClientReregister(port) => Some(port),
-            Self::DeviceFatal | Self::SpeedChange | Self::Unknown { .. } => None,
+            _ => None,
+        }
+    }
+
+    /// The queue that the event is about, if it is about one.
+    pub fn queue(self) -> Option<QueueId> {
+        match self {
+            Self::CqError(id)
+            | Self::QpFatal(id)
+            | Self::QpRequestError(id)
+            | Self::QpAccessError(id)
+            | Self::Established(id)
+            | Self::SendQueueDrained(id)
+            | Self::PathMigrated(id)
+            | Self::PathMigrationError(id)
+            | Self::LastReceiveReached(id)
+            | Self::SrqError(id)
+            | Self::SrqLimitReached(id) => Some(id),
+            _ => None,
         }
     }
 }

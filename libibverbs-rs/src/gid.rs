@@ -97,6 +97,16 @@ impl GidEntry {
         Some(Self { index: entry.gid_index, gid: entry.gid.raw.into(), kind, netdev_index, netdev })
     }
 
+    /// What speaks against it as a default; the least is the best.
+    pub(crate) fn remoteness(&self) -> impl Ord + use<> {
+        let (is_local, is_ipv6) = match IpAddr::from(self.gid) {
+            _ if self.kind == GidKind::InfiniBand => (false, false),
+            IpAddr::V4(address) => (address.is_link_local() || address.is_loopback(), false),
+            IpAddr::V6(address) => (address.is_unicast_link_local() || address.is_loopback(), true),
+        };
+        (self.kind == GidKind::RoceV1, is_local, is_ipv6)
+    }
+
     /// Its place in the table.
     pub fn index(&self) -> u32 {
         self.index
@@ -164,6 +174,23 @@ impl GidFilter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_routable_ipv4_address_of_roce_v2_is_the_best() {
+        let entry = |(kind, address): (_, &str)| {
+            let gid = address.parse::<IpAddr>().unwrap().into();
+            GidEntry { index: 0, gid, kind, netdev_index: None, netdev: None }
+        };
+        let (v1, v2) = (GidKind::RoceV1, GidKind::RoceV2);
+        let best_first = [
+            (v2, "192.0.2.1"),
+            (v2, "2001:db8::1"),
+            (v2, "169.254.0.1"),
+            (v2, "fe80::1"),
+            (v1, "192.0.2.1"),
+        ];
+        assert!(best_first.map(entry).is_sorted_by(|a, b| a.remoteness() < b.remoteness()));
+    }
 
     #[test]
     fn a_filter_needs_all_that_it_names() {

@@ -1,56 +1,100 @@
-//! RDMA devices for Rust programs, with no C library to build or link against.
+//! RDMA for Rust programs, with no `unsafe` to write and no C library to build or link against.
 //!
-//! [`Discovery`] finds the devices, a [`Device`] opens to a [`Context`], and that gives each
-//! [`Port`] with its GID and P_Key tables, and the device's [`Event`]s.
+//! ```
+//! use libibverbs_rs::{Discovery, Rc, Request};
+//!
+//! // The first adapter or, on a machine without one, shm0.
+//! let context = Discovery::new().shm(true).open()?;
+//! let (pd, mut cq) = (context.create_pd()?, context.create_cq(64)?);
+//!
+//! // Two programs would exchange their endpoints, or connect with `cm-client`.
+//! let (mut client, mut server) = (pd.create_qp::<Rc>(&cq)?, pd.create_qp::<Rc>(&cq)?);
+//! client.connect(&server.endpoint())?;
+//! server.connect(&client.endpoint())?;
+//!
+//! // The buffer moves into the queue, and comes back with the completion.
+//! server.receive(0, pd.buffer(4096)?)?;
+//! client.post(Request::send(b"hello").unsignalled())?;
+//! assert_eq!(&cq.wait()?.into_buffer()?[..], b"hello");
+//! # Ok::<(), libibverbs_rs::Error>(())
+//! ```
+//!
+//! | to | see |
+//! |---|---|
+//! | find and open a device | [`Discovery`], [`Context`], [`Port`], [`Event`] |
+//! | get memory | [`ProtectionDomain`], [`Buffer`], [`Pool`], [`Region`] |
+//! | let a peer reach it | [`ExposedRegion`], [`Window`], [`Remote`] |
+//! | make queues | [`QueuePair`], [`service`], [`SharedReceiveQueue`], [`XrcDomain`] |
+//! | post buffers that the queue then owns | [`QueuePair::post`], [`Request`], [`data`] |
+//! | post borrowed memory | [`CompletionQueue::scope`] |
+//! | manage lifetimes yourself | [`raw`] |
+//! | wait | [`CompletionQueue`], and the module `tokio` |
+//! | test on any machine, in parallel, with faults | [`shm::Fabric`] |
 //!
 //! Soft-RoCE, Soft-iWARP and `shm0` are driven in Rust. For any other device, the machine's
 //! `libibverbs.so.1` is [loaded](Discovery::library) to reach its vendor's provider.
 //!
-//! ```
-//! use libibverbs_rs::{Discovery, GidFilter};
+//! Each object keeps those that it was made from alive, so they can be dropped in any order. No drop
+//! panics, or waits for the application.
 //!
-//! // shm0 needs no adapter, so this finds a device on any machine.
-//! for device in Discovery::new().shm(true).scan()?.devices() {
-//!     let port = device.open()?.port(1)?;
-//!     let gid = port.find_gid(&GidFilter::new()).map(|entry| entry.gid());
-//!     println!("{} is {}, with GID {gid:?}", device.name(), port.state());
-//! }
-//! # Ok::<(), libibverbs_rs::Error>(())
-//! ```
+//! | feature | adds |
+//! |---|---|
+//! | `tokio` | async completions and events |
+//! | `serde` | `Serialize` and `Deserialize` for [`Endpoint`] and [`Remote`] |
 
-#![forbid(unsafe_code)]
+#![warn(missing_debug_implementations)]
 
+#[allow(unsafe_code)]
+mod backend;
 mod context;
+mod cq;
+pub mod data;
+mod descriptor;
 mod device;
 mod discovery;
+mod domain;
 mod driver;
 mod error;
 mod event;
 mod gid;
+#[doc(hidden)]
+pub mod internal;
+#[allow(unsafe_code)]
+mod ledger;
+mod limits;
+mod memory;
 mod native;
 mod netlink;
 mod pkey;
 mod port;
+mod qp;
+#[allow(unsafe_code)]
+pub mod raw;
+mod request;
 mod route;
+pub mod service;
 pub mod shm;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
+#[doc(no_inline)]
+pub use self::service::{Rc, Uc, Ud, Xrc};
 pub use self::{
     context::Context,
+    cq::{Completion, CompletionChannel, CompletionQueue, CqOptions, Failure, Operation, Scope},
     device::{Device, Guid, Transport},
     discovery::{Discovery, Scan, Unusable},
-    error::{Error, Result},
-    event::Event,
+    domain::ProtectionDomain,
+    error::{Error, Refused, Result},
+    event::{Event, QueueId},
     gid::{Gid, GidEntry, GidFilter, GidKind},
+    limits::Limits,
+    memory::{Access, Buffer, ExposedRegion, Pool, Region, Remote, Slice, SliceMut},
     pkey::PKey,
     port::{LinkLayer, Port, PortState},
+    qp::{
+        Destination, Endpoint, PathOptions, QpBuilder, QpState, QueuePair, ReceiveQueue,
+        SharedReceiveQueue, Window, XrcDomain, XrcTarget,
+    },
+    request::Request,
 };
-
-/// What the shared objects need beyond the public API. Not a stable interface.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::{
-        discovery::{Choice, Found, copies_on_fork, search, sysfs_root},
-        native::{Native, Opener},
-        route::{reply_address, resolve_ethernet},
-    };
-}

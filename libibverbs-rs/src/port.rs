@@ -58,6 +58,10 @@ impl Port {
         Ok(Self { number, attr, gids, tables })
     }
 
+    pub(crate) fn attr(&self) -> &ibv_port_attr {
+        &self.attr
+    }
+
     /// Its number, from 1.
     pub fn number(&self) -> u8 {
         self.number
@@ -100,6 +104,17 @@ impl Port {
     /// The first GID that `filter` matches.
     pub fn find_gid(&self, filter: &GidFilter) -> Option<&GidEntry> {
         self.gids().iter().find(|entry| filter.matches(entry))
+    }
+
+    /// Of the GIDs that `filter` matches, the one that peers are most likely to reach.
+    ///
+    /// That is the first on InfiniBand. On Ethernet, RoCE v2 is preferred to v1, an address that can
+    /// be routed to one that is link-local or loopback, and IPv4 to IPv6.
+    pub fn routable_gid(&self, filter: &GidFilter) -> Option<&GidEntry> {
+        self.gids()
+            .iter()
+            .filter(|entry| filter.matches(entry))
+            .min_by_key(|entry| entry.remoteness())
     }
 
     /// Its P_Key table by index, holes included. iWARP has none.

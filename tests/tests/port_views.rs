@@ -8,19 +8,13 @@ use std::path::Path;
 
 use ibvrs_tests::{Guest, Kernel, shell};
 use libibverbs_rs::{Context, Discovery, Event, GidFilter, GidKind, LinkLayer, Port, PortState};
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use rstest::rstest;
 
 static GUEST: Guest = Guest::new(Kernel::Linux6_12);
 
-/// Opens a device whose `next_event` never blocks, so that a lost event fails instead of hanging.
 fn open(name: &str) -> Context {
-    let scan = Discovery::new().scan().unwrap();
-    let context =
-        scan.devices().iter().find(|device| device.name() == name).unwrap().open().unwrap();
-    fcntl(&context, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
-    context
+    Discovery::new().open_named(name).unwrap()
 }
 
 /// Runs `body` on a fake0 whose tables are as `fakehca.c` first sets them.
@@ -104,8 +98,8 @@ fn a_new_view_shows_each_change(#[case] read: bool) {
         let view_after = |command, event| {
             control(command);
             if read {
-                assert_eq!(context.next_event().unwrap(), event);
-                assert_eq!(context.next_event().unwrap_err().kind(), ErrorKind::WouldBlock);
+                assert_eq!(context.try_next_event().unwrap(), Some(event));
+                assert_eq!(context.try_next_event().unwrap(), None);
             }
             context.port(2).unwrap()
         };
@@ -141,7 +135,7 @@ fn an_event_of_one_port_does_not_hide_a_change_of_the_other() {
         assert_eq!(find_pkey(&context.port(2).unwrap(), 9), None);
         control("sm 1 7");
         control("pkey 2 7 8009");
-        assert_eq!(context.next_event().unwrap(), Event::SubnetManagerChange(1));
+        assert_eq!(context.try_next_event().unwrap(), Some(Event::SubnetManagerChange(1)));
         assert_eq!(find_pkey(&context.port(2).unwrap(), 9), Some((7, 0x8009)));
     });
 }
@@ -151,7 +145,7 @@ fn removal_is_an_event_and_then_an_error() {
     on_fakehca(|context| {
         let before = context.port(1).unwrap();
         shell("rmmod fakehca");
-        assert_eq!(context.next_event().unwrap(), Event::DeviceFatal);
+        assert_eq!(context.try_next_event().unwrap(), Some(Event::DeviceFatal));
         assert_eq!(context.port(1).unwrap_err().errno(), nix::libc::EIO);
         assert!(context.device().open().is_err());
         assert_eq!(before.lid(), 0x10);
@@ -171,7 +165,7 @@ fn roce_gids_follow_the_addresses_of_their_interfaces() {
                 let ready =
                     poll(&mut [PollFd::new(context.as_fd(), PollFlags::POLLIN)], 20_000_u16);
                 assert_eq!(ready, Ok(1), "no event came while waiting for {filter:?}");
-                assert_eq!(context.next_event().unwrap(), Event::GidChange(1));
+                assert_eq!(context.try_next_event().unwrap(), Some(Event::GidChange(1)));
             }
         };
 

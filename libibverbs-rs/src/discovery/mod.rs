@@ -5,18 +5,19 @@ mod nldev;
 mod sysfs;
 
 use std::{
+    fmt,
     path::{Path, PathBuf},
     sync::LazyLock,
 };
 
-use ibvrs_core::secure_env;
+use ibvrs_core::{Errno, secure_env};
 
 pub use self::{
     choice::{Choice, Found, search},
     nldev::copies_on_fork,
 };
 use crate::{
-    Device, Error, Result,
+    Context, Device, Error, Result,
     driver::{Driver, Fallback},
 };
 
@@ -68,6 +69,40 @@ impl Discovery {
         });
         Ok(Scan { devices: devices.collect(), unusable: found.unusable })
     }
+
+    /// Opens the first device that has an active port. The error says what is wrong with each.
+    pub fn open(&self) -> Result<Context> {
+        let scan = self.scan()?;
+        let mut faults = Vec::from_iter(scan.unusable.iter().map(Unusable::to_string));
+        for device in &scan.devices {
+            match device.open().and_then(|context| Ok(context.active_port()?.map(|_| context))) {
+                Ok(Some(context)) => return Ok(context),
+                Ok(None) => faults.push(format!("{}: no port is active", device.name())),
+                Err(error) => faults.push(format!("{}: {error}", device.name())),
+            }
+        }
+        Err(no_device(match faults.is_empty() {
+            true => "there is no RDMA device; IBVRS_SHM=1 adds shm0".to_owned(),
+            false => format!("no RDMA device can be used: {}", faults.join("; ")),
+        }))
+    }
+
+    /// Opens the device with this name.
+    pub fn open_named(&self, name: &str) -> Result<Context> {
+        let scan = self.scan()?;
+        if let Some(device) = scan.devices.iter().find(|device| device.name() == name) {
+            return device.open();
+        }
+        let names = Vec::from_iter(scan.devices.iter().map(Device::name));
+        Err(no_device(match scan.unusable.iter().find(|device| device.name == name) {
+            Some(unusable) => unusable.to_string(),
+            None => format!("there is no device {name:?}, only {names:?}"),
+        }))
+    }
+}
+
+fn no_device(cause: String) -> Error {
+    Error::new("open device", ibvrs_core::Error::new(Errno::ENODEV, cause))
 }
 
 impl Default for Discovery {
@@ -111,6 +146,12 @@ impl Unusable {
     /// Why not, as a sentence for people.
     pub fn reason(&self) -> &str {
         &self.reason
+    }
+}
+
+impl fmt::Display for Unusable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.name, self.reason)
     }
 }
 

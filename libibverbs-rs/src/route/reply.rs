@@ -64,12 +64,14 @@ fn checksum(bytes: &[u8]) -> u16 {
 
 /// The address of the sender of the datagram that completed as `wc` on `port`.
 ///
-/// `grh` is what came before the data; it is needed only if `wc` says that it is valid.
+/// `grh` is what came before the data; it is needed only if `wc` says that it is valid. The reply to
+/// a multicast datagram needs the index of a GID to come from.
 pub fn reply_address(
     device: &dyn Queries,
     port: u8,
     wc: &ibv_wc,
     grh: Option<&ibv_grh>,
+    for_groups: Option<u8>,
 ) -> Result<ibv_ah_attr> {
     let local = ibv_ah_attr {
         dlid: wc.slid,
@@ -83,20 +85,20 @@ pub fn reply_address(
     }
     let header = Header::parse(grh.ok_or(Error::invalid("the completion has a GRH: pass it"))?)?;
     let ours = header.destination;
-    if ours.to_canonical().is_multicast() {
-        return Err(Error::invalid(format!("a reply cannot come from the group {ours}")));
-    }
-    let is_ours = |entry: &&ibv_gid_entry| {
+    let is_ours = |entry: &ibv_gid_entry| {
         let roce_v2 = entry.gid_type == IBV_GID_TYPE_ROCE_V2;
         (entry.port_num, entry.gid.raw, roce_v2) == (port.into(), ours.octets(), header.roce_v2)
     };
-    let gids = device.query_gids()?;
-    let sgid_index = gids.iter().find(is_ours).and_then(|entry| entry.gid_index.try_into().ok());
+    let sgid_index = if ours.to_canonical().is_multicast() {
+        for_groups.ok_or_else(|| format!("a reply cannot come from the group {ours}"))
+    } else {
+        let entry = device.query_gids()?.into_iter().find(is_ours);
+        (entry.and_then(|entry| entry.gid_index.try_into().ok()))
+            .ok_or_else(|| format!("the datagram went to {ours}, which is no GID of port {port}"))
+    };
     let grh = ibv_global_route {
         dgid: ibv_gid { raw: header.source.octets() },
-        sgid_index: sgid_index.ok_or_else(|| {
-            Error::invalid(format!("the datagram went to {ours}, which is no GID of port {port}"))
-        })?,
+        sgid_index: sgid_index.map_err(Error::invalid)?,
         flow_label: header.flow_label,
         hop_limit: header.hop_limit,
         traffic_class: header.traffic_class,

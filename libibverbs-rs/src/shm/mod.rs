@@ -1,55 +1,81 @@
-//! Looking into a fabric of `shm0`, and making it fail on demand.
+//! Fabrics of `shm0`: private ones for tests, looking into one, and making it fail on demand.
 //!
-//! This is what `ibvrs ps` and `ibvrs fault` do. It works from any process of the fabric's user,
-//! whether or not that has the device open.
+//! The last two are what `ibvrs ps` and `ibvrs fault` do.
 //!
-//! ```no_run
-//! use libibverbs_rs::{Discovery, Event, shm::Fabric};
+//! ```
+//! use libibverbs_rs::{Event, shm::Fabric};
 //!
-//! let scan = Discovery::new().shm(true).scan()?;
-//! let shm0 = scan.devices().iter().find(|device| device.name() == "shm0").unwrap();
-//! let context = shm0.open()?;
+//! let fabric = Fabric::private()?;
+//! let context = fabric.open()?;
 //!
-//! Fabric::attach()?.take_port_down()?;
+//! fabric.take_port_down()?;
 //! assert_eq!(context.next_event()?, Event::PortError(1));
 //! # Ok::<(), libibverbs_rs::Error>(())
 //! ```
 
-mod failure;
 mod report;
 
-use std::{fmt, num::NonZeroU32};
+use std::{fmt, num::NonZeroU32, path::Path};
 
 use ibvrs_core::Errno;
 use ibvrs_shm::{Fault, Operator};
 
-pub use self::{
-    failure::Failure,
-    report::{Counters, Member, Qp, QpKind, QpState},
-};
-use crate::{Error, Gid, PKey, Result};
+pub use self::report::{Counters, Member, Qp, QpKind};
+use crate::{Context, Device, Error, Failure, Gid, PKey, Result, driver::Driver, native::Native};
 
 /// A fabric that has members. A fault reaches them all, and lasts until it is undone or the last
 /// of them has left.
-pub struct Fabric(Operator);
+pub struct Fabric {
+    operator: Operator,
+    place: ibvrs_shm::Fabric,
+    /// What keeps a private fabric in being.
+    _founder: Option<Context>,
+}
 
 impl Fabric {
-    /// Attaches to the fabric that `IBVRS_FABRIC` names, which is the one that `shm0` opens.
+    /// Makes a fabric that nothing else uses, so that tests can run side by side on any machine. It is
+    /// removed once this and all its contexts are gone, and until then this counts as a member.
+    pub fn private() -> Result<Self> {
+        let name = format!("private-{:016x}", fastrand::Rng::new().u64(..));
+        let place = ibvrs_shm::Fabric::named(name.as_ref()).map_err(Error::of("make a fabric"))?;
+        Self::at(place.clone(), Some(device(place).open()?))
+    }
+
+    /// Attaches to the fabric that `IBVRS_FABRIC` names, which is the one that `shm0` opens. That works
+    /// from any process of the fabric's user.
     ///
     /// If nobody has the device open, the error is of the kind
     /// [`NotFound`](std::io::ErrorKind::NotFound).
     pub fn attach() -> Result<Self> {
-        let operator = ibvrs_shm::Fabric::from_env().and_then(|fabric| Operator::attach(&fabric));
+        Self::at(ibvrs_shm::Fabric::from_env().map_err(Error::of("attach to shm0"))?, None)
+    }
+
+    fn at(place: ibvrs_shm::Fabric, founder: Option<Context>) -> Result<Self> {
         let not_found = |error: ibvrs_core::Error| match error.errno() {
             Errno::ENODEV => ibvrs_core::Error::new(Errno::ENOENT, error.cause().to_owned()),
             _ => error,
         };
-        operator.map(Self).map_err(not_found).map_err(Error::of("attach to shm0"))
+        let operator = Operator::attach(&place).map_err(not_found);
+        Ok(Self {
+            operator: operator.map_err(Error::of("attach to shm0"))?,
+            place,
+            _founder: founder,
+        })
+    }
+
+    /// Opens its `shm0` as a new member, as another process would.
+    pub fn open(&self) -> Result<Context> {
+        device(self.place.clone()).open()
+    }
+
+    /// Its folder. Another process joins it with this as `IBVRS_FABRIC`, and `IBVRS_SHM=1`.
+    pub fn path(&self) -> &Path {
+        self.place.folder()
     }
 
     /// Each open context, with its QPs, as it is now.
     pub fn members(&self) -> Vec<Member> {
-        self.0.members().into_iter().map(Member::new).collect()
+        self.operator.members().into_iter().map(Member::new).collect()
     }
 
     /// Takes the port down, and raises [`PortError`](crate::Event::PortError) if it was up.
@@ -74,7 +100,7 @@ impl Fabric {
         self.inject("set a P_Key", Fault::PKey { index, pkey })
     }
 
-    /// Puts a QP into the error state. Its owner gets `IBV_EVENT_QP_FATAL`, and its queues flush.
+    /// Puts a QP into the error state. Its owner gets [`QpFatal`](crate::Event::QpFatal), and its queues flush.
     ///
     /// It fails if there is no such QP, if that is in RESET, or if its process is stopped.
     pub fn fail_qp(&self, number: u32) -> Result<()> {
@@ -100,12 +126,16 @@ impl Fabric {
     }
 
     fn inject(&self, call: &'static str, fault: Fault) -> Result<()> {
-        self.0.inject(fault).map_err(Error::of(call))
+        self.operator.inject(fault).map_err(Error::of(call))
     }
+}
+
+fn device(fabric: ibvrs_shm::Fabric) -> Device {
+    Device { driver: Driver::Native(Native::Shm(fabric)) }
 }
 
 impl fmt::Debug for Fabric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fabric").finish_non_exhaustive()
+        f.debug_tuple("Fabric").field(&self.path()).finish()
     }
 }

@@ -5,6 +5,8 @@ use std::fmt;
 use ibvrs_abi::verbs::*;
 use ibvrs_shm::{MemberReport, QpReport};
 
+use crate::QpState;
+
 /// One open context of `shm0`.
 #[derive(Clone, Debug)]
 pub struct Member {
@@ -73,16 +75,7 @@ impl Qp {
             IBV_QPT_XRC_RECV => QpKind::XrcReceive,
             _ => QpKind::Unknown,
         };
-        let state = match report.state {
-            IBV_QPS_RESET => QpState::Reset,
-            IBV_QPS_INIT => QpState::Init,
-            IBV_QPS_RTR => QpState::ReadyToReceive,
-            IBV_QPS_RTS => QpState::ReadyToSend,
-            IBV_QPS_SQD => QpState::SendQueueDrained,
-            IBV_QPS_SQE => QpState::SendQueueError,
-            IBV_QPS_ERR => QpState::Error,
-            _ => QpState::Unknown,
-        };
+        let state = QpState::of(report.state);
         let counters = Counters::new(&report.counters);
         Self { number: report.number, kind, state, peer: report.peer, counters }
     }
@@ -139,43 +132,6 @@ impl fmt::Display for QpKind {
             Self::Ud => "UD",
             Self::XrcSend => "XRC_SEND",
             Self::XrcReceive => "XRC_RECV",
-            Self::Unknown => "unknown",
-        })
-    }
-}
-
-/// The state of a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum QpState {
-    /// New, or reset.
-    Reset,
-    /// Receives can be posted.
-    Init,
-    /// It takes requests.
-    ReadyToReceive,
-    /// It sends them too.
-    ReadyToSend,
-    /// Its send queue is paused.
-    SendQueueDrained,
-    /// An unreliable QP's send has failed. It still receives.
-    SendQueueError,
-    /// All its requests are flushed.
-    Error,
-    /// A value that this version does not know.
-    Unknown,
-}
-
-impl fmt::Display for QpState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Reset => "RESET",
-            Self::Init => "INIT",
-            Self::ReadyToReceive => "RTR",
-            Self::ReadyToSend => "RTS",
-            Self::SendQueueDrained => "SQD",
-            Self::SendQueueError => "SQE",
-            Self::Error => "ERR",
             Self::Unknown => "unknown",
         })
     }

@@ -25,7 +25,8 @@ fn reply(
 ) -> Result<ibv_ah_attr> {
     let wc = wc.get()?;
     let grh = grh.optional().filter(|_| wc.wc_flags.contains(IBV_WC_GRH));
-    reply_address(device, port, wc, grh.map(|&bytes| zerocopy::transmute!(bytes)).as_ref())
+    let grh = grh.map(|&bytes| zerocopy::transmute!(bytes));
+    reply_address(device, port, wc, grh.as_ref(), None)
 }
 
 fn create(pd: Live<ibv_pd>, attr: &ibv_ah_attr) -> Result<Live<ibv_ah>> {

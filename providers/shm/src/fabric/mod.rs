@@ -11,6 +11,7 @@ mod peer;
 mod port;
 
 use std::{
+    ffi::OsStr,
     fs::{self, DirBuilder},
     io::ErrorKind,
     os::unix::{
@@ -49,8 +50,12 @@ impl Fabric {
     /// `default`.
     pub fn from_env() -> Result<Self> {
         let name = secure_env("IBVRS_FABRIC").filter(|name| !name.is_empty());
-        let name = name.unwrap_or_else(|| "default".into());
-        if Path::new(&name).is_absolute() {
+        Self::named(name.as_deref().unwrap_or("default".as_ref()))
+    }
+
+    /// The fabric that this value of `IBVRS_FABRIC` names.
+    pub fn named(name: &OsStr) -> Result<Self> {
+        if Path::new(name).is_absolute() {
             return Self::at(name.into());
         }
         let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"._-".contains(byte);
@@ -71,6 +76,11 @@ impl Fabric {
             return Err(Error::new(Errno::ENAMETOOLONG, cause));
         }
         Ok(Self { folder })
+    }
+
+    /// Its folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// The GUID of the fabric's one port. It is locally administered, and differs between fabrics.

@@ -1,0 +1,88 @@
+//! The providers' objects with their types erased, so that no public type names a provider. A post
+//! or a poll is one indirect call, as it is in C.
+
+mod adapter;
+mod post;
+
+use std::{any::Any, mem::MaybeUninit, os::fd::BorrowedFd, sync::Arc};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{
+    Cookie, CqSpec, Device, Pd, QpGrant, QpSpec, Rejected, Result, SendRequest, WorkError, Xrcd,
+};
+
+pub use self::adapter::Erase;
+
+/// A request for a send queue.
+pub type Job<'a> = SendRequest<'a, Box<dyn Address>>;
+/// Adds a request, and its XRC SRQ, to a batch.
+pub type Push<'a> = &'a mut dyn FnMut(&Job<'_>, u32) -> Result<(), WorkError>;
+
+/// An open device. It refuses the objects of any other.
+pub trait Backend: Send + Sync {
+    fn device(&self) -> &dyn Device;
+    fn create_channel(&self) -> Result<Box<dyn Channel>>;
+    fn create_cq(&self, spec: &CqSpec<'_, Box<dyn Channel>>) -> Result<(Box<dyn Cq>, u32)>;
+    fn create_qp(
+        &self,
+        spec: &QpSpec<'_, Box<dyn Cq>, Arc<dyn Srq>>,
+    ) -> Result<(Arc<dyn Qp>, QpGrant)>;
+    fn create_xrc_target(&self, xrcd: Xrcd, cookie: Cookie) -> Result<(Arc<dyn Qp>, u32)>;
+    /// Returns the number of an XRC SRQ too.
+    fn create_srq(
+        &self,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        xrc: Option<(Xrcd, &dyn Cq)>,
+        cookie: Cookie,
+    ) -> Result<(Arc<dyn Srq>, u32)>;
+    fn create_address(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Box<dyn Address>>;
+}
+
+pub trait Channel: Any + Send + Sync {
+    fn fd(&self) -> BorrowedFd<'_>;
+    fn event(&self) -> Result<Cookie>;
+}
+
+// The owner of each of the rest destroys it when it is itself dropped, and so never uses it after.
+
+pub trait Cq: Any + Send + Sync {
+    fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError>;
+    fn arm(&self, solicited_only: bool) -> Result<(), WorkError>;
+    fn resize(&self, entries: u32) -> Result<u32>;
+    fn destroy(&self) -> Result<()>;
+}
+
+pub trait Receives: Send + Sync {
+    /// # Safety
+    ///
+    /// As for [`RecvBatch::push`](ibvrs_core::RecvBatch::push).
+    unsafe fn receive(&self, id: u64, sges: &[ibv_sge]) -> Result<(), Rejected>;
+}
+
+pub trait Qp: Receives {
+    /// # Safety
+    ///
+    /// As for [`SendBatch::push`](ibvrs_core::SendBatch::push).
+    unsafe fn send(&self, job: &Job<'_>, srq: u32) -> Result<(), Rejected>;
+    /// Posts what `fill` pushes, with one doorbell.
+    ///
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send), of each request.
+    unsafe fn send_all(&self, fill: &mut dyn FnMut(Push<'_>)) -> Result<(), Rejected>;
+    fn modify(&self, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()>;
+    fn state(&self) -> Result<ibv_qp_state>;
+    fn set_multicast(&self, gid: &ibv_gid, lid: u16, member: bool) -> Result<()>;
+    fn destroy(&self) -> Result<()>;
+}
+
+pub trait Srq: Receives {
+    fn bound(&self) -> &dyn Any;
+    fn set_limit(&self, limit: u32) -> Result<()>;
+    fn destroy(&self) -> Result<()>;
+}
+
+pub trait Address: Any + Send + Sync {
+    fn destroy(&self) -> Result<()>;
+}

@@ -1,0 +1,64 @@
+//! Completion channels.
+
+use std::{
+    fmt,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+use crate::{Context, Error, QueueId, Result, backend, descriptor};
+
+/// One descriptor ([`AsFd`]) for the events of many CQs. It is readable once a CQ that was
+/// [armed](crate::CompletionQueue::arm) has a completion. Clones share it.
+///
+/// Only a program that wants to share one makes a channel: a CQ has its own by default.
+#[derive(Clone)]
+pub struct CompletionChannel(Arc<Shared>);
+
+struct Shared {
+    object: Box<dyn backend::Channel>,
+    context: Context,
+}
+
+impl Context {
+    /// Makes a channel for CQs to [share](crate::CqOptions::channel).
+    pub fn create_channel(&self) -> Result<CompletionChannel> {
+        let object = self.backend().create_channel().map_err(Error::of("create channel"))?;
+        descriptor::never_block(object.fd()).map_err(Error::of("create channel"))?;
+        Ok(CompletionChannel(Arc::new(Shared { object, context: self.clone() })))
+    }
+}
+
+impl CompletionChannel {
+    /// Waits for an event, which needs no acknowledgement, and returns the id of its CQ.
+    pub fn next_event(&self) -> Result<QueueId> {
+        loop {
+            if let Some(id) = self.try_next_event()? {
+                return Ok(id);
+            }
+            descriptor::wait(self.as_fd(), None).map_err(Error::of("read channel"))?;
+        }
+    }
+
+    /// Takes the next event, if there is one now.
+    pub fn try_next_event(&self) -> Result<Option<QueueId>> {
+        descriptor::if_ready(self.0.object.event().map(QueueId)).map_err(Error::of("read channel"))
+    }
+
+    #[expect(clippy::borrowed_box, reason = "a `CqSpec` takes a sized channel")]
+    pub(super) fn object(&self) -> &Box<dyn backend::Channel> {
+        &self.0.object
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.object.fd()
+    }
+}
+
+impl fmt::Debug for CompletionChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("CompletionChannel").field(&self.0.context).finish()
+    }
+}

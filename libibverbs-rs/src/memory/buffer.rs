@@ -1,0 +1,233 @@
+//! Buffers that move into a queue.
+
+use std::{
+    fmt, io,
+    ops::{Deref, DerefMut, RangeBounds},
+    ptr::NonNull,
+    sync::Arc,
+};
+
+use ibvrs_abi::verbs::ibv_sge;
+
+use super::{Region, Slice, SliceMut, pool::Shelf, slice::Span, within};
+use crate::{ProtectionDomain, Result, domain::DomainId};
+
+/// Registered memory for one message. A post takes it, and the completion gives it back.
+///
+/// Like a `Vec`, it has a length within its capacity, and dereferences to that many bytes. A send,
+/// a write or a read moves as many. A receive offers the whole capacity, and sets the length.
+///
+/// ```
+/// use std::io::Write;
+/// # let pd = libibverbs_rs::shm::Fabric::private()?.open()?.create_pd()?;
+///
+/// let mut buffer = pd.buffer(64)?;
+/// buffer.assign(b"GET ");
+/// write!(buffer, "{}", 42)?;
+/// assert_eq!((&buffer[..], buffer.capacity()), (&b"GET 42"[..], 64));
+/// # Ok::<(), std::io::Error>(())
+/// ```
+// One word, so that it costs a queue no more than a request's id does. It is not a `Box`, because a
+// post briefly has two copies.
+pub struct Buffer(NonNull<Piece>);
+
+// SAFETY: it owns its piece, as a `Box` would.
+unsafe impl Send for Buffer {}
+// SAFETY: likewise.
+unsafe impl Sync for Buffer {}
+
+struct Piece {
+    /// The message, which is within the region.
+    message: ibv_sge,
+    domain: DomainId,
+    region: Region,
+    /// Where it goes when it is dropped.
+    home: Option<Arc<Shelf>>,
+}
+
+impl ProtectionDomain {
+    /// Allocates and registers one buffer, whose length is its capacity. For many, a
+    /// [`Pool`](crate::Pool) needs only one registration.
+    pub fn buffer(&self, capacity: u32) -> Result<Buffer> {
+        self.allocate(capacity as usize).map(Buffer::new)
+    }
+}
+
+impl Buffer {
+    /// The region has at most `u32::MAX` bytes.
+    pub(super) fn new(region: Region) -> Self {
+        let Span { address: addr, length, key: lkey, domain } = region.span();
+        let message = ibv_sge { addr, length: length as u32, lkey };
+        Self(Box::leak(Box::new(Piece { message, domain, region, home: None })).into())
+    }
+
+    #[inline]
+    fn piece(&self) -> &Piece {
+        // SAFETY: the piece is ours.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    fn piece_mut(&mut self) -> &mut Piece {
+        // SAFETY: the piece is ours.
+        unsafe { self.0.as_mut() }
+    }
+
+    /// How many bytes lie before the message.
+    #[inline]
+    fn offset(&self) -> usize {
+        self.piece().message.addr as usize - self.piece().region.bytes.addr().get()
+    }
+
+    /// The most that its length can be. After the receive of a datagram that is
+    /// [`Ud::HEADER`](crate::Ud::HEADER) less, until it is [cleared](Self::clear).
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.piece().region.bytes.len() - self.offset()
+    }
+
+    /// Sets the length. The bytes that this uncovers are zeros, or what was there before.
+    ///
+    /// # Panics
+    ///
+    /// If that is more than the capacity.
+    #[inline]
+    #[track_caller]
+    pub fn set_len(&mut self, length: usize) {
+        let capacity = self.capacity();
+        assert!(length <= capacity, "{length} bytes do not fit a buffer of {capacity}");
+        self.piece_mut().message.length = length as u32;
+    }
+
+    /// Empties it.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.place(0, 0);
+    }
+
+    /// Replaces its contents with a copy of `bytes`. It panics as [`set_len`](Self::set_len) does.
+    #[inline]
+    #[track_caller]
+    pub fn assign(&mut self, bytes: &[u8]) {
+        self.clear();
+        self.set_len(bytes.len());
+        self.copy_from_slice(bytes);
+    }
+
+    /// A part of it for the device to read in a [`Scope`](crate::Scope).
+    ///
+    /// # Panics
+    ///
+    /// If the range is not within its length.
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Slice<'_> {
+        Slice::new(self.span().part(within(range, self.len())))
+    }
+
+    /// A part of it for the device to write. It panics as [`slice`](Self::slice) does.
+    #[track_caller]
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> SliceMut<'_> {
+        SliceMut::new(self.span().part(within(range, self.len())))
+    }
+
+    fn span(&self) -> Span {
+        self.piece().region.span().part(self.offset()..self.offset() + self.len())
+    }
+
+    #[inline]
+    pub(crate) fn domain(&self) -> DomainId {
+        self.piece().domain
+    }
+
+    #[inline]
+    pub(crate) fn message(&self) -> ibv_sge {
+        self.piece().message
+    }
+
+    /// All its bytes, for a receive.
+    #[inline]
+    pub(crate) fn room(&self) -> ibv_sge {
+        let Piece { message, region: Region { bytes, .. }, .. } = self.piece();
+        ibv_sge { addr: bytes.addr().get() as u64, length: bytes.len() as u32, ..*message }
+    }
+
+    /// Makes the message `length` bytes from `offset` on, or as much of that as there is.
+    #[inline]
+    pub(crate) fn place(&mut self, offset: u32, length: u32) {
+        let room = self.room();
+        let offset = offset.min(room.length);
+        let message = &mut self.piece_mut().message;
+        (message.addr, message.length) =
+            (room.addr + u64::from(offset), length.min(room.length - offset));
+    }
+
+    /// What a receive put before the message.
+    pub(crate) fn header(&self) -> &[u8] {
+        &self.piece().region[..self.offset()]
+    }
+
+    pub(crate) fn set_home(&mut self, home: Option<Arc<Shelf>>) {
+        self.piece_mut().home = home;
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.piece().region[self.offset()..][..self.piece().message.length as usize]
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let (offset, Piece { message, region, .. }) = (self.offset(), self.piece_mut());
+        &mut region[offset..][..message.length as usize]
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+/// Appends as much as fits.
+impl io::Write for Buffer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (start, count) = (self.len(), bytes.len().min(self.capacity() - self.len()));
+        self.set_len(start + count);
+        self[start..].copy_from_slice(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        match self.piece_mut().home.take() {
+            // This value is not used again, so the shelf's is the only one.
+            Some(shelf) => shelf.put(Self(self.0)),
+            // SAFETY: it came from a box.
+            None => drop(unsafe { Box::from_raw(self.0.as_ptr()) }),
+        }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (len, capacity) = (self.len(), self.capacity());
+        f.debug_struct("Buffer").field("len", &len).field("capacity", &capacity).finish()
+    }
+}

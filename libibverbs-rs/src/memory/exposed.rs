@@ -1,0 +1,200 @@
+//! Memory that peers can reach.
+
+use std::{
+    fmt,
+    ops::RangeBounds,
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, AtomicU64, Ordering::*, fence},
+    },
+};
+
+use ibvrs_abi::verbs::*;
+
+use super::{
+    Access, Region, Remote, SliceMut,
+    registration::{Owner, Registration},
+    slice::Span,
+    within,
+};
+use crate::{Error, Refused, Result};
+
+const WORD: usize = size_of::<u64>();
+
+/// Registered memory that peers can read or write at any moment. So it never gives a reference to
+/// its bytes: they are copied in and out, or used as atomic [words](Self::words).
+///
+/// A copy that races with a peer's write sees some mix of old and new bytes. Dropping the region
+/// shuts peers out first, once no [`Window`](crate::Window) is bound to it.
+///
+/// ```
+/// use libibverbs_rs::Access;
+/// # let pd = libibverbs_rs::shm::Fabric::private()?.open()?.create_pd()?;
+///
+/// let table = pd.allocate(4096)?.expose(Access::READ | Access::WRITE)?;
+/// let for_the_peer = table.remote().to_bytes();
+/// table.write(3, b"key");
+///
+/// // Once no peer can reach them, they are plain bytes again.
+/// let table = table.revoke()?;
+/// assert_eq!(&table[3..6], b"key");
+/// # Ok::<(), libibverbs_rs::Error>(())
+/// ```
+pub struct ExposedRegion {
+    /// They start on a word.
+    bytes: NonNull<[u8]>,
+    /// A second one, of these bytes alone. It owns the local region.
+    pub(crate) registration: Arc<Registration>,
+}
+
+// SAFETY: every access to the bytes is atomic.
+unsafe impl Send for ExposedRegion {}
+// SAFETY: likewise.
+unsafe impl Sync for ExposedRegion {}
+
+impl Region {
+    /// Lets peers reach these bytes and no others, under a new key. They must start at a multiple of
+    /// 8.
+    pub fn expose(self, access: Access) -> Result<ExposedRegion, Refused<Self>> {
+        const CALL: &str = "expose memory";
+        let (bytes, pd) = (self.bytes, &self.registration.pd);
+        if !bytes.cast::<AtomicU64>().is_aligned() {
+            let cause = format_args!("it starts at {:#x}, not at a multiple of 8", bytes.addr());
+            return Err(Refused::new(Error::invalid(CALL, cause), self));
+        }
+        let mut access = access.0 | IBV_ACCESS_LOCAL_WRITE;
+        access.set(IBV_ACCESS_MW_BIND, pd.context().attr().max_mw > 0);
+        // SAFETY: the registration keeps the region, which hands out no reference meanwhile.
+        match unsafe { Registration::new(pd, bytes, access) } {
+            Ok(made) => {
+                let (owner, bytes) = Owner::new(self, |region| region.bytes);
+                Ok(ExposedRegion { bytes, registration: made.owning(owner) })
+            }
+            Err(cause) => Err(Refused::new(Error::new(CALL, cause), self)),
+        }
+    }
+}
+
+impl ExposedRegion {
+    /// How many bytes it has.
+    #[expect(clippy::len_without_is_empty, reason = "it never is")]
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// What a peer needs to reach it.
+    pub fn remote(&self) -> Remote {
+        Remote::new(self.span().address, self.len() as u64, self.registration.keys.rkey)
+    }
+
+    /// Its whole 8-byte words, such as for flags and counters. Whether a peer's atomics exclude the
+    /// processor's read-modify-write operations depends on the device; on most they do not.
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the bytes are ours and aligned, and this process accesses these only as words.
+        unsafe { std::slice::from_raw_parts(self.bytes.as_ptr().cast(), self.len() / WORD) }
+    }
+
+    /// The bytes after the last word.
+    fn tail(&self) -> &[AtomicU8] {
+        let start = self.bytes.as_ptr().cast::<AtomicU8>().wrapping_add(self.words().len() * WORD);
+        // SAFETY: the bytes are ours, and this process accesses these only one by one.
+        unsafe { std::slice::from_raw_parts(start, self.len() % WORD) }
+    }
+
+    /// Copies the bytes from `offset` on into `into`. Later loads come after it.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    #[track_caller]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        let (head, body) = into.split_at_mut(self.head(offset, into.len()));
+        let (start, (words, rest)) = (offset + head.len(), body.as_chunks_mut());
+        head.iter_mut().zip(offset..).for_each(|(byte, at)| *byte = self.load_byte(at));
+        for (bytes, word) in words.iter_mut().zip(&self.words()[start / WORD..]) {
+            *bytes = word.load(Relaxed).to_ne_bytes();
+        }
+        let start = start + size_of_val(words);
+        rest.iter_mut().zip(start..).for_each(|(byte, at)| *byte = self.load_byte(at));
+        fence(Acquire);
+    }
+
+    /// Copies `bytes` to `offset`. Earlier stores come before it. It panics as [`read`](Self::read)
+    /// does.
+    #[track_caller]
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        let (head, body) = bytes.split_at(self.head(offset, bytes.len()));
+        let (start, (words, rest)) = (offset + head.len(), body.as_chunks());
+        fence(Release);
+        self.store_part(offset, head);
+        for (bytes, word) in words.iter().zip(&self.words()[start / WORD..]) {
+            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        }
+        self.store_part(start + size_of_val(words), rest);
+    }
+
+    /// Checks a range, and returns how much of it lies before its first whole word.
+    #[track_caller]
+    fn head(&self, offset: usize, length: usize) -> usize {
+        within(offset..offset.saturating_add(length), self.len());
+        (offset.wrapping_neg() % WORD).min(length)
+    }
+
+    fn load_byte(&self, at: usize) -> u8 {
+        match self.words().get(at / WORD) {
+            Some(word) => word.load(Relaxed).to_ne_bytes()[at % WORD],
+            None => self.tail()[at % WORD].load(Relaxed),
+        }
+    }
+
+    /// Stores some bytes of one word, and keeps what a peer writes to the others meanwhile.
+    fn store_part(&self, at: usize, bytes: &[u8]) {
+        let place = at % WORD..at % WORD + bytes.len();
+        match self.words().get(at / WORD) {
+            _ if bytes.is_empty() => {}
+            Some(word) => {
+                word.update(Relaxed, Relaxed, |old| {
+                    let mut new = old.to_ne_bytes();
+                    new[place.clone()].copy_from_slice(bytes);
+                    u64::from_ne_bytes(new)
+                });
+            }
+            None => {
+                self.tail()[place].iter().zip(bytes).for_each(|(to, &byte)| to.store(byte, Relaxed))
+            }
+        }
+    }
+
+    /// A part of it for a [`Scope`](crate::Scope) to send from or to receive into.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> SliceMut<'_> {
+        SliceMut::new(self.span().part(within(range, self.len())))
+    }
+
+    /// Shuts peers out, and returns the memory as they left it. It fails while a window has it.
+    pub fn revoke(mut self) -> Result<Region, Refused<Self>> {
+        let bound =
+            "a window is bound to it, or the completion of its unbinding has not been polled";
+        match Registration::release(&mut self.registration, bound) {
+            Ok(owner) => {
+                Ok(owner.and_then(Owner::into_inner).expect("the region that was exposed"))
+            }
+            Err(cause) => Err(Refused::new(Error::new("revoke access", cause), self)),
+        }
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        Span::new(self.bytes, &self.registration)
+    }
+}
+
+impl fmt::Debug for ExposedRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ExposedRegion").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,130 @@
+//! Where datagrams go.
+
+use std::{fmt, sync::Arc};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{Target, WorkError};
+use zerocopy::FromBytes;
+
+use super::{Endpoint, QueuePair};
+use crate::{
+    Completion, Error, Gid, Operation, ProtectionDomain, Result, Ud, backend, domain::DomainId,
+    error::note, ledger::Keep, route::reply_address,
+};
+
+const CALL: &str = "create destination";
+/// The number by which all members of a group are reached.
+const GROUP_QP: u32 = 0xff_ffff;
+
+/// A UD QP or a multicast group, ready to be [sent to](crate::Request::send_to) by any UD QP of one
+/// protection domain. Making one is a call to the kernel, and cloning one is cheap.
+#[derive(Clone)]
+pub struct Destination {
+    handle: Arc<Handle>,
+    number: u32,
+    qkey: u32,
+}
+
+struct Handle {
+    object: Box<dyn backend::Address>,
+    pd: ProtectionDomain,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let _ = note("destroy address handle", self.object.destroy());
+    }
+}
+
+impl Destination {
+    pub(crate) fn new(
+        pd: &ProtectionDomain,
+        address: &ibv_ah_attr,
+        number: u32,
+        qkey: u32,
+    ) -> Result<Self> {
+        let made = pd.context().backend().create_address(pd.handle(), address);
+        let handle = Handle { object: made.map_err(Error::of(CALL))?, pd: pd.clone() };
+        Ok(Self { handle: Arc::new(handle), number, qkey })
+    }
+
+    /// The number of the QP; 0xffffff for a group.
+    pub fn qp_number(&self) -> u32 {
+        self.number
+    }
+
+    #[inline(always)]
+    pub(crate) fn target(
+        &self,
+        domain: DomainId,
+    ) -> Result<Target<'_, Box<dyn backend::Address>>, WorkError> {
+        if self.handle.pd.id() != domain {
+            return Err(WorkError::Invalid(
+                &"the destination belongs to another protection domain",
+            ));
+        }
+        Ok(Target::Datagram { ah: &self.handle.object, qpn: self.number, qkey: self.qkey })
+    }
+
+    #[inline(always)]
+    pub(crate) fn keep(&self) -> Keep {
+        self.handle.clone()
+    }
+}
+
+impl QueuePair<Ud> {
+    /// The longest datagram that its port carries.
+    pub fn mtu(&self) -> u32 {
+        128 << self.core.path.attr.path_mtu.0
+    }
+
+    /// The UD QP with this [endpoint](Self::endpoint).
+    pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
+        let attr = self.core.path.towards(IBV_QPT_UD, peer).map_err(Error::of(CALL))?;
+        Destination::new(&self.pd, &attr.ah_attr, peer.number, peer.psn_or_qkey)
+    }
+
+    /// The sender of a datagram that this QP has received, which is taken to have the same Q_Key. The
+    /// completion must still have its buffer.
+    pub fn sender_of(&self, received: &Completion) -> Result<Destination> {
+        received.check()?;
+        let is_ours =
+            received.operation() == Operation::Receive && received.qp_number() == self.number();
+        let header = received.buffer().and_then(|it| ibv_grh::read_from_bytes(it.header()).ok());
+        let Some(header) = header.filter(|_| is_ours) else {
+            return Err(Error::invalid(CALL, "the completion holds no datagram of this QP's"));
+        };
+        let (device, attr) = (self.pd.context().provider(), &self.core.path.attr);
+        let source = Some(attr.ah_attr.grh.sgid_index);
+        let address = reply_address(device, attr.port_num, &received.wc, Some(&header), source);
+        let address = address.map_err(Error::of(CALL))?;
+        Destination::new(&self.pd, &address, received.wc.src_qp, attr.qkey)
+    }
+
+    /// The multicast group with this GID and LID, whose members have this QP's Q_Key.
+    ///
+    /// This and [`attach`](Self::attach) tell only the device. `cm-client` joins a group by its IP
+    /// address, which also tells the subnet manager or the switches.
+    pub fn group(&self, gid: Gid, lid: u16) -> Result<Destination> {
+        let address = ibv_ah_attr { is_global: 1, ..self.core.path.address(gid, lid) };
+        Destination::new(&self.pd, &address, GROUP_QP, self.core.path.attr.qkey)
+    }
+
+    /// Has it receive a multicast group's datagrams, until it is detached or dropped.
+    pub fn attach(&self, gid: Gid, lid: u16) -> Result<()> {
+        let attached = self.core.set_multicast(&ibv_gid { raw: gid.into() }, lid, true);
+        attached.map_err(Error::of("attach to group"))
+    }
+
+    /// Undoes [`attach`](Self::attach).
+    pub fn detach(&self, gid: Gid, lid: u16) -> Result<()> {
+        let detached = self.core.set_multicast(&ibv_gid { raw: gid.into() }, lid, false);
+        detached.map_err(Error::of("detach from group"))
+    }
+}
+
+impl fmt::Debug for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Destination").field("qp_number", &self.number).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,273 @@
+//! Posting to a send queue.
+
+use std::{
+    mem::{self, ManuallyDrop},
+    ptr,
+    sync::Arc,
+};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{Rejected, Target, WorkError, log};
+
+use super::QueuePair;
+use crate::{
+    Error, Refused, Request, Result,
+    backend::{self, Job},
+    data::{Owned, Source},
+    domain::DomainId,
+    error::Cause,
+    ledger::{Clerk, Entry, Keep, TICKET},
+    raw::Sge,
+    service::Service,
+};
+
+const CALL: &str = "post";
+
+/// The posting side of a send queue.
+pub struct Sends {
+    pub object: Arc<dyn backend::Qp>,
+    pub clerk: Clerk,
+    pub domain: DomainId,
+}
+
+/// Checks a request, and calls `post` with it as the device wants it, its length and its XRC SRQ.
+#[inline(always)]
+fn prepare<T: Service, D: Source, R>(
+    request: &Request<T, D>,
+    domain: DomainId,
+    post: impl FnOnce(Job<'_>, u32, u32) -> Result<R, Cause>,
+) -> Result<R, Cause> {
+    let (work, invalid) = (&request.work, |why| Err(WorkError::Invalid(why).into()));
+    let pieces = request.data.pieces(domain)?;
+    let sges = pieces.as_ref();
+    let length: u64 = sges.iter().map(|sge| u64::from(sge.length)).sum();
+    if let Some(flaw) = work.flaw {
+        return invalid(flaw);
+    } else if matches!(work.target, Target::Atomic { .. }) && length != 8 {
+        return invalid(&"an atomic needs a buffer whose length is 8");
+    } else if length > work.room {
+        return Err(Cause::PastRemote { length, room: work.room });
+    } else if T::KIND == IBV_QPT_XRC_SEND && work.srq.is_none() {
+        return invalid(&"an XRC request must name an SRQ, with `via`");
+    }
+    let target = match &request.destination {
+        Some(to) if T::KIND == IBV_QPT_UD => to.target(domain)?,
+        _ => work.target,
+    };
+    let flags = if D::IS_INLINE { work.flags | IBV_SEND_INLINE } else { work.flags };
+    let job =
+        Job { id: work.id, opcode: work.opcode, flags, immediate: work.immediate, target, sges };
+    // A sum that does not fit is refused by the provider.
+    post(job, length as u32, work.srq.unwrap_or(0))
+}
+
+/// What the completion of such a request is called, and whether it can wait for a later one's.
+///
+/// That is only so where the device writes nothing here. siw, for one, completes a send while an
+/// earlier read is still being filled.
+#[inline(always)]
+fn nature(opcode: ibv_wr_opcode) -> (ibv_wc_opcode, bool) {
+    match opcode {
+        IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => (IBV_WC_RDMA_WRITE, true),
+        IBV_WR_RDMA_READ => (IBV_WC_RDMA_READ, false),
+        IBV_WR_ATOMIC_CMP_AND_SWP => (IBV_WC_COMP_SWAP, false),
+        IBV_WR_ATOMIC_FETCH_AND_ADD => (IBV_WC_FETCH_ADD, false),
+        IBV_WR_BIND_MW => (IBV_WC_BIND_MW, false),
+        IBV_WR_LOCAL_INV => (IBV_WC_LOCAL_INV, false),
+        _ => (IBV_WC_SEND, true),
+    }
+}
+
+/// Files a request in the ledger and gives it to `push`. If that takes it, the ledger has a bitwise
+/// copy of its buffer, and whoever polls the completion may own that already.
+///
+/// # Safety
+///
+/// Once this succeeds, the request's data is neither used nor dropped, unless its entry is withdrawn.
+#[inline(always)]
+unsafe fn enter<T: Service, D: Source>(
+    (clerk, domain): (&mut Clerk, DomainId),
+    request: &Request<T, D>,
+    (keep, is_lent): (Option<Keep>, bool),
+    push: impl FnOnce(&Job<'_>, u32) -> Result<(), WorkError>,
+) -> Result<(), Cause> {
+    prepare(request, domain, |mut job, length, srq| {
+        let (vacancy, (opcode, can_wait)) = (clerk.next_in_turn()?, nature(job.opcode));
+        let is_signalled = job.flags.contains(IBV_SEND_SIGNALED)
+            || is_lent
+            || !(can_wait && vacancy.may_be_unsignalled());
+        job.flags.set(IBV_SEND_SIGNALED, is_signalled);
+        // SAFETY: of the two copies, one is forgotten.
+        let buffer = request.data.as_buffer().map(|buffer| unsafe { ptr::read(buffer) });
+        let keep = keep.or_else(|| request.destination.as_ref().map(|to| to.keep()));
+        let entry = Entry { id: job.id, buffer, keep, opcode, length, is_lent };
+        job.id = vacancy.file_send(entry, is_signalled);
+        // SAFETY: a request that is refused has not reached the device.
+        Ok(push(&job, srq).inspect_err(|_| unsafe { clerk.withdraw() })?)
+    })
+}
+
+/// The queue has taken the requests, so they cannot be given back, and the device may never hear of
+/// them. Failing the QP makes them come back as flushed.
+#[cold]
+fn lost_doorbell(object: &dyn backend::Qp, error: WorkError) {
+    log::warn(format_args!("{CALL}: {error}; the QP is shut down"));
+    let _ =
+        object.modify(&ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, IBV_QP_STATE);
+}
+
+/// # Safety
+///
+/// As for [`backend::Qp::send`].
+#[inline(always)]
+unsafe fn send(object: &dyn backend::Qp, job: &Job<'_>, srq: u32) -> Result<(), WorkError> {
+    // SAFETY: the caller's promise.
+    match unsafe { object.send(job, srq) } {
+        Err(Rejected { accepted: 0, error }) => return Err(error),
+        Err(Rejected { error, .. }) => lost_doorbell(object, error),
+        Ok(()) => {}
+    }
+    Ok(())
+}
+
+impl Sends {
+    /// # Safety
+    ///
+    /// Data that is borrowed and not inline stays so until the request's completion has been polled.
+    #[inline(always)]
+    pub unsafe fn post<T: Service, D: Source>(
+        &mut self,
+        request: Request<T, D>,
+        is_lent: bool,
+    ) -> Result<(), Refused<D>> {
+        let (request, object) = (ManuallyDrop::new(request), &*self.object);
+        // SAFETY: the ledger keeps a buffer and a destination, and the caller anything else.
+        let entered = unsafe {
+            let push = |job: &Job<'_>, srq| send(object, job, srq);
+            enter((&mut self.clerk, self.domain), &request, (None, is_lent), push)
+        };
+        let data = ManuallyDrop::into_inner(request).data;
+        match entered {
+            Ok(()) => {
+                mem::forget(data);
+                Ok(())
+            }
+            Err(cause) => Err(Refused::new(Error::new(CALL, cause), data)),
+        }
+    }
+
+    /// Posts a request without data, which holds `keep` until it completes.
+    pub fn command<T: Service>(
+        &mut self,
+        request: &Request<T, &[Sge]>,
+        keep: Keep,
+    ) -> Result<(), Cause> {
+        assert!(request.data.is_empty());
+        let object = &*self.object;
+        // SAFETY: it names no memory.
+        unsafe {
+            let push = |job: &Job<'_>, srq| send(object, job, srq);
+            enter((&mut self.clerk, self.domain), request, (Some(keep), false), push)
+        }
+    }
+
+    /// Pushes requests with `step` until one is refused. Returns how many it pushed, how many of those
+    /// the device took, and why the next was not.
+    ///
+    /// # Safety
+    ///
+    /// As for [`backend::Qp::send_all`].
+    unsafe fn batch<R>(
+        object: &dyn backend::Qp,
+        requests: &[R],
+        mut step: impl FnMut(&R, backend::Push<'_>) -> Result<(), Cause>,
+    ) -> (usize, usize, Result<(), Cause>) {
+        let (mut pushed, mut outcome) = (0, Ok(()));
+        let mut fill = |push: backend::Push<'_>| {
+            let mut next = |request| step(request, push).map(|()| pushed += 1);
+            outcome = requests.iter().try_for_each(&mut next);
+        };
+        // SAFETY: the caller's promise.
+        match unsafe { object.send_all(&mut fill) } {
+            Err(Rejected { accepted, error }) if accepted < pushed => {
+                return (pushed, accepted, Err(error.into()));
+            }
+            sent => sent.unwrap_or_else(|rejected| lost_doorbell(object, rejected.error)),
+        }
+        (pushed, pushed, outcome)
+    }
+}
+
+/// The id of a raw request must not pass for a ticket.
+#[inline(always)]
+pub fn check_raw_id(id: u64) -> Result<(), WorkError> {
+    let too_large = WorkError::Invalid(&"the id of a raw request must be below 2^63");
+    if id & TICKET == 0 { Ok(()) } else { Err(too_large) }
+}
+
+impl<T: Service> QueuePair<T> {
+    /// Posts a request. Its [`Buffer`](crate::Buffer) comes back with its completion, or here if it is
+    /// refused.
+    #[inline]
+    pub fn post<D: Owned>(&mut self, request: Request<T, D>) -> Result<(), Refused<D>> {
+        // SAFETY: such data is owned or inline.
+        unsafe { self.sends.post(request, false) }
+    }
+
+    /// Posts requests in order with one doorbell, and removes them from the vector. If one is
+    /// refused, it and those after it are still there.
+    pub fn post_all<D: Owned>(&mut self, requests: &mut Vec<Request<T, D>>) -> Result<()> {
+        let Sends { object, clerk, domain } = &mut self.sends;
+        // Until it is known which requests the ledger has, a panic must drop none of them.
+        let mut all = ManuallyDrop::new(mem::take(requests));
+        // SAFETY: the data is owned or inline. The entries that the device did not take are withdrawn,
+        // and the data of the others is forgotten.
+        let (accepted, outcome) = unsafe {
+            let (pushed, accepted, outcome) = Sends::batch(&**object, &all, |request, push| {
+                enter((clerk, *domain), request, (None, false), push)
+            });
+            (accepted..pushed).for_each(|_| clerk.withdraw());
+            (accepted, outcome)
+        };
+        all.drain(..accepted).for_each(|request| mem::forget(request.data));
+        *requests = ManuallyDrop::into_inner(all);
+        outcome.map_err(Error::of(CALL))
+    }
+
+    /// Posts a [raw](crate::raw) request.
+    ///
+    /// # Safety
+    ///
+    /// Until the request has completed, or this QP has been destroyed, its memory stays registered and
+    /// its [`Destination`](crate::Destination) alive. Meanwhile nothing writes memory that it sends or
+    /// writes from, and nothing refers to memory that it reads into.
+    #[inline]
+    pub unsafe fn post_raw(&mut self, request: &Request<T, &[Sge]>) -> Result<()> {
+        let posted = prepare(request, self.sends.domain, |job, _, srq| {
+            check_raw_id(job.id)?;
+            // SAFETY: the caller's promise.
+            Ok(unsafe { send(&*self.sends.object, &job, srq) }?)
+        });
+        posted.map_err(Error::of(CALL))
+    }
+
+    /// Posts raw requests in order with one doorbell. The error holds how many were posted.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_raw`](Self::post_raw), of each.
+    pub unsafe fn post_all_raw(
+        &mut self,
+        requests: &[Request<T, &[Sge]>],
+    ) -> Result<(), Refused<usize>> {
+        // SAFETY: the caller's promise.
+        let (_, accepted, outcome) = unsafe {
+            Sends::batch(&*self.sends.object, requests, |request, push| {
+                prepare(request, self.sends.domain, |job, _, srq| {
+                    Ok(check_raw_id(job.id).and_then(|()| push(&job, srq))?)
+                })
+            })
+        };
+        outcome.map_err(|cause| Refused::new(Error::new(CALL, cause), accepted))
+    }
+}

@@ -1,0 +1,111 @@
+//! Shared receive queues.
+
+use std::{fmt, sync::Arc};
+
+use ibvrs_abi::verbs::ibv_srq_attr;
+
+use super::{ReceiveQueue, XrcDomain};
+use crate::{
+    Buffer, CompletionQueue, Error, ProtectionDomain, QueueId, Refused, Result, Xrc, backend,
+    cq::reader::{self, bequeath},
+    error::note,
+    ledger::{Clerk, Ledger},
+    service::{Receives, Service},
+};
+
+/// Receives for many QPs of the service `T`.
+///
+/// A QP that is dropped may take the completions of its receives with it, and their buffers are then
+/// held until the SRQ goes too. To lose none, [shut the QP down](crate::QueuePair::shutdown), wait
+/// for [`LastReceiveReached`](crate::Event::LastReceiveReached), and poll its CQ empty first.
+///
+/// ```
+/// use libibverbs_rs::Rc;
+/// # let context = libibverbs_rs::shm::Fabric::private()?.open()?;
+/// # let (pd, cq) = (context.create_pd()?, context.create_cq(1024)?);
+///
+/// let (mut srq, pool) = (pd.create_srq::<Rc>(256)?, pd.pool(256, 4096)?);
+/// while let Some(buffer) = pool.take() {
+///     srq.receive(0, buffer)?;
+/// }
+/// let builder = pd.qp_builder(&cq).srq(&srq);
+/// let qps = [builder.build()?, builder.build()?];
+/// # Ok::<(), libibverbs_rs::Error>(())
+/// ```
+pub struct SharedReceiveQueue<T> {
+    pub(super) queue: ReceiveQueue<T>,
+    pub(super) core: Arc<Core>,
+}
+
+/// An SRQ, as its QPs share it. The last destroys it.
+pub struct Core {
+    pub object: Arc<dyn backend::Srq>,
+    pub ledger: Arc<Ledger>,
+    id: QueueId,
+    number: u32,
+    xrc: Option<(Arc<reader::Shared>, XrcDomain)>,
+    _pd: ProtectionDomain,
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        let destroyed = note("destroy SRQ", self.object.destroy());
+        bequeath(&self.ledger, self.xrc.as_ref().map(|(cq, _)| &**cq), &destroyed);
+    }
+}
+
+impl ProtectionDomain {
+    /// Makes a queue for `depth` receives, which QPs can [share](crate::QpBuilder::srq).
+    pub fn create_srq<T: Receives>(&self, depth: u32) -> Result<SharedReceiveQueue<T>> {
+        SharedReceiveQueue::new(self, depth, None)
+    }
+}
+
+impl<T: Service> SharedReceiveQueue<T> {
+    pub(super) fn new(
+        pd: &ProtectionDomain,
+        depth: u32,
+        xrc: Option<(&CompletionQueue, &XrcDomain)>,
+    ) -> Result<Self> {
+        let (id, attr) = (QueueId::new(), ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 });
+        let place = xrc.map(|(cq, domain)| (domain.handle(), &*cq.shared().object));
+        let made = pd.context().backend().create_srq(pd.handle(), &attr, place, id.0);
+        let ((object, number), clerk) = (made.map_err(Error::of("create SRQ"))?, Clerk::new(depth));
+        let xrc = xrc.map(|(cq, domain)| (cq.shared().clone(), domain.clone()));
+        let ledger = clerk.ledger().clone();
+        let core =
+            Arc::new(Core { object: object.clone(), ledger, id, number, xrc, _pd: pd.clone() });
+        Ok(Self { queue: ReceiveQueue::new(object, clerk, pd.id(), core.clone()), core })
+    }
+
+    /// Its name in events.
+    pub fn id(&self) -> QueueId {
+        self.core.id
+    }
+
+    /// Offers the whole capacity of a buffer for the next message to any of its QPs. It comes back on
+    /// that QP's CQ with this id, or here if it is refused.
+    #[inline]
+    pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
+        self.queue.receive(id, buffer)
+    }
+
+    /// Asks for one [`SrqLimitReached`](crate::Event::SrqLimitReached), when it has fewer receives than
+    /// this.
+    pub fn set_limit(&self, receives: u32) -> Result<()> {
+        self.core.object.set_limit(receives).map_err(Error::of("set SRQ limit"))
+    }
+}
+
+impl SharedReceiveQueue<Xrc> {
+    /// The number by which requests [name it](crate::Request::via).
+    pub fn number(&self) -> u32 {
+        self.core.number
+    }
+}
+
+impl<T> fmt::Debug for SharedReceiveQueue<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedReceiveQueue").field("id", &self.core.id).finish_non_exhaustive()
+    }
+}

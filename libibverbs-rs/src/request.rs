@@ -1,0 +1,224 @@
+//! Requests for a send queue.
+
+use std::{fmt, marker::PhantomData};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::Target;
+
+use crate::{
+    Destination, Remote, Ud, Xrc, backend,
+    data::{Sink, Source},
+    service::{Connected, Reliable, Service},
+};
+
+/// Something for a [`QueuePair<T>`](crate::QueuePair) to do with [data](crate::data) of type `D`.
+///
+/// Each operation exists only for the services that have it, and `T` is inferred from the QP.
+#[must_use = "a request does nothing until it is posted"]
+pub struct Request<T, D> {
+    pub(crate) data: D,
+    pub(crate) work: Work,
+    pub(crate) destination: Option<Destination>,
+    service: PhantomData<T>,
+}
+
+/// All of a request that owns nothing.
+#[derive(Clone, Copy)]
+pub(crate) struct Work {
+    pub id: u64,
+    pub opcode: ibv_wr_opcode,
+    pub flags: ibv_send_flags,
+    pub immediate: u32,
+    pub target: Target<'static, Box<dyn backend::Address>>,
+    /// The length of the remote range.
+    pub room: u64,
+    pub srq: Option<u32>,
+    /// Why it cannot be posted.
+    pub flaw: Option<&'static &'static str>,
+}
+
+impl<T, D> Request<T, D> {
+    #[inline(always)]
+    pub(crate) fn new(
+        opcode: ibv_wr_opcode,
+        data: D,
+        target: Target<'static, Box<dyn backend::Address>>,
+        room: u64,
+    ) -> Self {
+        let flags = IBV_SEND_SIGNALED;
+        let work = Work { id: 0, opcode, flags, immediate: 0, target, room, srq: None, flaw: None };
+        Self { data, work, destination: None, service: PhantomData }
+    }
+
+    #[inline(always)]
+    fn on_memory(opcode: ibv_wr_opcode, data: D, remote: Remote) -> Self {
+        let target = Target::Memory { address: remote.address(), rkey: remote.key() };
+        Self::new(opcode, data, target, remote.len())
+    }
+
+    #[inline(always)]
+    fn atomic(opcode: ibv_wr_opcode, data: D, word: Remote, compare_add: u64, swap: u64) -> Self {
+        let (address, rkey) = (word.address(), word.key());
+        let mut request = Self::new(
+            opcode,
+            data,
+            Target::Atomic { address, rkey, compare_add, swap },
+            word.len(),
+        );
+        request.work.flaw =
+            (address % 8 != 0).then_some(&"an atomic's address is no multiple of 8");
+        request
+    }
+
+    #[inline(always)]
+    fn with(mut self, change: impl FnOnce(&mut Work)) -> Self {
+        change(&mut self.work);
+        self
+    }
+}
+
+impl<T: Service, D: Source> Request<T, D> {
+    /// Sends the data into the peer's next receive.
+    #[inline]
+    pub fn send(data: D) -> Self
+    where
+        T: Connected,
+    {
+        Self::new(IBV_WR_SEND, data, Target::None, u64::MAX)
+    }
+
+    /// Writes the data to the start of `to`.
+    #[inline]
+    pub fn write(data: D, to: Remote) -> Self
+    where
+        T: Connected,
+    {
+        Self::on_memory(IBV_WR_RDMA_WRITE, data, to)
+    }
+
+    /// Fills `into`, to its length, from the start of `from`.
+    ///
+    /// iWARP adapters, unlike siw, read only into [exposed](crate::ExposedRegion::slice) memory that
+    /// is writable.
+    #[inline]
+    pub fn read(into: D, from: Remote) -> Self
+    where
+        T: Reliable,
+        D: Sink,
+    {
+        Self::on_memory(IBV_WR_RDMA_READ, into, from)
+    }
+
+    /// Adds to the word at the start of `word`. The old value goes into the 8 bytes of `old`.
+    #[inline]
+    pub fn fetch_add(old: D, word: Remote, addend: u64) -> Self
+    where
+        T: Reliable,
+        D: Sink,
+    {
+        Self::atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, old, word, addend, 0)
+    }
+
+    /// Sets the word at the start of `word` to `new`, if it is `expected`. The old value goes into the
+    /// 8 bytes of `old`.
+    #[inline]
+    pub fn compare_swap(old: D, word: Remote, expected: u64, new: u64) -> Self
+    where
+        T: Reliable,
+        D: Sink,
+    {
+        Self::atomic(IBV_WR_ATOMIC_CMP_AND_SWP, old, word, expected, new)
+    }
+
+    /// The number that its completion carries. The default is 0.
+    #[inline]
+    pub fn id(self, id: u64) -> Self {
+        self.with(|work| work.id = id)
+    }
+
+    /// Gives a send or a write 32 bits for the peer's completion. Such a write uses up a receive.
+    #[inline]
+    pub fn immediate(self, value: u32) -> Self {
+        self.with(|work| {
+            work.immediate = value.to_be();
+            match work.opcode {
+                IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => work.opcode = IBV_WR_SEND_WITH_IMM,
+                IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => {
+                    work.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+                }
+                _ => work.flaw = Some(&"only a plain send or a write can have immediate data"),
+            }
+        })
+    }
+
+    /// Has a send unbind the peer's [`Window`](crate::Window) that `remote` is of.
+    #[inline]
+    pub fn unbinding(self, remote: Remote) -> Self
+    where
+        T: Reliable,
+    {
+        self.with(|work| match work.opcode {
+            IBV_WR_SEND => (work.opcode, work.immediate) = (IBV_WR_SEND_WITH_INV, remote.key()),
+            _ => work.flaw = Some(&"only a plain send can unbind a window"),
+        })
+    }
+
+    /// Spares the device a completion for a send or a write.
+    ///
+    /// Posted safely, it still comes back: just before the queue's next request that the device does
+    /// report. The queue has that happen at least once in half its depth. Reads and atomics are always
+    /// reported.
+    #[inline]
+    pub fn unsignalled(self) -> Self {
+        self.with(|work| work.flags -= IBV_SEND_SIGNALED)
+    }
+
+    /// Wakes a receiver that [waits for such messages](crate::CompletionQueue::arm_solicited).
+    #[inline]
+    pub fn solicited(self) -> Self {
+        self.with(|work| work.flags |= IBV_SEND_SOLICITED)
+    }
+
+    /// Starts it only once the queue's earlier reads and atomics have finished.
+    #[inline]
+    pub fn fenced(self) -> Self
+    where
+        T: Reliable,
+    {
+        self.with(|work| work.flags |= IBV_SEND_FENCE)
+    }
+
+    /// Gives its data back.
+    pub fn into_data(self) -> D {
+        self.data
+    }
+}
+
+impl<D: Source> Request<Ud, D> {
+    /// Sends a datagram.
+    #[inline]
+    pub fn send_to(data: D, to: &Destination) -> Self {
+        Self {
+            destination: Some(to.clone()),
+            ..Self::new(IBV_WR_SEND, data, Target::None, u64::MAX)
+        }
+    }
+}
+
+impl<D: Source> Request<Xrc, D> {
+    /// Names the peer's SRQ by its [number](crate::SharedReceiveQueue::number), which every XRC request
+    /// must. The keys of a write, a read or an atomic are those of that SRQ's protection domain.
+    #[inline]
+    pub fn via(self, srq: u32) -> Self {
+        self.with(|work| work.srq = Some(srq))
+    }
+}
+
+impl<T, D: fmt::Debug> fmt::Debug for Request<T, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Work { id, opcode, flags, .. } = self.work;
+        let mut fields = f.debug_struct("Request");
+        fields.field("id", &id).field("opcode", &opcode).field("flags", &flags);
+        fields.field("data", &self.data).finish_non_exhaustive()
+    }
+}

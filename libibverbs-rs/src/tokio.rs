@@ -1,0 +1,143 @@
+//! Waiting on a [tokio](::tokio) runtime. It needs the feature `tokio`.
+//!
+//! The futures hold nothing while they wait, so dropping one loses nothing. Posting never waits, and
+//! needs no counterpart here.
+//!
+//! ```
+//! use libibverbs_rs::{Rc, Request, tokio::Completions};
+//! # tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+//! # let context = libibverbs_rs::shm::Fabric::private()?.open()?;
+//! # let (pd, cq) = (context.create_pd()?, context.create_cq(64)?);
+//! # let mut qp = pd.create_qp::<Rc>(&cq)?;
+//! # qp.connect(&qp.endpoint())?;
+//!
+//! let mut completions = Completions::new(cq)?;
+//! qp.receive(0, pd.buffer(64)?)?;
+//! qp.post(Request::send(b"hello").unsignalled())?;
+//! assert_eq!(&completions.next().await?.into_buffer()?[..], b"hello");
+//! # Ok::<(), std::io::Error>(())
+//! # })?;
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use ibvrs_core::Doing;
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    task::coop::consume_budget,
+};
+
+use crate::{Completion, CompletionQueue, Context, Error, Event, Refused, Result};
+
+/// A descriptor in the runtime. It is a duplicate, so that one source can have several.
+#[derive(Debug)]
+struct Watch(AsyncFd<OwnedFd>);
+
+impl Watch {
+    /// The files of a device that has been removed signal only an error.
+    const INTEREST: Interest = Interest::READABLE.add(Interest::ERROR);
+
+    #[allow(unsafe_code)]
+    fn new(source: impl AsFd) -> Result<Self> {
+        let fd = source.as_fd().try_clone_to_owned();
+        // SAFETY: the descriptor is owned, and is never handed out.
+        let watch =
+            fd.and_then(|fd| Ok(unsafe { AsyncFd::register_with_interest(fd, Self::INTEREST) }?));
+        watch.map(Self).doing("watch a descriptor").map_err(Error::of("register with tokio"))
+    }
+
+    /// Returns once there may be an event that came after the last return. The caller looks afterwards,
+    /// so it misses none.
+    async fn changed(&self) -> Result<()> {
+        let ready = self.0.ready(Self::INTEREST).await.map(|mut ready| ready.clear_ready());
+        ready.doing("wait for an event").map_err(Error::of("wait with tokio"))
+    }
+}
+
+/// The completions of a CQ.
+#[derive(Debug)]
+pub struct Completions {
+    watch: Watch,
+    cq: CompletionQueue,
+}
+
+impl Completions {
+    /// Takes a CQ, whose channel must be its own.
+    ///
+    /// # Panics
+    ///
+    /// Outside a runtime that has I/O enabled.
+    #[expect(clippy::result_large_err, reason = "success is as large")]
+    pub fn new(cq: CompletionQueue) -> Result<Self, Refused<CompletionQueue>> {
+        let watch = match cq.shares_channel() {
+            true => Err(Error::invalid("register with tokio", "the CQ shares its channel")),
+            false => Watch::new(&cq),
+        };
+        match watch {
+            Ok(watch) => Ok(Self { watch, cq }),
+            Err(error) => Err(Refused::new(error, cq)),
+        }
+    }
+
+    /// Waits for the next completion. It yields now and then even if there always is one.
+    pub async fn next(&mut self) -> Result<Completion> {
+        consume_budget().await;
+        loop {
+            if let Some(completion) = self.cq.poll()? {
+                return Ok(completion);
+            }
+            self.cq.arm()?;
+            // What arrived before the arming raises no event.
+            if let Some(completion) = self.cq.poll()? {
+                return Ok(completion);
+            }
+            self.watch.changed().await?;
+        }
+    }
+
+    /// Takes the next completion, if there is one now.
+    #[inline]
+    pub fn try_next(&mut self) -> Result<Option<Completion>> {
+        self.cq.poll()
+    }
+
+    /// The CQ, such as to make QPs on it.
+    pub fn get_ref(&self) -> &CompletionQueue {
+        &self.cq
+    }
+
+    /// Gives the CQ back.
+    pub fn into_inner(self) -> CompletionQueue {
+        self.cq
+    }
+}
+
+/// The events of a device. Each goes to one reader.
+#[derive(Debug)]
+pub struct Events {
+    watch: Watch,
+    context: Context,
+}
+
+impl Events {
+    /// Starts to read the events of `context`.
+    ///
+    /// # Panics
+    ///
+    /// Outside a runtime that has I/O enabled.
+    pub fn new(context: &Context) -> Result<Self> {
+        Ok(Self { watch: Watch::new(context)?, context: context.clone() })
+    }
+
+    /// Waits for the next event.
+    pub async fn next(&mut self) -> Result<Event> {
+        consume_budget().await;
+        loop {
+            if let Some(event) = self.context.try_next_event()? {
+                return Ok(event);
+            }
+            self.watch.changed().await?;
+        }
+    }
+}
