@@ -28,7 +28,7 @@
 //! | post buffers that the queue then owns | [`QueuePair::post`], [`Request`], [`data`] |
 //! | post borrowed memory | [`CompletionQueue::scope`] |
 //! | manage lifetimes yourself | [`raw`] |
-//! | wait | [`CompletionQueue`], and the module `tokio` |
+//! | wait | [`CompletionQueue`], [`CompletionChannel`] |
 //! | test on any machine, in parallel, with faults | [`shm::Fabric`] |
 //!
 //! Soft-RoCE, Soft-iWARP and `shm0` are driven in Rust. For any other device, the machine's
@@ -39,11 +39,13 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | `tokio` | async completions and events |
+//! | `tokio` | `AsyncCompletions` and `AsyncEvents` |
 //! | `serde` | `Serialize` and `Deserialize` for [`Endpoint`] and [`Remote`] |
 
 #![warn(missing_debug_implementations)]
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 #[allow(unsafe_code)]
 mod backend;
 mod context;
@@ -74,9 +76,9 @@ mod request;
 mod route;
 pub mod service;
 pub mod shm;
-#[cfg(feature = "tokio")]
-pub mod tokio;
 
+#[cfg(feature = "tokio")]
+pub use self::asynchronous::{AsyncCompletions, AsyncEvents};
 #[doc(no_inline)]
 pub use self::service::{Rc, Uc, Ud, Xrc};
 pub use self::{

@@ -43,6 +43,11 @@ impl Sge {
         Self(ibv_sge { addr: address, length, lkey: key })
     }
 
+    /// The lkey of its region.
+    pub fn key(&self) -> u32 {
+        self.0.lkey
+    }
+
     #[inline]
     #[track_caller]
     fn of(span: Span) -> Self {

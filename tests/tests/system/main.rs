@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+#[path = "../common/allocations.rs"]
 mod allocations;
 mod cases;
 mod control;

@@ -1,24 +1,4 @@
-//! Waiting on a [tokio](::tokio) runtime. It needs the feature `tokio`.
-//!
-//! The futures hold nothing while they wait, so dropping one loses nothing. Posting never waits, and
-//! needs no counterpart here.
-//!
-//! ```
-//! use libibverbs_rs::{Rc, Request, tokio::Completions};
-//! # tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
-//! # let context = libibverbs_rs::shm::Fabric::private()?.open()?;
-//! # let (pd, cq) = (context.create_pd()?, context.create_cq(64)?);
-//! # let mut qp = pd.create_qp::<Rc>(&cq)?;
-//! # qp.connect(&qp.endpoint())?;
-//!
-//! let mut completions = Completions::new(cq)?;
-//! qp.receive(0, pd.buffer(64)?)?;
-//! qp.post(Request::send(b"hello").unsignalled())?;
-//! assert_eq!(&completions.next().await?.into_buffer()?[..], b"hello");
-//! # Ok::<(), std::io::Error>(())
-//! # })?;
-//! # Ok::<(), std::io::Error>(())
-//! ```
+//! Waiting on a tokio runtime.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -55,14 +35,34 @@ impl Watch {
     }
 }
 
-/// The completions of a CQ.
+/// The completions of a CQ, on tokio. It needs the feature `tokio`.
+///
+/// Its futures hold nothing while they wait, so dropping one loses nothing. Posting never waits, and
+/// needs no counterpart.
+///
+/// ```
+/// use libibverbs_rs::{AsyncCompletions, Rc, Request};
+/// # tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+/// # let context = libibverbs_rs::shm::Fabric::private()?.open()?;
+/// # let (pd, cq) = (context.create_pd()?, context.create_cq(64)?);
+/// # let mut qp = pd.create_qp::<Rc>(&cq)?;
+/// # qp.connect(&qp.endpoint())?;
+///
+/// let mut completions = AsyncCompletions::new(cq)?;
+/// qp.receive(0, pd.buffer(64)?)?;
+/// qp.post(Request::send(b"hello").unsignalled())?;
+/// assert_eq!(&completions.next().await?.into_buffer()?[..], b"hello");
+/// # Ok::<(), std::io::Error>(())
+/// # })?;
+/// # Ok::<(), std::io::Error>(())
+/// ```
 #[derive(Debug)]
-pub struct Completions {
+pub struct AsyncCompletions {
     watch: Watch,
     cq: CompletionQueue,
 }
 
-impl Completions {
+impl AsyncCompletions {
     /// Takes a CQ, whose channel must be its own.
     ///
     /// # Panics
@@ -113,14 +113,14 @@ impl Completions {
     }
 }
 
-/// The events of a device. Each goes to one reader.
+/// The events of a device, on tokio. It needs the feature `tokio`. Each event goes to one reader.
 #[derive(Debug)]
-pub struct Events {
+pub struct AsyncEvents {
     watch: Watch,
     context: Context,
 }
 
-impl Events {
+impl AsyncEvents {
     /// Starts to read the events of `context`.
     ///
     /// # Panics

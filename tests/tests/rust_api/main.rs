@@ -1,0 +1,31 @@
+//! The safe Rust API.
+//!
+//! Each test has a private shm fabric. Those outside a module named `shm` hold for any device, and
+//! `lab` runs them on rxe too.
+
+#[path = "../common/allocations.rs"]
+#[allow(unsafe_code)]
+mod allocations;
+mod datagrams;
+mod endpoints;
+mod events;
+#[cfg(feature = "lab")]
+mod lab;
+mod lifetimes;
+mod memory;
+#[cfg(feature = "lab")]
+mod outside;
+mod owned;
+#[allow(unsafe_code)]
+mod raw;
+mod rig;
+mod scopes;
+mod shared_queues;
+mod waiting;
+
+/// These must not compile, and are named here for rustfmt.
+#[cfg(false)]
+mod refused {
+    mod borrows;
+    mod types;
+}

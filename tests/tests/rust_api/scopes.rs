@@ -1,0 +1,160 @@
+//! Borrowed memory.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use libibverbs_rs::*;
+
+use crate::rig::*;
+
+#[test]
+fn a_scope_outlasts_a_slow_peer() {
+    let (mut a, mut b) = pair();
+    let (mut inbox, has_sent) = ([0; 4], AtomicBool::new(false));
+    thread::scope(|threads| {
+        threads.spawn(|| {
+            thread::sleep(Duration::from_millis(50));
+            has_sent.store(true, SeqCst);
+            b.execute(Request::send(b"late")).check().unwrap();
+        });
+        let lend = a.cq.scope(|scope| {
+            let into = scope.register_mut(&a.pd, &mut inbox)?;
+            Ok(scope.receive(&mut a.qp, 0, into)?)
+        });
+        assert!(lend.is_ok() && has_sent.load(SeqCst));
+    });
+    assert_eq!(&inbox, b"late");
+}
+
+#[test]
+fn pieces_are_gathered_and_scattered() {
+    let [context] = contexts();
+    let End { mut qp, mut cq, pd, .. } = End::<Rc>::new(&context);
+    qp.connect(&qp.endpoint()).unwrap();
+    let (body, mut inbox) = (pd.register(*b"..body").unwrap(), pd.allocate(12).unwrap());
+    let lengths = cq.scope(|scope| {
+        let (front, rest) = inbox.slice_mut(..).split_at(2);
+        scope.receive(&mut qp, 1, [front, rest.split_at(2).1])?;
+        let head = scope.register(&pd, b"head")?;
+        scope.post(
+            &mut qp,
+            Request::send([head, body.slice(..0), body.slice(2..)]).id(2).unsignalled(),
+        )?;
+        let mut both =
+            [scope.wait()?, scope.wait()?].map(|done| done.map(|it| (it.id(), it.length())));
+        both.sort();
+        assert!(scope.wait()?.is_none());
+        Ok(both)
+    });
+    assert_eq!(lengths.unwrap(), [Some((1, 8)), Some((2, 8))]);
+    assert_eq!(&inbox[..], b"he\0\0adbody\0\0");
+}
+
+#[test]
+fn other_completions_are_kept_in_order() {
+    let (mut a, b) = pair();
+    let (table, mut into) = (b.expose(8, everything()), a.pd.allocate(8).unwrap());
+    let write = |id| Request::write(b"eight!!!", table.remote()).id(id);
+    a.qp.post(write(1)).unwrap();
+    a.qp.post(write(2).unsignalled()).unwrap();
+    let lend = a.cq.scope(|scope| {
+        scope.post(&mut a.qp, Request::read(into.slice_mut(..), table.remote()))?;
+        Ok(a.qp.post(write(3))?)
+    });
+    lend.unwrap();
+    assert_eq!(&into[..], b"eight!!!");
+    assert_eq!([(); 3].map(|()| a.next().id()), [1, 2, 3]);
+}
+
+#[test]
+fn a_request_that_fails_fails_the_scope() {
+    let (mut a, b) = pair();
+    let (closed, data) = (b.expose(8, Access::READ), a.pd.allocate(8).unwrap());
+    let lend = a.cq.scope(|scope| {
+        (0..3).try_for_each(|_| {
+            scope.post(&mut a.qp, Request::write(data.slice(..), closed.remote()))
+        })?;
+        Ok(())
+    });
+    assert_says(lend, "RDMA write: the peer refused the key");
+    assert!(a.cq.poll().unwrap().is_none());
+}
+
+#[rstest::rstest]
+fn a_body_that_gives_up_takes_its_memory_back(#[values(false, true)] panics: bool) {
+    let (mut a, _b) = pair();
+    let mut inbox = a.pd.allocate(8).unwrap();
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+        a.cq.scope(|scope| {
+            scope.receive(&mut a.qp, 0, inbox.slice_mut(..))?;
+            assert!(scope.wait_timeout(Duration::from_millis(1))?.is_none());
+            assert!(!panics, "with a receive posted");
+            a.pd.allocate(0).map(drop)
+        })
+    }));
+    assert_eq!(outcome.map(|result| result.is_err()).ok(), (!panics).then_some(true));
+    assert_eq!(a.qp.state().unwrap(), QpState::Error);
+    assert!(a.cq.poll().unwrap().is_none() && a.cq.scope(|_| Ok(())).is_ok());
+}
+
+#[test]
+fn a_qp_that_is_dropped_in_a_scope_lasts_until_its_end() {
+    let (End { mut qp, mut cq, pd, .. }, mut b) = pair();
+    let mut inbox = pd.allocate(4).unwrap();
+    let lend = cq.scope(|scope| {
+        scope.receive(&mut qp, 0, inbox.slice_mut(..))?;
+        drop(qp);
+        b.execute(Request::send(b"kept")).check()
+    });
+    lend.unwrap();
+    assert_eq!(&inbox[..], b"kept");
+}
+
+#[test]
+fn a_request_that_would_complete_elsewhere_is_refused() {
+    let (mut a, mut b) = pair();
+    let mut memory = b.pd.allocate(8).unwrap();
+    let lend = a.cq.scope(|scope| {
+        let (front, back) = memory.slice_mut(..).split_at(4);
+        assert_says(scope.post(&mut b.qp, Request::send(front)), "not complete on the scope's CQ");
+        let back = assert_says(scope.receive(&mut b.qp, 0, back), "scope's CQ").into_inner();
+        assert_says(scope.receive(&mut a.qp, 0, back), "another protection domain");
+        Ok(())
+    });
+    assert!(lend.is_ok() && a.qp.state().unwrap() == QpState::ReadyToSend);
+}
+
+mod shm {
+    use super::*;
+
+    #[test]
+    fn a_scope_whose_cq_overruns_resets_the_qp_and_is_the_last() {
+        let [context] = contexts();
+        let (pd, mut cq) = (context.create_pd().unwrap(), context.create_cq(1).unwrap());
+        let (mut qp, mut inbox) = (pd.create_qp::<Rc>(&cq).unwrap(), pd.allocate(8).unwrap());
+        qp.connect(&qp.endpoint()).unwrap();
+        let table = pd.allocate(8).unwrap().expose(Access::WRITE).unwrap();
+        let lend = cq.scope(|scope| {
+            scope.receive(&mut qp, 0, inbox.slice_mut(..))?;
+            Ok((0..4)
+                .try_for_each(|_| scope.post(&mut qp, Request::write(b"x", table.remote())))?)
+        });
+        assert_says(lend, "the CQ has overrun");
+        assert_eq!(qp.state().unwrap(), QpState::Reset);
+        assert_says(cq.scope(|_| Ok(())), "the CQ has overrun");
+    }
+
+    #[rstest::rstest]
+    fn a_scope_ends_when_its_device_is_removed(#[values(false, true)] gives_up: bool) {
+        let (fabric, mut a, _b) = faulty_pair();
+        let mut inbox = a.pd.allocate(8).unwrap();
+        let lend = a.cq.scope(|scope| {
+            scope.receive(&mut a.qp, 0, inbox.slice_mut(..))?;
+            fabric.remove_device()?;
+            if gives_up { a.pd.buffer(8).map(drop) } else { Ok(()) }
+        });
+        assert_says(lend, if gives_up { "has been removed" } else { "flushed" });
+    }
+}
