@@ -37,7 +37,7 @@ pub struct Entry {
     pub id: u64,
     pub buffer: Option<Buffer>,
     #[allow(dead_code, reason = "it is only held")]
-    pub keep: Option<Keep>,
+
     /// What it is, which a completion that failed does not say.
     pub opcode: ibv_wc_opcode,
     /// The length of its data. For a receive, that of the header before the message.
@@ -48,9 +48,9 @@ pub struct Entry {
 
 struct Filed {
     entry: Entry,
-    /// The ticket of the request before, if that was unsignalled, or else 0. Once this request has
-    /// completed, the links are turned round to lead from the oldest to the newest.
-    link: u64,
+    keep: Option<Keep>,
+    /// How many of the slots just before this one may hold requests that its completion retires.
+    earlier: u32,
 }
 
 #[repr(align(64))]
@@ -88,40 +88,34 @@ impl Drop for Ledger {
     }
 }
 
-/// Where a clerk is in its ledger.
-struct Mark {
-    next: usize,
-    /// The bits of a ticket above the address.
-    lap: u64,
-    /// The ticket of the last request, if that was unsignalled, or else 0.
-    unsignalled: u64,
-    /// How many requests have been unsignalled since the last that was not.
-    run: usize,
-}
-
-/// The one that fills a ledger's slots.
+/// The one that fills a ledger's slots. Within a lap, their tickets are consecutive numbers.
 pub struct Clerk {
     ledger: Arc<Ledger>,
-    mark: Mark,
+    /// The ticket of the next slot.
+    next: u64,
+    /// That of the last slot, in this lap.
+    last: u64,
+    /// That of the first of the unsignalled requests that come just before `next`, or else `next`.
+    run: u64,
+    /// The most requests that such a run may have.
+    longest_run: u64,
 }
 
 /// An empty slot, which is the clerk's next.
 pub struct Vacancy<'a> {
-    slot: &'a Slot,
-    mark: &'a mut Mark,
-    depth: usize,
+    clerk: &'a mut Clerk,
+    ticket: u64,
 }
 
 impl Clerk {
     /// A clerk and its ledger, for at least one request.
     pub fn new(depth: u32) -> Self {
         let slot = |_| Slot { ticket: 0.into(), filed: MaybeUninit::uninit().into() };
-        let ledger =
-            Ledger { slots: (0..depth.max(1)).map(slot).collect(), is_abandoned: false.into() };
-        Self {
-            ledger: Arc::new(ledger),
-            mark: Mark { next: 0, lap: TICKET, unsignalled: 0, run: 0 },
-        }
+        let slots = (0..depth.max(1)).map(slot).collect();
+        let ledger = Arc::new(Ledger { slots, is_abandoned: false.into() });
+        let next = TICKET | ledger.slots.as_ptr().expose_provenance() as u64 >> ALIGNMENT_BITS;
+        let last = next + (ledger.slots.len() - 1) as u64;
+        Self { ledger, next, last, run: next, longest_run: (depth / 2).into() }
     }
 
     pub fn ledger(&self) -> &Arc<Ledger> {
@@ -133,43 +127,57 @@ impl Clerk {
     }
 
     #[inline(always)]
-    fn is_vacant(&self) -> bool {
-        // SAFETY: `next` is always an index.
-        unsafe { self.ledger.slots.get_unchecked(self.mark.next) }.ticket.load(Acquire) == 0
-    }
-
-    #[inline(always)]
-    fn vacancy(&mut self) -> Vacancy<'_> {
-        let slots = &self.ledger.slots;
-        // SAFETY: `next` is always an index.
-        let slot = unsafe { slots.get_unchecked(self.mark.next) };
-        Vacancy { slot, mark: &mut self.mark, depth: slots.len() }
+    fn is_vacant(&self, ticket: u64) -> bool {
+        // SAFETY: the ticket is one of our ledger's.
+        unsafe { slot(ticket) }.ticket.load(Acquire) == 0
     }
 
     /// The next slot of a send queue, whose slots are used strictly in turn.
     #[inline(always)]
     pub fn next_in_turn(&mut self) -> Result<Vacancy<'_>, WorkError> {
-        if self.is_vacant() { Ok(self.vacancy()) } else { Err(WorkError::QueueFull(self.depth())) }
+        let ticket = self.next;
+        if !self.is_vacant(ticket) {
+            std::hint::cold_path();
+            return Err(WorkError::QueueFull(self.depth()));
+        }
+        Ok(Vacancy { clerk: self, ticket })
     }
 
     /// Any slot. The receives of an SRQ or a UD QP may complete in any order.
     #[inline(always)]
     pub fn next_vacant(&mut self) -> Result<Vacancy<'_>, WorkError> {
-        if !self.is_vacant() {
-            self.seek()?;
+        let mut ticket = self.next;
+        if !self.is_vacant(ticket) {
+            ticket = self.seek().ok_or_else(|| WorkError::QueueFull(self.depth()))?;
         }
-        Ok(self.vacancy())
+        Ok(Vacancy { clerk: self, ticket })
     }
 
     #[cold]
-    fn seek(&mut self) -> Result<(), WorkError> {
-        for _ in 0..self.depth() {
-            self.mark.advance(self.ledger.slots.len());
-            if self.is_vacant() {
-                return Ok(());
-            }
-        }
-        Err(WorkError::QueueFull(self.depth()))
+    fn seek(&mut self) -> Option<u64> {
+        (0..self.depth()).find_map(|_| {
+            self.advance(self.next);
+            self.is_vacant(self.next).then_some(self.next)
+        })
+    }
+
+    /// Moves on from `ticket`, which is `next`.
+    #[inline(always)]
+    fn advance(&mut self, ticket: u64) {
+        if ticket == self.last { self.begin_lap() } else { self.next = ticket + 1 }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn begin_lap(&mut self) {
+        self.last = self.last.wrapping_add(LAP) | TICKET;
+        self.next = self.first();
+        self.run = self.next;
+    }
+
+    /// The ticket of the first slot, in this lap.
+    fn first(&self) -> u64 {
+        self.last - u64::from(self.depth() - 1)
     }
 
     /// Takes back the last entry, and forgets its buffer.
@@ -179,68 +187,56 @@ impl Clerk {
     /// The device never had its ticket, and it has not been taken back before.
     #[cold]
     pub unsafe fn withdraw(&mut self) {
-        let (mark, slots) = (&mut self.mark, &self.ledger.slots);
-        if mark.next == 0 {
-            (mark.next, mark.lap) = (slots.len(), mark.lap.wrapping_sub(LAP) | TICKET);
+        if self.next == self.first() {
+            self.last = self.last.wrapping_sub(LAP) | TICKET;
+            self.next = self.last;
+        } else {
+            self.next -= 1;
         }
-        mark.next -= 1;
-        let slot = &slots[mark.next];
         // SAFETY: the slot is filled, and nobody else can have its ticket.
-        let Filed { entry, link } = unsafe { (*slot.filed.get()).assume_init_read() };
+        let (entry, earlier) = unsafe { take(self.next) };
         std::mem::forget(entry.buffer);
-        mark.unsignalled = link;
-        // The run's length is not kept. Too long a one only makes the next request signalled.
-        mark.run = if mark.unsignalled == 0 { 0 } else { slots.len() };
-        slot.ticket.store(0, Relaxed);
-    }
-}
-
-impl Mark {
-    #[inline(always)]
-    fn advance(&mut self, depth: usize) {
-        self.next += 1;
-        if self.next == depth {
-            std::hint::cold_path();
-            (self.next, self.lap) = (0, self.lap.wrapping_add(LAP) | TICKET);
-        }
+        self.run = self.next - u64::from(earlier);
     }
 }
 
 impl Vacancy<'_> {
     /// Whether the request may be unsignalled. Half a queue of those is the most, or it could fill
-    /// with requests that nothing will ever retire.
+    /// with requests that nothing will ever retire. A run of them also ends with its lap, so that its
+    /// tickets are consecutive.
     #[inline(always)]
     pub fn may_be_unsignalled(&self) -> bool {
-        self.mark.run < self.depth / 2
+        let Self { clerk, ticket } = self;
+        ticket - clerk.run < clerk.longest_run && *ticket != clerk.last
     }
 
-    /// Files a send, and returns its ticket.
+    /// Files a send, and returns its ticket. It is signalled unless it [need not
+    /// be](Self::may_be_unsignalled).
     #[inline(always)]
-    pub fn file_send(self, entry: Entry, is_signalled: bool) -> u64 {
-        let (link, run, ticket) = (self.mark.unsignalled, self.mark.run, self.ticket());
-        (self.mark.unsignalled, self.mark.run) =
-            if is_signalled { (0, 0) } else { (ticket, run + 1) };
-        self.file(Filed { entry, link }, ticket)
+    pub fn file_send(self, entry: Entry, keep: Option<Keep>, is_signalled: bool) -> u64 {
+        let earlier = (self.ticket - self.clerk.run) as u32;
+        if is_signalled {
+            self.clerk.run = self.ticket + 1;
+        }
+        self.file(Filed { entry, keep, earlier })
     }
 
     /// Files a receive, and returns its ticket.
     #[inline(always)]
     pub fn file_receive(self, entry: Entry) -> u64 {
-        let ticket = self.ticket();
-        self.file(Filed { entry, link: 0 }, ticket)
+        self.file(Filed { entry, keep: None, earlier: 0 })
     }
 
     #[inline(always)]
-    fn ticket(&self) -> u64 {
-        self.mark.lap | ptr::from_ref(self.slot).expose_provenance() as u64 >> ALIGNMENT_BITS
-    }
-
-    #[inline(always)]
-    fn file(self, filed: Filed, ticket: u64) -> u64 {
-        self.mark.advance(self.depth);
-        // SAFETY: the slot was seen empty, and only this clerk fills it.
-        unsafe { (*self.slot.filed.get()).write(filed) };
-        self.slot.ticket.store(ticket, Release);
+    fn file(self, filed: Filed) -> u64 {
+        let Self { clerk, ticket } = self;
+        // SAFETY: the slot is of the clerk's ledger and was seen empty, and only the clerk fills it.
+        unsafe {
+            let slot = slot(ticket);
+            (*slot.filed.get()).write(filed);
+            slot.ticket.store(ticket, Release);
+        }
+        clerk.advance(ticket);
         ticket
     }
 }
@@ -264,77 +260,81 @@ unsafe fn slot<'a>(ticket: u64) -> &'a Slot {
     unsafe { &*ptr::with_exposed_provenance((ticket << ALIGNMENT_BITS) as usize) }
 }
 
-/// The contents of the ticket's slot, unless they have been taken.
+/// Whether the ticket's request is still in its slot.
 ///
 /// # Safety
 ///
-/// As for [`redeem`], of this ticket or of a later one that leads to it.
+/// The ticket's ledger is alive.
 #[inline(always)]
-unsafe fn filed<'a>(ticket: u64) -> Option<&'a mut Filed> {
-    // SAFETY: a slot that shows this ticket is filled, and is the caller's alone.
-    unsafe {
-        let slot = slot(ticket);
-        (slot.ticket.load(Acquire) == ticket).then(|| (*slot.filed.get()).assume_init_mut())
-    }
+unsafe fn is_filed(ticket: u64) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { slot(ticket) }.ticket.load(Acquire) == ticket
 }
 
-/// Empties a slot.
+/// Empties a slot, and returns its entry and how many were [`earlier`](Filed::earlier).
 ///
 /// # Safety
 ///
-/// [`filed`] has found it.
+/// The ticket [is filed](is_filed), and is the caller's alone.
 #[inline(always)]
-unsafe fn take(ticket: u64) -> Filed {
-    // SAFETY: the caller's promise. Once the store is made, nothing here refers to the slot.
+unsafe fn take(ticket: u64) -> (Entry, u32) {
+    #[cold]
+    #[inline(never)]
+    fn let_go(keep: &mut Option<Keep>) {
+        drop(keep.take());
+    }
+
+    // SAFETY: the caller's promise. If this lets go of the last hold on the queue, the CQ inherits the
+    // ledger. Once the store is made, nothing here refers to the slot.
     unsafe {
         let slot = slot(ticket);
-        let filed = (*slot.filed.get()).assume_init_read();
+        let Filed { entry, keep, earlier } = (*slot.filed.get()).assume_init_mut();
+        if keep.is_some() {
+            let_go(keep);
+        }
+        let taken = (ptr::read(entry), *earlier);
         slot.ticket.store(0, Release);
-        filed
+        taken
     }
 }
 
-/// Takes one request that the completion with this ticket retires, the oldest first. `turned` is
-/// `false` when a ticket is first presented.
+/// Takes one request that the completion with this ticket retires, the oldest first.
 ///
 /// # Safety
 ///
 /// The ticket has been polled from a CQ by the caller, and its ledger is alive.
 #[inline(always)]
-pub unsafe fn redeem(ticket: u64, turned: &mut bool) -> Redeemed {
-    // SAFETY: the caller's promise.
+pub unsafe fn redeem(ticket: u64) -> Redeemed {
+    // SAFETY: a slot that shows this ticket is filled, and is the caller's alone. So are the earlier
+    // requests of its run, which are in the same ledger and complete on the same CQ.
     unsafe {
-        match filed(ticket).map(|filed| filed.link) {
-            Some(0) => Redeemed::Own(take(ticket).entry),
-            Some(_) => redeem_run(ticket, turned),
-            None => Redeemed::Void,
+        if !is_filed(ticket) {
+            std::hint::cold_path();
+            return Redeemed::Void;
         }
+        let earlier = &mut (*slot(ticket).filed.get()).assume_init_mut().earlier;
+        if *earlier != 0 && !is_filed(ticket - u64::from(*earlier)) {
+            *earlier = count_filed_before(ticket, *earlier);
+        }
+        if *earlier == 0 {
+            return Redeemed::Own(take(ticket).0);
+        }
+        let oldest = ticket - u64::from(*earlier);
+        *earlier -= 1;
+        Redeemed::Earlier(take(oldest).0)
     }
 }
 
+/// How many requests of a run are left. One that failed has had a completion of its own, which
+/// retired it and those before it.
+///
 /// # Safety
 ///
-/// As for [`redeem`], and [`filed`] has found the ticket.
-#[inline(never)]
-unsafe fn redeem_run(ticket: u64, turned: &mut bool) -> Redeemed {
-    // SAFETY: the earlier requests of a send queue complete on the same CQ, so they are the caller's
-    // too. One that failed has had its own completion, and `filed` does not find it.
-    unsafe {
-        let mut oldest = filed(ticket).map_or(0, |last| last.link);
-        if !*turned {
-            let mut before = std::mem::take(&mut oldest);
-            while let Some(earlier) = (before != 0).then(|| filed(before)).flatten() {
-                (before, oldest) = (std::mem::replace(&mut earlier.link, oldest), before);
-            }
-        }
-        if oldest == 0 {
-            return Redeemed::Own(take(ticket).entry);
-        }
-        let Filed { entry, link } = take(oldest);
-        *turned = link != 0;
-        filed(ticket).into_iter().for_each(|last| last.link = link);
-        Redeemed::Earlier(entry)
-    }
+/// The `most` tickets before this one are of a live ledger.
+#[cold]
+unsafe fn count_filed_before(ticket: u64, most: u32) -> u32 {
+    // SAFETY: the caller's promise.
+    (1..=most).take_while(|&back| unsafe { is_filed(ticket - u64::from(back)) }).count() as u32
 }
 
 #[cfg(test)]
@@ -349,7 +349,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(11);
         for depth in [1, 2, 3, 8, 33] {
             let (mut clerk, mut flight) = (Clerk::new(depth), VecDeque::new());
-            let (mut posted, mut retired, mut turned) = (0, 0, false);
+            let (mut posted, mut retired) = (0, 0);
             for _ in 0..20_000 {
                 if random.u8(..5) < 3 {
                     let Ok(vacancy) = clerk.next_in_turn() else {
@@ -359,9 +359,8 @@ mod tests {
                     };
                     let signalled = random.u8(..4) == 0 || !vacancy.may_be_unsignalled();
                     let (opcode, id) = (ibv_wc_opcode(0), posted);
-                    let entry =
-                        Entry { id, buffer: None, keep: None, opcode, length: 0, is_lent: false };
-                    let ticket = vacancy.file_send(entry, signalled);
+                    let entry = Entry { id, buffer: None, opcode, length: 0, is_lent: false };
+                    let ticket = vacancy.file_send(entry, None, signalled);
                     if random.u8(..8) == 0 {
                         // SAFETY: the ticket goes nowhere.
                         unsafe { clerk.withdraw() };
@@ -372,7 +371,7 @@ mod tests {
                 } else if let Some(at) = flight.iter().position(|it| it.2 || random.u8(..6) == 0) {
                     let (ticket, id, _) = flight.drain(..=at).next_back().unwrap();
                     // SAFETY: the ledger is alive, and the ticket is a completion's.
-                    let mut present = || unsafe { redeem(ticket, &mut turned) };
+                    let present = || unsafe { redeem(ticket) };
                     for expected in retired..id {
                         assert!(matches!(present(), Redeemed::Earlier(it) if it.id == expected));
                     }

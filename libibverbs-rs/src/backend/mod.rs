@@ -2,6 +2,7 @@
 //! or a poll is one indirect call, as it is in C.
 
 mod adapter;
+mod handle;
 mod post;
 
 use std::{any::Any, mem::MaybeUninit, os::fd::BorrowedFd, sync::Arc};
@@ -11,7 +12,7 @@ use ibvrs_core::{
     Cookie, CqSpec, Device, Pd, QpGrant, QpSpec, Rejected, Result, SendRequest, WorkError, Xrcd,
 };
 
-pub use self::adapter::Erase;
+pub use self::{adapter::Erase, handle::Handle};
 
 /// A request for a send queue.
 pub type Job<'a> = SendRequest<'a, Box<dyn Address>>;
@@ -58,6 +59,12 @@ pub trait Receives: Send + Sync {
     ///
     /// As for [`RecvBatch::push`](ibvrs_core::RecvBatch::push).
     unsafe fn receive(&self, id: u64, sges: &[ibv_sge]) -> Result<(), Rejected>;
+    /// The same, in a copy of the provider's code for one piece.
+    ///
+    /// # Safety
+    ///
+    /// As for [`receive`](Self::receive).
+    unsafe fn receive_piece(&self, id: u64, piece: ibv_sge) -> Result<(), Rejected>;
 }
 
 pub trait Qp: Receives {
@@ -65,6 +72,18 @@ pub trait Qp: Receives {
     ///
     /// As for [`SendBatch::push`](ibvrs_core::SendBatch::push).
     unsafe fn send(&self, job: &Job<'_>, srq: u32) -> Result<(), Rejected>;
+    /// The same, in a copy of the provider's code for an `IBV_WR_SEND` of one piece to a connected
+    /// peer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send).
+    unsafe fn send_piece(
+        &self,
+        id: u64,
+        piece: ibv_sge,
+        flags: ibv_send_flags,
+    ) -> Result<(), Rejected>;
     /// Posts what `fill` pushes, with one doorbell.
     ///
     /// # Safety

@@ -57,28 +57,24 @@ impl<P: Provider> Bound<P, P::Qp> {
         unsafe { batch.push(request) }.map_err(refused)?;
         batch.commit()
     }
-
-    /// # Safety
-    ///
-    /// As for [`SendBatch::push`].
-    #[inline(never)]
-    unsafe fn send_aimed(&self, job: &Job<'_>, srq: u32) -> Result<(), Rejected> {
-        let request = aimed(job, self.target(job).map_err(refused)?);
-        // SAFETY: the caller's promise.
-        unsafe { self.send_one(&request, srq) }
-    }
 }
 
 impl<P: Provider> Qp for Bound<P, P::Qp> {
     unsafe fn send(&self, job: &Job<'_>, srq: u32) -> Result<(), Rejected> {
+        let request = aimed(job, self.target(job).map_err(refused)?);
         // SAFETY: the caller's promise.
-        unsafe {
-            match job.target {
-                // A copy of the provider's code in which no target is looked at.
-                Target::None => self.send_one(&aimed(job, Target::None), srq),
-                _ => self.send_aimed(job, srq),
-            }
-        }
+        unsafe { self.send_one(&request, srq) }
+    }
+
+    unsafe fn send_piece(
+        &self,
+        id: u64,
+        piece: ibv_sge,
+        flags: ibv_send_flags,
+    ) -> Result<(), Rejected> {
+        let (opcode, target, sges) = (IBV_WR_SEND, Target::None, &[piece]);
+        // SAFETY: the caller's promise.
+        unsafe { self.send_one(&SendRequest { id, opcode, flags, immediate: 0, target, sges }, 0) }
     }
 
     unsafe fn send_all(&self, fill: &mut dyn FnMut(Push<'_>)) -> Result<(), Rejected> {
@@ -109,21 +105,37 @@ impl<P: Provider> Qp for Bound<P, P::Qp> {
     }
 }
 
-impl<P: Provider> Receives for Bound<P, P::Qp> {
+/// A QP or an SRQ.
+trait HasReceives: Send + Sync {
+    fn begin(&self) -> Result<impl RecvBatch, WorkError>;
+}
+
+impl<P: Provider> HasReceives for Bound<P, P::Qp> {
+    #[inline(always)]
+    fn begin(&self) -> Result<impl RecvBatch, WorkError> {
+        self.provider.begin_recvs(&self.object)
+    }
+}
+
+impl<P: Provider> HasReceives for Shared<P> {
+    #[inline(always)]
+    fn begin(&self) -> Result<impl RecvBatch, WorkError> {
+        Ok(self.0.provider.begin_srq_recvs(&self.0.object))
+    }
+}
+
+impl<Q: HasReceives> Receives for Q {
+    #[inline(always)]
     unsafe fn receive(&self, id: u64, sges: &[ibv_sge]) -> Result<(), Rejected> {
-        let mut batch = self.provider.begin_recvs(&self.object).map_err(refused)?;
+        let mut batch = self.begin().map_err(refused)?;
         // SAFETY: the caller's promise.
         unsafe { batch.push(id, sges) }.map_err(refused)?;
         batch.commit()
     }
-}
 
-impl<P: Provider> Receives for Shared<P> {
-    unsafe fn receive(&self, id: u64, sges: &[ibv_sge]) -> Result<(), Rejected> {
-        let mut batch = self.0.provider.begin_srq_recvs(&self.0.object);
+    unsafe fn receive_piece(&self, id: u64, piece: ibv_sge) -> Result<(), Rejected> {
         // SAFETY: the caller's promise.
-        unsafe { batch.push(id, sges) }.map_err(refused)?;
-        batch.commit()
+        unsafe { self.receive(id, &[piece]) }
     }
 }
 

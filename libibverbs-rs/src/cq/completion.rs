@@ -33,6 +33,22 @@ pub enum Operation {
 }
 
 impl Operation {
+    #[inline]
+    fn of(opcode: ibv_wc_opcode) -> Self {
+        match opcode {
+            IBV_WC_SEND => Self::Send,
+            IBV_WC_RDMA_WRITE => Self::Write,
+            IBV_WC_RDMA_READ => Self::Read,
+            IBV_WC_COMP_SWAP => Self::CompareSwap,
+            IBV_WC_FETCH_ADD => Self::FetchAdd,
+            IBV_WC_BIND_MW => Self::Bind,
+            IBV_WC_LOCAL_INV => Self::Unbind,
+            IBV_WC_RECV => Self::Receive,
+            IBV_WC_RECV_RDMA_WITH_IMM => Self::WriteReceived,
+            _ => Self::Unknown,
+        }
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Send => "send",
@@ -48,50 +64,94 @@ impl Operation {
     }
 }
 
+#[cold]
+fn failed(opcode: ibv_wc_opcode, status: ibv_wc_status) -> Error {
+    Error::new(Operation::of(opcode).name(), Failure::of(status))
+}
+
 /// The end of a request, with its buffer if it had one. It may have failed: see
 /// [`check`](Self::check).
 #[must_use = "the request may have failed"]
+// An error that shares a `Result` with this overlays only `wc`, so the rest can stay in registers.
+#[repr(C)]
 pub struct Completion {
+    /// As the device wrote it, which for an unsignalled request was of a later one.
     pub(crate) wc: ibv_wc,
+    id: u64,
     buffer: Option<Buffer>,
-    pub(super) is_lent: bool,
+    status: ibv_wc_status,
+    opcode: ibv_wc_opcode,
+    length: u32,
+    /// 1 if a scope waits for it. A `bool` would lend its spare values to an `Option` of this, and
+    /// every poll would then have to test for them.
+    lent: u32,
 }
 
 impl Completion {
+    /// Of an unsignalled request before the one that `wc` reports.
     #[inline(always)]
-    pub(super) fn new(mut wc: ibv_wc, entry: Entry) -> Self {
-        let Entry { id, mut buffer, opcode, length, is_lent, .. } = entry;
-        wc.wr_id = id;
-        if wc.status != IBV_WC_SUCCESS {
+    pub(super) fn implied(wc: &ibv_wc, entry: Entry) -> Self {
+        let Entry { id, buffer, opcode, length, is_lent } = entry;
+        Self { wc: *wc, id, buffer, status: IBV_WC_SUCCESS, opcode, length, lent: is_lent.into() }
+    }
+
+    /// Of the request that `wc` reports.
+    #[inline(always)]
+    pub(super) fn reported(wc: &ibv_wc, entry: Entry) -> Self {
+        let mut new = Self { status: wc.status, ..Self::implied(wc, entry) };
+        if new.opcode != IBV_WC_RECV {
+            return new;
+        }
+        let header = new.length;
+        if wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV && header == 0 {
+            new.length = wc.byte_len;
+            new.place(0, wc.byte_len);
+        } else if wc.status == IBV_WC_SUCCESS {
             std::hint::cold_path();
-            // The device leaves the rest undefined.
-            let ibv_wc { wr_id, status, vendor_err, qp_num, .. } = wc;
-            wc = ibv_wc { wr_id, status, vendor_err, qp_num, opcode, ..Default::default() };
-        }
-        if opcode == IBV_WC_RECV {
-            wc.byte_len = wc.byte_len.saturating_sub(length);
-            if let Some(buffer) = &mut buffer {
-                buffer.place(length, if wc.opcode == IBV_WC_RECV { wc.byte_len } else { 0 });
-            }
+            (new.opcode, new.length) = (wc.opcode, wc.byte_len.saturating_sub(header));
+            new.place(header, if wc.opcode == IBV_WC_RECV { new.length } else { 0 });
         } else {
-            (wc.opcode, wc.byte_len, wc.wc_flags) = (opcode, length, ibv_wc_flags::empty());
+            // The device leaves the opcode and the length undefined.
+            std::hint::cold_path();
+            new.length = 0;
+            new.place(header, 0);
         }
-        Self { wc, buffer, is_lent }
+        new
     }
 
     #[inline(always)]
-    pub(super) fn raw(mut wc: ibv_wc) -> Self {
-        if wc.status != IBV_WC_SUCCESS {
-            std::hint::cold_path();
-            (wc.opcode, wc.wc_flags) = (ibv_wc_opcode(u32::MAX), ibv_wc_flags::empty());
+    fn place(&mut self, offset: u32, length: u32) {
+        if let Some(buffer) = &mut self.buffer {
+            buffer.place(offset, length);
         }
-        Self { wc, buffer: None, is_lent: false }
+    }
+
+    /// Of a raw request.
+    #[inline(always)]
+    pub(super) fn raw(wc: &ibv_wc) -> Self {
+        let ibv_wc { wr_id: id, status, mut opcode, byte_len: length, .. } = *wc;
+        if status != IBV_WC_SUCCESS {
+            std::hint::cold_path();
+            opcode = ibv_wc_opcode(u32::MAX);
+        }
+        Self { wc: *wc, id, buffer: None, status, opcode, length, lent: 0 }
+    }
+
+    pub(super) fn is_lent(&self) -> bool {
+        self.lent != 0
+    }
+
+    /// Whether it is a receive that has succeeded, with this flag.
+    #[inline]
+    fn arrived_with(&self, flag: ibv_wc_flags) -> bool {
+        let is_receive = matches!(self.opcode, IBV_WC_RECV | IBV_WC_RECV_RDMA_WITH_IMM);
+        is_receive && self.status == IBV_WC_SUCCESS && self.wc.wc_flags.contains(flag)
     }
 
     /// The id that the request was given.
     #[inline]
     pub fn id(&self) -> u64 {
-        self.wc.wr_id
+        self.id
     }
 
     /// The number of its QP.
@@ -103,54 +163,46 @@ impl Completion {
     /// What it was.
     #[inline]
     pub fn operation(&self) -> Operation {
-        match self.wc.opcode {
-            IBV_WC_SEND => Operation::Send,
-            IBV_WC_RDMA_WRITE => Operation::Write,
-            IBV_WC_RDMA_READ => Operation::Read,
-            IBV_WC_COMP_SWAP => Operation::CompareSwap,
-            IBV_WC_FETCH_ADD => Operation::FetchAdd,
-            IBV_WC_BIND_MW => Operation::Bind,
-            IBV_WC_LOCAL_INV => Operation::Unbind,
-            IBV_WC_RECV => Operation::Receive,
-            IBV_WC_RECV_RDMA_WITH_IMM => Operation::WriteReceived,
-            _ => Operation::Unknown,
-        }
+        Operation::of(self.opcode)
     }
 
     /// Why it failed, if it did.
     #[inline]
     pub fn failure(&self) -> Option<Failure> {
-        (self.wc.status != IBV_WC_SUCCESS).then(|| Failure::of(self.wc.status))
+        (self.status != IBV_WC_SUCCESS).then(|| Failure::of(self.status))
     }
 
     /// The device's own code for a failure, which its vendor can explain.
     pub fn vendor_code(&self) -> u32 {
-        self.wc.vendor_err
+        self.failure().map_or(0, |_| self.wc.vendor_err)
     }
 
     /// Its failure as an error.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
-        self.failure().map_or(Ok(()), |failure| Err(Error::new(self.operation().name(), failure)))
+        match self.status {
+            IBV_WC_SUCCESS => Ok(()),
+            status => Err(failed(self.opcode, status)),
+        }
     }
 
     /// The length of its data: what was posted, or for a receive what arrived. Of a raw request the
     /// device tells it only for receives, with a datagram's header, and for reads and atomics.
     #[inline]
     pub fn length(&self) -> usize {
-        self.wc.byte_len as usize
+        self.length as usize
     }
 
     /// The immediate data that a receive came with.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.wc.wc_flags.contains(IBV_WC_WITH_IMM).then(|| u32::from_be(self.wc.imm_data))
+        self.arrived_with(IBV_WC_WITH_IMM).then(|| u32::from_be(self.wc.imm_data))
     }
 
     /// The key of the window that a received message has unbound.
     #[inline]
     pub fn unbound_key(&self) -> Option<u32> {
-        self.wc.wc_flags.contains(IBV_WC_WITH_INV).then_some(self.wc.imm_data)
+        self.arrived_with(IBV_WC_WITH_INV).then_some(self.wc.imm_data)
     }
 
     /// Its buffer, if it was posted with one.
@@ -166,11 +218,14 @@ impl Completion {
     }
 
     /// The buffer of a request that had one, and succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer(self) -> Result<Buffer> {
         self.check()?;
-        let operation = self.operation();
-        self.buffer.ok_or_else(|| Error::invalid(operation.name(), "the completion has no buffer"))
+        let opcode = self.opcode;
+        self.buffer.ok_or_else(|| {
+            std::hint::cold_path();
+            Error::invalid(Operation::of(opcode).name(), "the completion has no buffer")
+        })
     }
 }
 

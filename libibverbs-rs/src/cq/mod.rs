@@ -121,7 +121,7 @@ impl CompletionQueue {
     }
 
     /// Takes the next completion, if there is one now. An error is that of the CQ itself.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         if !self.backlog.is_empty() {
             std::hint::cold_path();

@@ -63,8 +63,6 @@ pub struct Reader {
     batch: Box<[MaybeUninit<ibv_wc>; BATCH]>,
     at: usize,
     count: usize,
-    /// For [`ledger::redeem`].
-    turned: bool,
     /// Estates of which any completions that are left are in the batch.
     settled: Vec<Arc<Ledger>>,
 }
@@ -74,7 +72,7 @@ impl Reader {
         let (estates, has_estates) = Default::default();
         let shared = Arc::new(Shared { object, id, channel, estates, has_estates });
         let batch = Box::new([MaybeUninit::uninit(); BATCH]);
-        Self { shared, batch, at: 0, count: 0, turned: false, settled: Vec::new() }
+        Self { shared, batch, at: 0, count: 0, settled: Vec::new() }
     }
 
     #[inline(always)]
@@ -94,18 +92,15 @@ impl Reader {
             let wc = unsafe { self.batch.get_unchecked(self.at).assume_init_ref() };
             if wc.wr_id & TICKET == 0 {
                 self.at += 1;
-                return Ok(Some(Completion::raw(*wc)));
+                return Ok(Some(Completion::raw(wc)));
             }
             // SAFETY: it has been polled here, and this type's invariant keeps its ledger.
-            match unsafe { ledger::redeem(wc.wr_id, &mut self.turned) } {
+            match unsafe { ledger::redeem(wc.wr_id) } {
                 Redeemed::Own(entry) => {
                     self.at += 1;
-                    return Ok(Some(Completion::new(*wc, entry)));
+                    return Ok(Some(Completion::reported(wc, entry)));
                 }
-                Redeemed::Earlier(entry) => {
-                    let success = ibv_wc { qp_num: wc.qp_num, ..Default::default() };
-                    return Ok(Some(Completion::new(success, entry)));
-                }
+                Redeemed::Earlier(entry) => return Ok(Some(Completion::implied(wc, entry))),
                 Redeemed::Void => self.at += 1,
             }
         }

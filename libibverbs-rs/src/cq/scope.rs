@@ -174,7 +174,7 @@ impl<'env> Scope<'env> {
         let deadline = Instant::now().checked_add(time);
         while self.outstanding > 0 {
             match self.cq.wait_until(deadline, CompletionQueue::poll_device)? {
-                Some(completion) if completion.is_lent => {
+                Some(completion) if completion.is_lent() => {
                     self.outstanding -= 1;
                     return Ok(Some(completion));
                 }

@@ -2,6 +2,7 @@
 
 use std::{
     fmt, io,
+    mem::ManuallyDrop,
     ops::{Deref, DerefMut, RangeBounds},
     ptr::NonNull,
     sync::Arc,
@@ -215,13 +216,20 @@ impl io::Write for Buffer {
 }
 
 impl Drop for Buffer {
+    #[inline(always)]
     fn drop(&mut self) {
-        match self.piece_mut().home.take() {
-            // This value is not used again, so the shelf's is the only one.
-            Some(shelf) => shelf.put(Self(self.0)),
-            // SAFETY: it came from a box.
-            None => drop(unsafe { Box::from_raw(self.0.as_ptr()) }),
+        /// It takes the pointer by value, so that what holds a buffer can stay in registers.
+        #[inline(never)]
+        fn release(mut buffer: ManuallyDrop<Buffer>) {
+            match buffer.piece_mut().home.take() {
+                Some(shelf) => shelf.put(ManuallyDrop::into_inner(buffer)),
+                // SAFETY: it came from a box.
+                None => drop(unsafe { Box::from_raw(buffer.0.as_ptr()) }),
+            }
         }
+
+        // This value is not used again, so the copy is the only one.
+        release(ManuallyDrop::new(Self(self.0)));
     }
 }
 

@@ -148,7 +148,7 @@ impl<T: Service> QpBuilder<T> {
         Ok(QueuePair {
             receives: receiver
                 .map(|it| ReceiveQueue::new(object.clone(), it, domain, core.clone())),
-            sends: Sends { object, clerk, domain },
+            sends: Sends { object: object.into(), clerk, domain },
             max_inline: granted.cap.max_inline_data,
             core,
             pd: self.pd.clone(),

@@ -20,7 +20,7 @@ const CALL: &str = "post receive";
 /// The receiving half of a QP, once it has been [split off](QueuePair::split_receives). It keeps the QP
 /// alive.
 pub struct ReceiveQueue<T> {
-    object: Arc<dyn backend::Receives>,
+    object: backend::Handle<dyn backend::Receives>,
     clerk: Clerk,
     domain: DomainId,
     /// What destroys the object.
@@ -36,7 +36,7 @@ impl<T: Service> ReceiveQueue<T> {
         domain: DomainId,
         owner: Keep,
     ) -> Self {
-        Self { object, clerk, domain, _owner: owner, service: PhantomData }
+        Self { object: object.into(), clerk, domain, _owner: owner, service: PhantomData }
     }
 
     /// How many receives can be outstanding.
@@ -49,10 +49,11 @@ impl<T: Service> ReceiveQueue<T> {
     #[inline]
     pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
         let buffer = ManuallyDrop::new(buffer);
-        let posted = buffer.check_domain(self.domain).and_then(|()| {
+        let posted = match buffer.check_domain(self.domain) {
             // SAFETY: the ledger keeps the buffer. Of its two copies, one is forgotten.
-            unsafe { self.enter(id, &[buffer.room()], Some(&buffer)) }
-        });
+            Ok(()) => unsafe { self.enter(id, &[buffer.room()], Some(&buffer)) },
+            foreign => foreign,
+        };
         posted.map_err(|why| Refused::new(Error::new(CALL, why), ManuallyDrop::into_inner(buffer)))
     }
 
@@ -82,7 +83,7 @@ impl<T: Service> ReceiveQueue<T> {
         // SAFETY: the caller's promise. A receive that is refused has not reached the device.
         unsafe {
             let (buffer, opcode) = (buffer.map(|buffer| ptr::read(buffer)), IBV_WC_RECV);
-            let entry = Entry { id, buffer, keep: None, opcode, length: T::HEADER, is_lent };
+            let entry = Entry { id, buffer, opcode, length: T::HEADER, is_lent };
             let ticket = vacancy.file_receive(entry);
             self.post(ticket, sges).inspect_err(|_| self.clerk.withdraw())
         }
@@ -94,7 +95,13 @@ impl<T: Service> ReceiveQueue<T> {
     #[inline(always)]
     unsafe fn post(&self, id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
         // SAFETY: the caller's promise.
-        match unsafe { self.object.receive(id, sges) } {
+        let posted = unsafe {
+            match *sges {
+                [piece] => self.object.receive_piece(id, piece),
+                _ => self.object.receive(id, sges),
+            }
+        };
+        match posted {
             Err(Rejected { accepted: 0, error }) => Err(error),
             // Whatever else failed, the queue has it now.
             _ => Ok(()),

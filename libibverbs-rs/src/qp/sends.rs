@@ -3,7 +3,6 @@
 use std::{
     mem::{self, ManuallyDrop},
     ptr,
-    sync::Arc,
 };
 
 use ibvrs_abi::verbs::*;
@@ -25,7 +24,7 @@ const CALL: &str = "post";
 
 /// The posting side of a send queue.
 pub struct Sends {
-    pub object: Arc<dyn backend::Qp>,
+    pub object: backend::Handle<dyn backend::Qp>,
     pub clerk: Clerk,
     pub domain: DomainId,
 }
@@ -91,20 +90,25 @@ unsafe fn enter<T: Service, D: Source>(
     (keep, is_lent): (Option<Keep>, bool),
     push: impl FnOnce(&Job<'_>, u32) -> Result<(), WorkError>,
 ) -> Result<(), Cause> {
-    prepare(request, domain, |mut job, length, srq| {
-        let (vacancy, (opcode, can_wait)) = (clerk.next_in_turn()?, nature(job.opcode));
-        let is_signalled = job.flags.contains(IBV_SEND_SIGNALED)
-            || is_lent
-            || !(can_wait && vacancy.may_be_unsignalled());
-        job.flags.set(IBV_SEND_SIGNALED, is_signalled);
-        // SAFETY: of the two copies, one is forgotten.
-        let buffer = request.data.as_buffer().map(|buffer| unsafe { ptr::read(buffer) });
-        let keep = keep.or_else(|| request.destination.as_ref().map(|to| to.keep()));
-        let entry = Entry { id: job.id, buffer, keep, opcode, length, is_lent };
-        job.id = vacancy.file_send(entry, is_signalled);
-        // SAFETY: a request that is refused has not reached the device.
-        Ok(push(&job, srq).inspect_err(|_| unsafe { clerk.withdraw() })?)
-    })
+    prepare(
+        request,
+        domain,
+        #[inline(always)]
+        |mut job, length, srq| {
+            let (vacancy, (opcode, can_wait)) = (clerk.next_in_turn()?, nature(job.opcode));
+            let is_signalled = job.flags.contains(IBV_SEND_SIGNALED)
+                || is_lent
+                || !(can_wait && vacancy.may_be_unsignalled());
+            job.flags.set(IBV_SEND_SIGNALED, is_signalled);
+            // SAFETY: of the two copies, one is forgotten.
+            let buffer = request.data.as_buffer().map(|buffer| unsafe { ptr::read(buffer) });
+            let keep = keep.or_else(|| request.destination.as_ref().map(|to| to.keep()));
+            let entry = Entry { id: job.id, buffer, opcode, length, is_lent };
+            job.id = vacancy.file_send(entry, keep, is_signalled);
+            // SAFETY: a request that is refused has not reached the device.
+            Ok(push(&job, srq).inspect_err(|_| unsafe { clerk.withdraw() })?)
+        },
+    )
 }
 
 /// The queue has taken the requests, so they cannot be given back, and the device may never hear of
@@ -122,7 +126,14 @@ fn lost_doorbell(object: &dyn backend::Qp, error: WorkError) {
 #[inline(always)]
 unsafe fn send(object: &dyn backend::Qp, job: &Job<'_>, srq: u32) -> Result<(), WorkError> {
     // SAFETY: the caller's promise.
-    match unsafe { object.send(job, srq) } {
+    let sent = unsafe {
+        match (job.opcode, job.target, job.sges, srq) {
+            (IBV_WR_SEND, Target::None, &[piece], 0) => object.send_piece(job.id, piece, job.flags),
+            // A copy, so that the first arm needs no job in memory.
+            _ => object.send(&Job { ..*job }, srq),
+        }
+    };
+    match sent {
         Err(Rejected { accepted: 0, error }) => return Err(error),
         Err(Rejected { error, .. }) => lost_doorbell(object, error),
         Ok(()) => {}
@@ -143,8 +154,13 @@ impl Sends {
         let (request, object) = (ManuallyDrop::new(request), &*self.object);
         // SAFETY: the ledger keeps a buffer and a destination, and the caller anything else.
         let entered = unsafe {
-            let push = |job: &Job<'_>, srq| send(object, job, srq);
-            enter((&mut self.clerk, self.domain), &request, (None, is_lent), push)
+            enter(
+                (&mut self.clerk, self.domain),
+                &request,
+                (None, is_lent),
+                #[inline(always)]
+                |job, srq| send(object, job, srq),
+            )
         };
         let data = ManuallyDrop::into_inner(request).data;
         match entered {
@@ -208,7 +224,7 @@ pub fn check_raw_id(id: u64) -> Result<(), WorkError> {
 impl<T: Service> QueuePair<T> {
     /// Posts a request. Its [`Buffer`](crate::Buffer) comes back with its completion, or here if it is
     /// refused.
-    #[inline]
+    #[inline(always)]
     pub fn post<D: Owned>(&mut self, request: Request<T, D>) -> Result<(), Refused<D>> {
         // SAFETY: such data is owned or inline.
         unsafe { self.sends.post(request, false) }
@@ -241,13 +257,18 @@ impl<T: Service> QueuePair<T> {
     /// Until the request has completed, or this QP has been destroyed, its memory stays registered and
     /// its [`Destination`](crate::Destination) alive. Meanwhile nothing writes memory that it sends or
     /// writes from, and nothing refers to memory that it reads into.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: &Request<T, &[Sge]>) -> Result<()> {
-        let posted = prepare(request, self.sends.domain, |job, _, srq| {
-            check_raw_id(job.id)?;
-            // SAFETY: the caller's promise.
-            Ok(unsafe { send(&*self.sends.object, &job, srq) }?)
-        });
+        let posted = prepare(
+            request,
+            self.sends.domain,
+            #[inline(always)]
+            |job, _, srq| {
+                check_raw_id(job.id)?;
+                // SAFETY: the caller's promise.
+                Ok(unsafe { send(&*self.sends.object, &job, srq) }?)
+            },
+        );
         posted.map_err(Error::of(CALL))
     }
 

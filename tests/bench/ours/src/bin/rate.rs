@@ -32,7 +32,8 @@ struct Stream {
     cpus: [usize; 2],
 }
 
-/// One member.
+/// One member, on cache lines of its own.
+#[repr(align(128))]
 struct End<P> {
     qp: QueuePair<Rc>,
     cq: CompletionQueue,
