@@ -38,7 +38,7 @@ struct Client {
 impl Client {
     fn new(table: Remote) -> Result<Self> {
         let context = Discovery::new().shm(true).open()?;
-        let (pd, cq) = (context.create_pd()?, context.create_cq(16)?);
+        let (pd, cq) = (context.create_pd()?, context.create_cq(32)?);
         let (scratch, word) = (pd.allocate(BUCKET + WORD)?, Some(pd.buffer(WORD as u32)?));
         Ok(Self { qp: pd.create_qp(&cq)?, cq, table, scratch, word })
     }
@@ -115,7 +115,7 @@ fn word(bytes: &[u8]) -> u64 {
 
 fn main() -> Result<()> {
     let context = Discovery::new().shm(true).open()?;
-    let (pd, cq) = (context.create_pd()?, context.create_cq(1)?);
+    let (pd, cq) = (context.create_pd()?, context.create_cq(128)?);
     let table =
         pd.allocate(BUCKETS * BUCKET)?.expose(Access::READ | Access::WRITE | Access::ATOMIC)?;
 

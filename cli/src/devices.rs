@@ -55,7 +55,10 @@ struct Unusable {
 pub fn print(json: bool, out: &mut impl Write) -> Result<()> {
     // C providers are reached as under `run`: through our library, and not the distribution's.
     let library = libdir::unpack()?.path().join("libibverbs.so.1");
-    let scan = Discovery::new().shm(shm::by_default()?).library(library).scan();
+    let discovery = Discovery::new().shm(shm::by_default()?);
+    // SAFETY: it is the library that this program carries.
+    #[allow(unsafe_code)]
+    let scan = unsafe { discovery.library(library) }.scan();
     let listing = Listing::of(&scan.context("cannot look for RDMA devices")?);
     let text = if json { serde_json::to_string_pretty(&listing)? } else { listing.to_text() };
     Ok(writeln!(out, "{text}")?)

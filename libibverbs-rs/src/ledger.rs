@@ -13,7 +13,7 @@ use std::{
     ptr,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::*},
+        atomic::{AtomicU64, Ordering::*},
     },
 };
 
@@ -36,14 +36,12 @@ pub type Keep = Arc<dyn Send + Sync>;
 pub struct Entry {
     pub id: u64,
     pub buffer: Option<Buffer>,
-    #[allow(dead_code, reason = "it is only held")]
-
     /// What it is, which a completion that failed does not say.
     pub opcode: ibv_wc_opcode,
     /// The length of its data. For a receive, that of the header before the message.
     pub length: u32,
-    /// Whether a scope waits for it.
-    pub is_lent: bool,
+    /// The mark of the scope that waits for it, or 0.
+    pub loan: u32,
 }
 
 struct Filed {
@@ -63,16 +61,14 @@ struct Slot {
 /// The slots of one queue. Dropping it drops what they hold, so the device must be done with them.
 pub struct Ledger {
     slots: Box<[Slot]>,
-    is_abandoned: AtomicBool,
 }
 
 // SAFETY: entries are `Send`, and each slot's ticket says which one thread may touch it.
 unsafe impl Sync for Ledger {}
 
 impl Ledger {
-    /// The device has been removed, and may not have stopped yet: no buffer here is to be used again.
-    pub fn abandon(&self) {
-        self.is_abandoned.store(true, Relaxed);
+    pub fn depth(&self) -> u32 {
+        self.slots.len() as u32
     }
 }
 
@@ -80,10 +76,7 @@ impl Drop for Ledger {
     fn drop(&mut self) {
         for slot in self.slots.iter_mut().filter(|slot| slot.ticket.load(Relaxed) != 0) {
             // SAFETY: a slot with a ticket is filled.
-            let mut entry = unsafe { slot.filed.get_mut().assume_init_read() }.entry;
-            if let Some(buffer) = entry.buffer.as_mut().filter(|_| *self.is_abandoned.get_mut()) {
-                buffer.set_home(None);
-            }
+            unsafe { slot.filed.get_mut().assume_init_drop() };
         }
     }
 }
@@ -112,7 +105,7 @@ impl Clerk {
     pub fn new(depth: u32) -> Self {
         let slot = |_| Slot { ticket: 0.into(), filed: MaybeUninit::uninit().into() };
         let slots = (0..depth.max(1)).map(slot).collect();
-        let ledger = Arc::new(Ledger { slots, is_abandoned: false.into() });
+        let ledger = Arc::new(Ledger { slots });
         let next = TICKET | ledger.slots.as_ptr().expose_provenance() as u64 >> ALIGNMENT_BITS;
         let last = next + (ledger.slots.len() - 1) as u64;
         Self { ledger, next, last, run: next, longest_run: (depth / 2).into() }
@@ -123,7 +116,12 @@ impl Clerk {
     }
 
     pub fn depth(&self) -> u32 {
-        self.ledger.slots.len() as u32
+        self.ledger.depth()
+    }
+
+    /// For a device that refuses unsignalled requests.
+    pub fn signal_all(&mut self) {
+        self.longest_run = 0;
     }
 
     #[inline(always)]
@@ -359,7 +357,7 @@ mod tests {
                     };
                     let signalled = random.u8(..4) == 0 || !vacancy.may_be_unsignalled();
                     let (opcode, id) = (ibv_wc_opcode(0), posted);
-                    let entry = Entry { id, buffer: None, opcode, length: 0, is_lent: false };
+                    let entry = Entry { id, buffer: None, opcode, length: 0, loan: 0 };
                     let ticket = vacancy.file_send(entry, None, signalled);
                     if random.u8(..8) == 0 {
                         // SAFETY: the ticket goes nowhere.

@@ -165,9 +165,10 @@ impl<T: Service, D: Source> Request<T, D> {
 
     /// Spares the device a completion for a send or a write.
     ///
-    /// Posted safely, it still comes back: just before the queue's next request that the device does
-    /// report. The queue has that happen at least once in half its depth. Reads and atomics are always
-    /// reported.
+    /// Posted safely, it still comes back, just before the next request of its queue that the device
+    /// does report. So signal the last of a burst: until one follows, even a shutdown does not return
+    /// those that have succeeded. The queue signals one request in half its depth by itself, and every
+    /// read and atomic.
     #[inline]
     pub fn unsignalled(self) -> Self {
         self.with(|work| work.flags -= IBV_SEND_SIGNALED)

@@ -82,17 +82,16 @@ pub struct Completion {
     status: ibv_wc_status,
     opcode: ibv_wc_opcode,
     length: u32,
-    /// 1 if a scope waits for it. A `bool` would lend its spare values to an `Option` of this, and
-    /// every poll would then have to test for them.
-    lent: u32,
+    /// The mark of the scope that waits for it, or 0.
+    pub(super) loan: u32,
 }
 
 impl Completion {
     /// Of an unsignalled request before the one that `wc` reports.
     #[inline(always)]
     pub(super) fn implied(wc: &ibv_wc, entry: Entry) -> Self {
-        let Entry { id, buffer, opcode, length, is_lent } = entry;
-        Self { wc: *wc, id, buffer, status: IBV_WC_SUCCESS, opcode, length, lent: is_lent.into() }
+        let Entry { id, buffer, opcode, length, loan } = entry;
+        Self { wc: *wc, id, buffer, status: IBV_WC_SUCCESS, opcode, length, loan }
     }
 
     /// Of the request that `wc` reports.
@@ -134,11 +133,7 @@ impl Completion {
             std::hint::cold_path();
             opcode = ibv_wc_opcode(u32::MAX);
         }
-        Self { wc: *wc, id, buffer: None, status, opcode, length, lent: 0 }
-    }
-
-    pub(super) fn is_lent(&self) -> bool {
-        self.lent != 0
+        Self { wc: *wc, id, buffer: None, status, opcode, length, loan: 0 }
     }
 
     /// Whether it is a receive that has succeeded, with this flag.

@@ -4,9 +4,10 @@ mod channel;
 mod completion;
 mod failure;
 #[allow(unsafe_code)]
-pub(crate) mod reader;
+mod reader;
 #[allow(unsafe_code)]
 mod scope;
+mod shared;
 
 use std::{
     collections::VecDeque,
@@ -19,6 +20,7 @@ use std::{
 use ibvrs_core::CqSpec;
 
 use self::reader::Reader;
+pub(crate) use self::shared::{Shared, Tenancy};
 pub use self::{
     channel::CompletionChannel,
     completion::{Completion, Operation},
@@ -39,13 +41,21 @@ pub struct CqOptions {
     entries: u32,
     channel: Option<CompletionChannel>,
     vector: u32,
+    overcommit: bool,
 }
 
 impl CqOptions {
-    /// A CQ for at least this many completions. It fails for good if more arrive than it holds, so
-    /// give it the sum of the depths of its queues.
+    /// A CQ for this many completions. One that overruns loses them, so a QP is refused unless there is
+    /// room for the depths of all the queues that complete here. An SRQ counts once.
     pub fn new(entries: u32) -> Self {
-        Self { entries, channel: None, vector: 0 }
+        Self { entries, channel: None, vector: 0, overcommit: false }
+    }
+
+    /// Takes queues of any depths, for a program that limits its requests itself. After an overrun,
+    /// buffers come back only when their QPs are dropped, and a [scope](CompletionQueue::scope) may
+    /// never end.
+    pub fn overcommit(self) -> Self {
+        Self { overcommit: true, ..self }
     }
 
     /// Sends its events to a shared channel, instead of to one of its own.
@@ -67,9 +77,11 @@ impl From<u32> for CqOptions {
 
 /// Where finished requests come back, with their buffers.
 ///
-/// Every request that was posted safely comes back exactly once. [`poll`](Self::poll) never
+/// A request that was posted safely comes back once: an [unsignalled](crate::Request::unsignalled) one
+/// only when a later one does. [`poll`](Self::poll) never
 /// waits, and [`wait`](Self::wait) sleeps. An event loop watches the descriptor ([`AsFd`]), and does
-/// this before it first sleeps and whenever that is readable:
+/// this before it first sleeps, whenever that is readable, and after any wait or scope, which use events
+/// up:
 ///
 /// ```
 /// # let mut cq = libibverbs_rs::shm::Fabric::private()?.open()?.create_cq(16)?;
@@ -80,26 +92,41 @@ impl From<u32> for CqOptions {
 /// # Ok::<(), libibverbs_rs::Error>(())
 /// ```
 pub struct CompletionQueue {
+    /// Whether the backlog or the fault needs attention.
+    is_diverted: bool,
     /// What a scope has polled, and is not its own.
     backlog: VecDeque<Completion>,
+    /// Why it is not to be polled again.
+    fault: Option<Error>,
     reader: Reader,
     capacity: u32,
     shares_channel: bool,
-    /// Why a scope had to give up on its completions, which a later one could take for its own.
-    fault: Option<Error>,
+    /// What scopes mark their requests with. One that gives up on some changes it, so that no later
+    /// one takes those for its own.
+    mark: u32,
 }
 
 impl Context {
     /// Makes a completion queue, from a number of entries or from [`CqOptions`].
     pub fn create_cq(&self, options: impl Into<CqOptions>) -> Result<CompletionQueue> {
-        let CqOptions { entries, channel, vector } = options.into();
+        let CqOptions { entries, channel, vector, overcommit } = options.into();
         let (shares_channel, id) = (channel.is_some(), QueueId::new());
         let channel = channel.map_or_else(|| self.create_channel(), Ok)?;
         let (object, cookie) = (Some(channel.object()), id.0);
         let spec = CqSpec { entries, channel: object, vector, ignore_overrun: false, cookie };
         let (object, capacity) = self.backend().create_cq(&spec).map_err(Error::of("create CQ"))?;
-        let (backlog, reader) = (VecDeque::new(), Reader::new(object, id, channel));
-        Ok(CompletionQueue { backlog, reader, capacity, shares_channel, fault: None })
+        let reader =
+            Reader::new(Shared::new(object, id, channel, (!overcommit).then_some(entries)));
+        let (is_diverted, backlog, fault) = Default::default();
+        Ok(CompletionQueue {
+            is_diverted,
+            backlog,
+            fault,
+            reader,
+            capacity,
+            shares_channel,
+            mark: 1,
+        })
     }
 }
 
@@ -109,25 +136,34 @@ impl CompletionQueue {
         self.shared().id
     }
 
-    /// How many completions it holds.
+    /// How many completions the device has made room for, which may be more than was asked.
     pub fn capacity(&self) -> u32 {
         self.capacity
     }
 
-    /// Makes it hold at least `entries`.
+    /// Changes its number of entries. Not every device can.
     pub fn resize(&mut self, entries: u32) -> Result<()> {
-        self.capacity = self.shared().object.resize(entries).map_err(Error::of("resize CQ"))?;
+        self.capacity = self.shared().resize(entries).map_err(Error::of("resize CQ"))?;
         Ok(())
     }
 
     /// Takes the next completion, if there is one now. An error is that of the CQ itself.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        if !self.backlog.is_empty() {
+        if self.is_diverted {
             std::hint::cold_path();
-            return Ok(self.backlog.pop_front());
+            if let Some(completion) = self.backlog.pop_front() {
+                return Ok(Some(completion));
+            }
+            self.check_fault()?;
+            self.is_diverted = false;
         }
         self.poll_device()
+    }
+
+    #[inline(never)]
+    fn check_fault(&self) -> Result<()> {
+        self.fault.clone().map_or(Ok(()), Err)
     }
 
     #[inline(always)]
@@ -196,7 +232,7 @@ impl CompletionQueue {
         self.shared().object.arm(solicited_only).map_err(Error::of("arm CQ"))
     }
 
-    pub(crate) fn shared(&self) -> &Arc<reader::Shared> {
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
         &self.reader.shared
     }
 

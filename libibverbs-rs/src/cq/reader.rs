@@ -2,61 +2,22 @@
 
 use std::{
     mem::MaybeUninit,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use ibvrs_abi::verbs::ibv_wc;
-use ibvrs_core::{Errno, WorkError, lock};
+use ibvrs_core::WorkError;
 
-use super::{Completion, CompletionChannel};
-use crate::{
-    QueueId, backend,
-    error::note,
-    ledger::{self, Ledger, Redeemed, TICKET},
-};
+use super::{Completion, Shared};
+use crate::ledger::{self, Keep, Redeemed, TICKET};
 
 /// How many completions are taken from the device at once.
 const BATCH: usize = 16;
 
-/// A CQ, as its reader and its queues share it.
-pub struct Shared {
-    pub object: Box<dyn backend::Cq>,
-    pub id: QueueId,
-    pub channel: CompletionChannel,
-    /// The ledgers of destroyed queues, of which completions may still be in the CQ.
-    estates: Mutex<Vec<Arc<Ledger>>>,
-    /// Whether there are any, here or with the reader.
-    has_estates: AtomicBool,
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        let _ = note("destroy CQ", self.object.destroy());
-    }
-}
-
-/// Disposes of the ledger of a queue that completes on `cq`, once destroying the queue was tried.
-pub fn bequeath(ledger: &Arc<Ledger>, cq: Option<&Shared>, destroyed: &ibvrs_core::Result<()>) {
-    match destroyed {
-        Ok(()) => {}
-        Err(error) if error.errno() == Errno::EIO => ledger.abandon(),
-        // The queue may go on working for ever.
-        Err(_) => std::mem::forget(ledger.clone()),
-    }
-    if let Some(cq) = cq {
-        let mut estates = lock(&cq.estates);
-        estates.push(ledger.clone());
-        cq.has_estates.store(true, Relaxed);
-    }
-}
-
 /// The one that polls a CQ.
 ///
 /// Every id in the CQ with the bit [`TICKET`] is the ticket of a live ledger: each queue that
-/// completes here keeps its ledger until it has been destroyed and [bequeathed](bequeath) it.
+/// completes here has a [`Tenancy`](super::Tenancy).
 pub struct Reader {
     pub shared: Arc<Shared>,
     /// Those in `at..count` are initialised, and have not been returned.
@@ -64,15 +25,13 @@ pub struct Reader {
     at: usize,
     count: usize,
     /// Estates of which any completions that are left are in the batch.
-    settled: Vec<Arc<Ledger>>,
+    settled: Vec<Keep>,
 }
 
 impl Reader {
-    pub fn new(object: Box<dyn backend::Cq>, id: QueueId, channel: CompletionChannel) -> Self {
-        let (estates, has_estates) = Default::default();
-        let shared = Arc::new(Shared { object, id, channel, estates, has_estates });
+    pub fn new(shared: Shared) -> Self {
         let batch = Box::new([MaybeUninit::uninit(); BATCH]);
-        Self { shared, batch, at: 0, count: 0, settled: Vec::new() }
+        Self { shared: Arc::new(shared), batch, at: 0, count: 0, settled: Vec::new() }
     }
 
     #[inline(always)]
@@ -110,16 +69,20 @@ impl Reader {
     #[cold]
     fn refill_and_settle(&mut self) -> Result<usize, WorkError> {
         self.settled.clear();
-        let mut estates = std::mem::take(&mut *lock(&self.shared.estates));
+        let mut estates = self.shared.take_estates();
         let polled = self.shared.object.poll(&mut *self.batch);
         match polled {
             Ok(0) => estates.clear(),
             Ok(1..BATCH) => self.settled.append(&mut estates),
             _ => {}
         }
-        let mut waiting = lock(&self.shared.estates);
-        waiting.append(&mut estates);
-        self.shared.has_estates.store(!waiting.is_empty() || !self.settled.is_empty(), Relaxed);
+        self.shared.return_estates(estates, !self.settled.is_empty());
         polled
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.shared.close();
     }
 }

@@ -9,40 +9,47 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::WorkError;
+use ibvrs_core::{Errno, WorkError};
 use smallvec::SmallVec;
 
-use super::{Completion, CompletionQueue, reader};
+use super::{Completion, CompletionQueue, Shared};
 use crate::{
-    Error, ProtectionDomain, QueuePair, Refused, Request, Result, Slice, SliceMut,
+    Error, Failure, ProtectionDomain, QueuePair, Refused, Request, Result, Slice, SliceMut,
     data::{Lent, Sink},
     memory::{registration::Registration, slice::Span},
     qp::core::Core,
     service::{Receives, Service},
 };
 
-/// How often a scope that hears nothing checks that its device is still there.
-const PULSE: Duration = Duration::from_millis(500);
+/// How often a scope that hears nothing checks that its requests can still complete.
+const PULSE: Duration = Duration::from_millis(250);
 
 /// Posts requests on memory that is borrowed for `'env`. See [`CompletionQueue::scope`].
 pub struct Scope<'env> {
     cq: &'env mut CompletionQueue,
-    /// How many of its requests have not come back.
-    outstanding: usize,
-    /// The QPs that it has posted to, which this keeps from being destroyed.
-    qps: SmallVec<[Arc<Core>; 4]>,
+    /// The QPs that have requests of this scope's.
+    debtors: SmallVec<[Debtor; 4]>,
     registrations: Vec<Registration>,
     /// `'env` must not shrink, or a loan could end before the scope does.
     invariant: PhantomData<fn(&'env ()) -> &'env ()>,
+}
+
+struct Debtor {
+    /// Holding it keeps it from being destroyed.
+    qp: Arc<Core>,
+    number: u32,
+    requests: usize,
+    /// Whether it has been told again to flush them.
+    is_reminded: bool,
 }
 
 impl CompletionQueue {
     /// Runs `body`, which may lend borrowed memory to QPs that complete here, and returns only once
     /// the device is done with all of it.
     ///
-    /// If `body` succeeds, the scope waits for the completions that it has not taken, and fails if
-    /// one of those did. If `body` fails or panics with requests outstanding, the QPs that it posted to
-    /// are [shut down](QueuePair::shutdown), since a receive might never end otherwise.
+    /// If `body` succeeds, the scope waits for the completions that it has not taken, and fails at the
+    /// first of those that did. If the scope or `body` fails or panics, what is still outstanding is
+    /// [cancelled](Scope::cancel), since a receive might never end otherwise.
     ///
     /// Other completions that arrive meanwhile are kept for [`poll`](Self::poll).
     ///
@@ -69,9 +76,8 @@ impl CompletionQueue {
         &'env mut self,
         body: impl FnOnce(&mut Scope<'env>) -> Result<R>,
     ) -> Result<R> {
-        self.fault.clone().map_or(Ok(()), Err)?;
-        let (qps, registrations, invariant) = Default::default();
-        let mut scope = Scope { cq: self, outstanding: 0, qps, registrations, invariant };
+        let (debtors, registrations, invariant) = Default::default();
+        let mut scope = Scope { cq: self, debtors, registrations, invariant };
         let value = body(&mut scope)?;
         while let Some(completion) = scope.wait()? {
             completion.check()?;
@@ -116,11 +122,11 @@ impl<'env> Scope<'env> {
         qp: &mut QueuePair<T>,
         request: Request<T, D>,
     ) -> Result<(), Refused<D>> {
-        if let Err(error) = self.admit("post", qp.core(), qp.core().send_cq()) {
+        if let Err(error) = self.admit("post", qp.core().send_cq()) {
             return Err(Refused::new(error, request.into_data()));
         }
         // SAFETY: the data outlives the scope, which does not end before the request has.
-        unsafe { qp.sends().post(request, true) }.map(|()| self.outstanding += 1)
+        unsafe { qp.sends().post(request, self.cq.mark) }.map(|()| self.charge(qp.core()))
     }
 
     /// Posts a receive to a QP whose receives complete on this CQ. A datagram comes after a
@@ -131,40 +137,49 @@ impl<'env> Scope<'env> {
         id: u64,
         into: D,
     ) -> Result<(), Refused<D>> {
-        let admitted = self.admit("post receive", qp.core(), qp.core().receive_cq());
-        match admitted.and_then(|()| qp.receives()) {
-            // SAFETY: as in `post`.
-            Ok(queue) => unsafe { queue.lend(id, into) }.map(|()| self.outstanding += 1),
-            Err(error) => Err(Refused::new(error, into)),
+        let admitted = self.admit("post receive", qp.core().receive_cq());
+        let queue = match admitted.and_then(|()| qp.receives()) {
+            Ok(queue) => queue,
+            Err(error) => return Err(Refused::new(error, into)),
+        };
+        // SAFETY: as in `post`.
+        unsafe { queue.lend(id, into, self.cq.mark) }.map(|()| self.charge(qp.core()))
+    }
+
+    fn admit(&self, call: &'static str, cq: Option<&Arc<Shared>>) -> Result<()> {
+        self.cq.check_fault()?;
+        let elsewhere = WorkError::Invalid(&"the request would not complete on the scope's CQ");
+        let is_ours = cq.is_some_and(|cq| Arc::ptr_eq(cq, self.cq.shared()));
+        if is_ours { Ok(()) } else { Err(Error::new(call, elsewhere)) }
+    }
+
+    fn charge(&mut self, qp: &Arc<Core>) {
+        match self.debtors.iter_mut().rev().find(|debtor| debtor.number == qp.number) {
+            Some(debtor) => (debtor.requests, debtor.is_reminded) = (debtor.requests + 1, false),
+            None => {
+                let (qp, number) = (qp.clone(), qp.number);
+                self.debtors.push(Debtor { qp, number, requests: 1, is_reminded: false });
+            }
         }
     }
 
-    fn admit(
-        &mut self,
-        call: &'static str,
-        qp: &Arc<Core>,
-        cq: Option<&Arc<reader::Shared>>,
-    ) -> Result<()> {
-        self.cq.fault.clone().map_or(Ok(()), Err)?;
-        if !cq.is_some_and(|cq| Arc::ptr_eq(cq, self.cq.shared())) {
-            let elsewhere = WorkError::Invalid(&"the request would not complete on the scope's CQ");
-            return Err(Error::new(call, elsewhere));
+    fn discharge(&mut self, number: u32) {
+        if let Some(at) = self.debtors.iter().position(|debtor| debtor.number == number) {
+            self.debtors[at].requests -= 1;
+            if self.debtors[at].requests == 0 {
+                self.debtors.swap_remove(at);
+            }
         }
-        // From the end, since a loop mostly posts to one QP several times.
-        if !self.qps.iter().rev().take(8).any(|known| Arc::ptr_eq(known, qp)) {
-            self.qps.push(qp.clone());
-        }
-        Ok(())
     }
 
     /// Waits for the next of the scope's completions, or returns `None` if none is outstanding. The
     /// memory stays borrowed.
     pub fn wait(&mut self) -> Result<Option<Completion>> {
-        while self.outstanding > 0 {
+        while !self.debtors.is_empty() {
             if let Some(completion) = self.wait_timeout(PULSE)? {
                 return Ok(Some(completion));
             }
-            self.qps.first().map_or(Ok(()), |qp| qp.check_completing())?;
+            self.debtors.iter_mut().try_for_each(Debtor::check)?;
         }
         Ok(None)
     }
@@ -172,46 +187,82 @@ impl<'env> Scope<'env> {
     /// As [`wait`](Self::wait), but also returns `None` once the time is up.
     pub fn wait_timeout(&mut self, time: Duration) -> Result<Option<Completion>> {
         let deadline = Instant::now().checked_add(time);
-        while self.outstanding > 0 {
+        while !self.debtors.is_empty() {
             match self.cq.wait_until(deadline, CompletionQueue::poll_device)? {
-                Some(completion) if completion.is_lent() => {
-                    self.outstanding -= 1;
+                Some(completion) if completion.loan == self.cq.mark => {
+                    self.discharge(completion.qp_number());
                     return Ok(Some(completion));
                 }
-                Some(other) => self.cq.backlog.push_back(other),
+                Some(other) => {
+                    self.cq.is_diverted = true;
+                    self.cq.backlog.push_back(other);
+                }
                 None => break,
             }
         }
         Ok(None)
     }
 
-    /// Takes the memory back from requests that would go on.
-    #[cold]
-    fn cancel(&mut self) {
-        let mut flush = || {
-            // A device that has been removed refuses, and flushes by itself or not at all.
-            let mut refusals = self.qps.iter().filter_map(|qp| qp.shutdown().err());
-            refusals.find(|error| error.errno() != libc::EIO).map_or(Ok(()), Err)?;
-            while self.wait()?.is_some() {}
-            Ok(())
-        };
-        if let Err(error) = flush() {
-            self.cq.fault = Some(error);
-            self.qps.iter().for_each(|qp| qp.halt());
+    /// Ends the scope's outstanding requests, and drops their completions. A request cannot be taken
+    /// back alone, so their QPs are [shut down](QueuePair::shutdown).
+    pub fn cancel(&mut self) {
+        /// Polling can drop memory, whose owner may panic.
+        struct LastResort<'a, 'env>(&'a mut Scope<'env>);
+
+        impl Drop for LastResort<'_, '_> {
+            fn drop(&mut self) {
+                self.0.halt();
+            }
+        }
+
+        let scope = LastResort(self);
+        // A device that has been removed refuses, and flushes by itself or not at all.
+        let mut refusals = scope.0.debtors.iter().filter_map(|debtor| debtor.qp.shutdown().err());
+        if refusals.all(|error| error.errno() == Errno::EIO as i32) {
+            while let Ok(Some(_)) = scope.0.wait() {}
+        }
+    }
+
+    /// Takes the memory back from requests whose completions do not come.
+    fn halt(&mut self) {
+        if self.debtors.is_empty() {
+            return;
+        }
+        self.cq.mark = self.cq.mark.checked_add(1).unwrap_or(1);
+        for debtor in &self.debtors {
+            // What a removed adapter has left in the CQ may hold data, which a poll would copy out.
+            if let Err(removed) = debtor.qp.halt() {
+                (self.cq.fault, self.cq.is_diverted) = (Some(removed), true);
+            }
+        }
+        self.debtors.clear();
+    }
+}
+
+impl Debtor {
+    /// Fails if its requests may never complete. The CQ of an adapter that has been removed may just
+    /// stay empty. rxe flushes a receive that is posted after an error only when it is told to again,
+    /// and siw never does. shm0 always flushes.
+    fn check(&mut self) -> Result<()> {
+        if self.qp.context.device().driver.node().is_none() || self.qp.state()? != IBV_QPS_ERR {
+            return Ok(());
+        }
+        match std::mem::replace(&mut self.is_reminded, true) {
+            false => self.qp.shutdown(),
+            true => Err(Error::new("wait in scope", Failure::Flushed)),
         }
     }
 }
 
 impl Drop for Scope<'_> {
     fn drop(&mut self) {
-        if self.outstanding > 0 {
-            self.cancel();
-        }
+        self.cancel();
     }
 }
 
 impl fmt::Debug for Scope<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scope").field("outstanding", &self.outstanding).finish_non_exhaustive()
+        let outstanding: usize = self.debtors.iter().map(|debtor| debtor.requests).sum();
+        f.debug_struct("Scope").field("outstanding", &outstanding).finish_non_exhaustive()
     }
 }

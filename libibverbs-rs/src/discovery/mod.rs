@@ -46,11 +46,15 @@ impl Discovery {
     /// one that the dynamic loader finds. It may be this project's, or rdma-core's from 34 on.
     ///
     /// The library is loaded only if there is such a device, or for any of the kernel's if
-    /// `IBVRS_PROVIDERS` is `hosted`, and never if that is `native`. Its code then runs in this
-    /// process, so the file must be as trusted as the program. It stays loaded, and a process can
+    /// `IBVRS_PROVIDERS` is `hosted`, and never if that is `native`. It stays loaded, and a process can
     /// use only one: the devices that need a second are [unusable](Scan::unusable).
+    ///
+    /// # Safety
+    ///
+    /// The file's code runs in this process. If it loads, it must be such a library.
     #[must_use]
-    pub fn library(mut self, file: impl Into<PathBuf>) -> Self {
+    #[allow(unsafe_code)]
+    pub unsafe fn library(mut self, file: impl Into<PathBuf>) -> Self {
         self.library = Some(file.into());
         self
     }

@@ -2,18 +2,18 @@
 
 use std::{marker::PhantomData, sync::Arc};
 
-use ibvrs_abi::verbs::*;
+use ibvrs_abi::{kernel::ioctl::RDMA_DRIVER_EFA, verbs::*};
 use ibvrs_core::{Errno, QpSpec};
 
 use super::{
     PathOptions, QueuePair, ReceiveQueue, SharedReceiveQueue,
-    core::{Core, Queue},
+    core::{Core, Lingering},
     sends::Sends,
     srq,
 };
 use crate::{
     CompletionQueue, Error, ProtectionDomain, QueueId, Result,
-    cq::reader,
+    cq::{self, Tenancy},
     ledger::{Clerk, Keep},
     service::{Receives, Service},
 };
@@ -36,8 +36,8 @@ const INLINE: u32 = 64;
 #[must_use]
 pub struct QpBuilder<T> {
     pd: ProtectionDomain,
-    send_cq: Arc<reader::Shared>,
-    receive_cq: Arc<reader::Shared>,
+    send_cq: Arc<cq::Shared>,
+    receive_cq: Arc<cq::Shared>,
     srq: Option<Arc<srq::Core>>,
     send_depth: u32,
     receive_depth: u32,
@@ -127,29 +127,37 @@ impl<T: Service> QpBuilder<T> {
         };
         let (object, granted) = made.map_err(Error::of(CALL))?;
 
-        let clerk = Clerk::new(self.send_depth);
+        let mut clerk = Clerk::new(self.send_depth);
+        if context.device().driver.node().is_some_and(|node| node.driver == RDMA_DRIVER_EFA) {
+            clerk.signal_all();
+        }
         let receiver = own_receives.then(|| Clerk::new(self.receive_depth));
         let receipts =
             receiver.as_ref().map(Clerk::ledger).or(self.srq.as_ref().map(|it| &it.ledger));
-        let core = Arc::new(Core {
+        let mut core = Core {
             object: object.clone(),
             id,
             number: granted.number,
             kind: T::KIND,
             path,
-            sends: Some(Queue { ledger: clerk.ledger().clone(), cq: self.send_cq.clone() }),
-            receives: receipts.map(|it| Queue { ledger: it.clone(), cq: self.receive_cq.clone() }),
+            sends: None,
+            receives: None,
             groups: Default::default(),
             _srq: self.srq.clone().map(|srq| srq as Keep),
             _domain: Arc::new(self.pd.clone()),
             context: context.clone(),
-        });
+        };
+        let rent = |cq, ledger| Tenancy::new(cq, ledger).map_err(Error::of(CALL));
+        core.sends = Some(rent(&self.send_cq, clerk.ledger())?);
+        core.receives = receipts.map(|ledger| rent(&self.receive_cq, ledger)).transpose()?;
+        let core = Arc::new(core);
         core.start().map_err(Error::of(CALL))?;
         Ok(QueuePair {
             receives: receiver
                 .map(|it| ReceiveQueue::new(object.clone(), it, domain, core.clone())),
             sends: Sends { object: object.into(), clerk, domain },
             max_inline: granted.cap.max_inline_data,
+            _lingering: self.srq.as_ref().map(|_| Lingering(core.clone())),
             core,
             pd: self.pd.clone(),
         })

@@ -12,16 +12,10 @@ use ibvrs_core::{Errno, lock, log};
 use super::{Endpoint, path::Path};
 use crate::{
     Context, Error, QueueId, Result, Transport, backend,
-    cq::reader::{self, bequeath},
+    cq::{self, Tenancy},
     error::note,
-    ledger::{Keep, Ledger},
+    ledger::Keep,
 };
-
-/// One of a QP's two queues.
-pub struct Queue {
-    pub ledger: Arc<Ledger>,
-    pub cq: Arc<reader::Shared>,
-}
 
 /// A QP, as all that needs it alive shares it. The last destroys it.
 pub struct Core {
@@ -30,8 +24,8 @@ pub struct Core {
     pub number: u32,
     pub kind: ibv_qp_type,
     pub path: Path,
-    pub sends: Option<Queue>,
-    pub receives: Option<Queue>,
+    pub sends: Option<Tenancy>,
+    pub receives: Option<Tenancy>,
     /// The multicast groups that it is attached to.
     pub groups: Mutex<Vec<(ibv_gid, u16)>>,
     pub _srq: Option<Keep>,
@@ -41,11 +35,11 @@ pub struct Core {
 }
 
 impl Core {
-    pub fn send_cq(&self) -> Option<&Arc<reader::Shared>> {
+    pub fn send_cq(&self) -> Option<&Arc<cq::Shared>> {
         self.sends.as_ref().map(|queue| &queue.cq)
     }
 
-    pub fn receive_cq(&self) -> Option<&Arc<reader::Shared>> {
+    pub fn receive_cq(&self) -> Option<&Arc<cq::Shared>> {
         self.receives.as_ref().map(|queue| &queue.cq)
     }
 
@@ -110,24 +104,19 @@ impl Core {
         self.object.state().map_err(Error::of("query QP"))
     }
 
-    /// Fails if its requests may never complete. The CQ of a kernel device that has been removed may
-    /// just stay empty, while shm0 flushes.
-    pub fn check_completing(&self) -> Result<()> {
-        self.context.device().driver.node().map_or(Ok(()), |_| self.state().map(drop))
-    }
-
     pub fn shutdown(&self) -> Result<()> {
         let entered = self.enter(IBV_QPS_ERR, Default::default(), ibv_qp_attr_mask::empty());
         entered.map_err(Error::of("shut down QP"))
     }
 
     /// Returns once the device will never touch the memory of this QP's requests again, without
-    /// relying on completions. If that cannot be had, the process ends.
+    /// relying on completions. It fails if that is because the device has been removed. If it cannot be
+    /// had at all, the process ends.
     #[cold]
-    pub fn halt(&self) {
+    pub fn halt(&self) -> Result<()> {
         let Err(error) = self.enter(IBV_QPS_RESET, Default::default(), ibv_qp_attr_mask::empty())
         else {
-            return;
+            return Ok(());
         };
         match self.context.device().driver.node() {
             // Calls fail from the start of a removal. The folder goes when its objects have gone.
@@ -137,6 +126,7 @@ impl Core {
                 while first.is_some() && inode() == first {
                     std::thread::sleep(Duration::from_millis(10));
                 }
+                Err(Error::new("poll CQ", error))
             }
             _ => {
                 log::say(format_args!("a QP has borrowed memory, and cannot be stopped: {error}"));
@@ -159,9 +149,20 @@ impl Drop for Core {
         for (gid, lid) in lock(&self.groups).iter() {
             let _ = note("leave multicast group", self.object.set_multicast(gid, *lid, false));
         }
-        let destroyed = note("destroy QP", self.object.destroy());
-        for Queue { ledger, cq } in self.sends.iter().chain(&self.receives) {
-            bequeath(ledger, Some(cq), &destroyed);
+        if note("destroy QP, whose buffers are leaked", self.object.destroy()).is_err() {
+            self.sends.iter().chain(&self.receives).for_each(Tenancy::leak);
+        }
+    }
+}
+
+/// Puts off the destruction of a QP that has an SRQ until its CQ has been polled empty. Destroying it
+/// would discard its completions, and the SRQ would never get those receives back.
+pub struct Lingering(pub Arc<Core>);
+
+impl Drop for Lingering {
+    fn drop(&mut self) {
+        if let (Ok(()), Some(cq)) = (self.0.shutdown(), self.0.receive_cq()) {
+            cq.inherit(self.0.clone());
         }
     }
 }

@@ -27,7 +27,10 @@ pub use self::{
     window::Window,
     xrc::{XrcDomain, XrcTarget},
 };
-use self::{core::Core, sends::Sends};
+use self::{
+    core::{Core, Lingering},
+    sends::Sends,
+};
 use crate::{
     ProtectionDomain, QueueId, Result,
     service::{Connected, Service},
@@ -39,12 +42,14 @@ use crate::{
 /// [windows](Window) and any [receive queue](Self::split_receives) that was split off are gone too.
 /// Completions that have arrived may still be polled then. The buffers of its other requests are
 /// dropped when its CQ is next polled empty, or dropped; to get them back instead,
-/// [shut it down](Self::shutdown) first.
+/// [shut it down](Self::shutdown) first. One that has an SRQ is shut down when it is dropped, and
+/// destroyed only then, so that the SRQ's buffers come back.
 pub struct QueuePair<T> {
     sends: Sends,
     receives: Option<ReceiveQueue<T>>,
     max_inline: u32,
     core: Arc<Core>,
+    _lingering: Option<Lingering>,
     pd: ProtectionDomain,
 }
 
@@ -84,8 +89,10 @@ impl<T: Service> QueuePair<T> {
         self.core.state().map(QpState::of)
     }
 
-    /// Puts it into the error state, for good. Its outstanding requests and receives, and any later
-    /// ones, complete as [flushed](crate::Failure::Flushed).
+    /// Puts it into the error state, for good. The requests and receives that the device has not
+    /// finished complete as [flushed](crate::Failure::Flushed).
+    ///
+    /// So should any that are posted afterwards, but rxe and siw keep some until the QP is dropped.
     pub fn shutdown(&self) -> Result<()> {
         self.core.shutdown()
     }

@@ -29,7 +29,7 @@ pub struct ReceiveQueue<T> {
 }
 
 impl<T: Service> ReceiveQueue<T> {
-    /// The owner bequeaths the clerk's ledger to each CQ that these receives can complete on.
+    /// Each CQ that these receives can complete on has a tenancy of the clerk's ledger.
     pub(super) fn new(
         object: Arc<dyn backend::Receives>,
         clerk: Clerk,
@@ -51,7 +51,7 @@ impl<T: Service> ReceiveQueue<T> {
         let buffer = ManuallyDrop::new(buffer);
         let posted = match buffer.check_domain(self.domain) {
             // SAFETY: the ledger keeps the buffer. Of its two copies, one is forgotten.
-            Ok(()) => unsafe { self.enter(id, &[buffer.room()], Some(&buffer)) },
+            Ok(()) => unsafe { self.enter(id, &[buffer.room()], Some(&buffer), 0) },
             foreign => foreign,
         };
         posted.map_err(|why| Refused::new(Error::new(CALL, why), ManuallyDrop::into_inner(buffer)))
@@ -60,15 +60,19 @@ impl<T: Service> ReceiveQueue<T> {
     /// # Safety
     ///
     /// The memory stays borrowed until the completion has been polled.
-    pub(crate) unsafe fn lend<D: Sink>(&mut self, id: u64, into: D) -> Result<(), Refused<D>> {
+    pub(crate) unsafe fn lend<D: Sink>(
+        &mut self,
+        id: u64,
+        into: D,
+        loan: u32,
+    ) -> Result<(), Refused<D>> {
         let pieces = into.pieces(self.domain);
         // SAFETY: the caller's promise.
-        let posted = pieces.and_then(|pieces| unsafe { self.enter(id, pieces.as_ref(), None) });
+        let posted =
+            pieces.and_then(|pieces| unsafe { self.enter(id, pieces.as_ref(), None, loan) });
         posted.map_err(|why| Refused::new(Error::new(CALL, why), into))
     }
 
-    /// Without a buffer, the receive is a scope's.
-    ///
     /// # Safety
     ///
     /// The memory is the device's until the completion. If this succeeds, `buffer` is forgotten.
@@ -78,12 +82,13 @@ impl<T: Service> ReceiveQueue<T> {
         id: u64,
         sges: &[ibv_sge],
         buffer: Option<&Buffer>,
+        loan: u32,
     ) -> Result<(), WorkError> {
-        let (vacancy, is_lent) = (self.clerk.next_vacant()?, buffer.is_none());
+        let vacancy = self.clerk.next_vacant()?;
         // SAFETY: the caller's promise. A receive that is refused has not reached the device.
         unsafe {
             let (buffer, opcode) = (buffer.map(|buffer| ptr::read(buffer)), IBV_WC_RECV);
-            let entry = Entry { id, buffer, opcode, length: T::HEADER, is_lent };
+            let entry = Entry { id, buffer, opcode, length: T::HEADER, loan };
             let ticket = vacancy.file_receive(entry);
             self.post(ticket, sges).inspect_err(|_| self.clerk.withdraw())
         }

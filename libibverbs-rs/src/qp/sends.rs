@@ -87,7 +87,7 @@ fn nature(opcode: ibv_wr_opcode) -> (ibv_wc_opcode, bool) {
 unsafe fn enter<T: Service, D: Source>(
     (clerk, domain): (&mut Clerk, DomainId),
     request: &Request<T, D>,
-    (keep, is_lent): (Option<Keep>, bool),
+    (keep, loan): (Option<Keep>, u32),
     push: impl FnOnce(&Job<'_>, u32) -> Result<(), WorkError>,
 ) -> Result<(), Cause> {
     prepare(
@@ -97,13 +97,13 @@ unsafe fn enter<T: Service, D: Source>(
         |mut job, length, srq| {
             let (vacancy, (opcode, can_wait)) = (clerk.next_in_turn()?, nature(job.opcode));
             let is_signalled = job.flags.contains(IBV_SEND_SIGNALED)
-                || is_lent
+                || loan != 0
                 || !(can_wait && vacancy.may_be_unsignalled());
             job.flags.set(IBV_SEND_SIGNALED, is_signalled);
             // SAFETY: of the two copies, one is forgotten.
             let buffer = request.data.as_buffer().map(|buffer| unsafe { ptr::read(buffer) });
             let keep = keep.or_else(|| request.destination.as_ref().map(|to| to.keep()));
-            let entry = Entry { id: job.id, buffer, opcode, length, is_lent };
+            let entry = Entry { id: job.id, buffer, opcode, length, loan };
             job.id = vacancy.file_send(entry, keep, is_signalled);
             // SAFETY: a request that is refused has not reached the device.
             Ok(push(&job, srq).inspect_err(|_| unsafe { clerk.withdraw() })?)
@@ -149,7 +149,7 @@ impl Sends {
     pub unsafe fn post<T: Service, D: Source>(
         &mut self,
         request: Request<T, D>,
-        is_lent: bool,
+        loan: u32,
     ) -> Result<(), Refused<D>> {
         let (request, object) = (ManuallyDrop::new(request), &*self.object);
         // SAFETY: the ledger keeps a buffer and a destination, and the caller anything else.
@@ -157,7 +157,7 @@ impl Sends {
             enter(
                 (&mut self.clerk, self.domain),
                 &request,
-                (None, is_lent),
+                (None, loan),
                 #[inline(always)]
                 |job, srq| send(object, job, srq),
             )
@@ -183,7 +183,7 @@ impl Sends {
         // SAFETY: it names no memory.
         unsafe {
             let push = |job: &Job<'_>, srq| send(object, job, srq);
-            enter((&mut self.clerk, self.domain), request, (Some(keep), false), push)
+            enter((&mut self.clerk, self.domain), request, (Some(keep), 0), push)
         }
     }
 
@@ -227,7 +227,7 @@ impl<T: Service> QueuePair<T> {
     #[inline(always)]
     pub fn post<D: Owned>(&mut self, request: Request<T, D>) -> Result<(), Refused<D>> {
         // SAFETY: such data is owned or inline.
-        unsafe { self.sends.post(request, false) }
+        unsafe { self.sends.post(request, 0) }
     }
 
     /// Posts requests in order with one doorbell, and removes them from the vector. If one is
@@ -240,7 +240,7 @@ impl<T: Service> QueuePair<T> {
         // and the data of the others is forgotten.
         let (accepted, outcome) = unsafe {
             let (pushed, accepted, outcome) = Sends::batch(&**object, &all, |request, push| {
-                enter((clerk, *domain), request, (None, false), push)
+                enter((clerk, *domain), request, (None, 0), push)
             });
             (accepted..pushed).for_each(|_| clerk.withdraw());
             (accepted, outcome)

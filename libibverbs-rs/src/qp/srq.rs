@@ -7,7 +7,7 @@ use ibvrs_abi::verbs::ibv_srq_attr;
 use super::{ReceiveQueue, XrcDomain};
 use crate::{
     Buffer, CompletionQueue, Error, ProtectionDomain, QueueId, Refused, Result, Xrc, backend,
-    cq::reader::{self, bequeath},
+    cq::Tenancy,
     error::note,
     ledger::{Clerk, Ledger},
     service::{Receives, Service},
@@ -15,9 +15,9 @@ use crate::{
 
 /// Receives for many QPs of the service `T`.
 ///
-/// A QP that is dropped may take the completions of its receives with it, and their buffers are then
-/// held until the SRQ goes too. To lose none, [shut the QP down](crate::QueuePair::shutdown), wait
-/// for [`LastReceiveReached`](crate::Event::LastReceiveReached), and poll its CQ empty first.
+/// A message that an adapter is in the middle of when its QP is dropped can cost the SRQ that receive.
+/// To rule that out, [shut the QP down](crate::QueuePair::shutdown) and wait for
+/// [`LastReceiveReached`](crate::Event::LastReceiveReached) first.
 ///
 /// ```
 /// use libibverbs_rs::Rc;
@@ -43,14 +43,17 @@ pub struct Core {
     pub ledger: Arc<Ledger>,
     id: QueueId,
     number: u32,
-    xrc: Option<(Arc<reader::Shared>, XrcDomain)>,
+    /// Where an XRC SRQ's receives complete. Those of another complete with its QPs'.
+    tenancy: Option<Tenancy>,
+    _domain: Option<XrcDomain>,
     _pd: ProtectionDomain,
 }
 
 impl Drop for Core {
     fn drop(&mut self) {
-        let destroyed = note("destroy SRQ", self.object.destroy());
-        bequeath(&self.ledger, self.xrc.as_ref().map(|(cq, _)| &**cq), &destroyed);
+        if note("destroy SRQ, whose buffers are leaked", self.object.destroy()).is_err() {
+            std::mem::forget(self.ledger.clone());
+        }
     }
 }
 
@@ -71,10 +74,19 @@ impl<T: Service> SharedReceiveQueue<T> {
         let place = xrc.map(|(cq, domain)| (domain.handle(), &*cq.shared().object));
         let made = pd.context().backend().create_srq(pd.handle(), &attr, place, id.0);
         let ((object, number), clerk) = (made.map_err(Error::of("create SRQ"))?, Clerk::new(depth));
-        let xrc = xrc.map(|(cq, domain)| (cq.shared().clone(), domain.clone()));
-        let ledger = clerk.ledger().clone();
-        let core =
-            Arc::new(Core { object: object.clone(), ledger, id, number, xrc, _pd: pd.clone() });
+        let (ledger, _domain) = (clerk.ledger().clone(), xrc.map(|(_, domain)| domain.clone()));
+        let mut core = Core {
+            object: object.clone(),
+            ledger,
+            id,
+            number,
+            tenancy: None,
+            _domain,
+            _pd: pd.clone(),
+        };
+        let tenancy = xrc.map(|(cq, _)| Tenancy::new(cq.shared(), &core.ledger)).transpose();
+        core.tenancy = tenancy.map_err(Error::of("create SRQ"))?;
+        let core = Arc::new(core);
         Ok(Self { queue: ReceiveQueue::new(object, clerk, pd.id(), core.clone()), core })
     }
 

@@ -25,7 +25,8 @@ fn events_are_read_while_another_thread_drops_their_queues() {
             seen
         });
         for round in 0..60 {
-            let mut cq = context.create_cq(CqOptions::new(1).channel(&channel)).unwrap();
+            let mut cq =
+                context.create_cq(CqOptions::new(1).overcommit().channel(&channel)).unwrap();
             let mut qp = pd.create_qp::<Rc>(&cq).unwrap();
             made.extend([cq.id(), qp.id()]);
             (0..DEPTH).for_each(|_| qp.receive(0, pd.buffer(8).unwrap()).unwrap());

@@ -83,7 +83,11 @@ fn a_scope_ends_once_a_removed_adapter_is_gone() {
             removal = Some(std::thread::spawn(|| shell("rmmod fakehca")));
             Ok(())
         });
-        assert!(lend.is_err() && !std::path::Path::new("/sys/class/infiniband/fake0").exists());
+        assert!(
+            lend.is_err()
+                && end.cq.poll().is_err()
+                && !std::path::Path::new("/sys/class/infiniband/fake0").exists()
+        );
         removal.unwrap().join().unwrap();
 
         // The device may have had the other buffer to the last, so that is not used again.

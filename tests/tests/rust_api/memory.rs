@@ -90,7 +90,7 @@ fn exposed_memory_must_be_aligned() {
 #[test]
 fn no_key_reaches_the_local_part_of_a_region() {
     let [context] = contexts();
-    let (pd, mut cq) = (context.create_pd().unwrap(), context.create_cq(8).unwrap());
+    let (pd, mut cq) = (context.create_pd().unwrap(), context.create_cq(32).unwrap());
     let mut local = pd.allocate(16).unwrap();
     let exposed = local.split_off(8).expose(everything()).unwrap();
     // On these devices, both keys of a region are one.

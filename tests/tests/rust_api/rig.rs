@@ -1,11 +1,13 @@
 //! Two ends that are connected to each other.
 
 use std::fmt::Display;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use libibverbs_rs::service::{Connected, Service};
 use libibverbs_rs::shm::Fabric;
 use libibverbs_rs::*;
+use nix::poll::{PollFd, PollFlags, poll};
 
 /// Names a device to use in place of a private fabric.
 pub const DEVICE_VARIABLE: &str = "IBVRS_TESTS_DEVICE";
@@ -120,4 +122,8 @@ pub fn assert_says<T, E: Display>(result: Result<T, E>, words: &str) -> E {
     let error = result.err().expect("a failure");
     assert!(error.to_string().contains(words), "{error}");
     error
+}
+
+pub fn is_readable_within(fd: impl AsFd, milliseconds: u16) -> bool {
+    poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], milliseconds) == Ok(1)
 }

@@ -100,6 +100,81 @@ fn a_body_that_gives_up_takes_its_memory_back(#[values(false, true)] panics: boo
 }
 
 #[test]
+fn a_body_can_cancel_and_spares_the_qps_that_have_finished() {
+    let (mut a, b) = pair();
+    let (table, mut inbox) = (b.expose(8, Access::WRITE), a.pd.allocate(8).unwrap());
+    let mut silent = a.pd.create_qp::<Rc>(&a.cq).unwrap();
+    let lend = a.cq.scope(|scope| {
+        scope.receive(&mut silent, 0, inbox.slice_mut(..))?;
+        scope.post(&mut a.qp, Request::write(b"x", table.remote()))?;
+        scope.wait()?.unwrap().check()?;
+        scope.cancel();
+        Ok("gave up")
+    });
+    assert_eq!(lend.unwrap(), "gave up");
+    assert_eq!(
+        [&silent, &a.qp].map(|qp| qp.state().unwrap()),
+        [QpState::Error, QpState::ReadyToSend]
+    );
+}
+
+#[test]
+fn a_receive_on_a_qp_that_has_failed_ends() {
+    let (mut a, _b) = pair();
+    let mut inbox = a.pd.allocate(8).unwrap();
+    a.qp.shutdown().unwrap();
+    thread::sleep(Duration::from_millis(20));
+    assert_says(
+        a.cq.scope(|scope| Ok(scope.receive(&mut a.qp, 0, inbox.slice_mut(..))?)),
+        "flushed",
+    );
+}
+
+/// The CQ frees a dead QP's buffers when it is polled empty, which here happens in the clean-up.
+#[test]
+fn a_panic_while_a_scope_is_cancelled_does_not_end_a_later_one_early() {
+    struct Bomb([u8; 8]);
+
+    impl AsMut<[u8]> for Bomb {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("in the drop of registered memory");
+        }
+    }
+
+    let (mut a, mut b) = pair();
+    let [mut dead, mut cancelled] = [(); 2].map(|()| a.pd.create_qp::<Rc>(&a.cq).unwrap());
+    let mut inbox = a.pd.allocate(4).unwrap();
+    dead.receive(0, a.pd.register(Bomb([0; 8])).unwrap().into_buffers(8).next().unwrap()).unwrap();
+    drop(dead);
+    // With one completion in hand, the next poll is the one that frees the memory.
+    let mut other = a.pd.create_qp::<Rc>(&a.cq).unwrap();
+    other.receive(0, a.take()).unwrap();
+    a.cq.arm().and_then(|()| other.shutdown()).unwrap();
+    assert!(is_readable_within(&a.cq, 20_000));
+    assert_eq!(a.next().failure(), Some(Failure::Flushed));
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+        a.cq.scope(|scope| {
+            scope.receive(&mut cancelled, 0, inbox.slice_mut(..))?;
+            a.pd.allocate(0)
+        })
+    }));
+    assert!(outcome.is_err() && cancelled.state().unwrap() == QpState::Reset);
+
+    let lend = a.cq.scope(|scope| {
+        scope.receive(&mut a.qp, 0, inbox.slice_mut(..))?;
+        assert!(scope.wait_timeout(Duration::from_millis(20))?.is_none());
+        b.execute(Request::send(b"ours")).check()
+    });
+    assert!(lend.is_ok() && inbox[..] == *b"ours");
+}
+
+#[test]
 fn a_qp_that_is_dropped_in_a_scope_lasts_until_its_end() {
     let (End { mut qp, mut cq, pd, .. }, mut b) = pair();
     let mut inbox = pd.allocate(4).unwrap();
@@ -130,9 +205,12 @@ mod shm {
     use super::*;
 
     #[test]
-    fn a_scope_whose_cq_overruns_resets_the_qp_and_is_the_last() {
+    fn a_scope_whose_cq_overruns_resets_the_qp() {
         let [context] = contexts();
-        let (pd, mut cq) = (context.create_pd().unwrap(), context.create_cq(1).unwrap());
+        let (pd, mut cq) = (
+            context.create_pd().unwrap(),
+            context.create_cq(CqOptions::new(1).overcommit()).unwrap(),
+        );
         let (mut qp, mut inbox) = (pd.create_qp::<Rc>(&cq).unwrap(), pd.allocate(8).unwrap());
         qp.connect(&qp.endpoint()).unwrap();
         let table = pd.allocate(8).unwrap().expose(Access::WRITE).unwrap();
@@ -143,7 +221,6 @@ mod shm {
         });
         assert_says(lend, "the CQ has overrun");
         assert_eq!(qp.state().unwrap(), QpState::Reset);
-        assert_says(cq.scope(|_| Ok(())), "the CQ has overrun");
     }
 
     #[rstest::rstest]

@@ -10,7 +10,7 @@ fn an_srq_serves_qps_on_two_cqs_and_reaches_its_limit() {
     let pd = ours.create_pd().unwrap();
     let (mut srq, pool) = (pd.create_srq::<Rc>(4).unwrap(), pd.pool(5, 16).unwrap());
     let mut links = [(); 2].map(|()| {
-        let (cq, peer) = (ours.create_cq(16).unwrap(), End::<Rc>::new(&theirs));
+        let (cq, peer) = (ours.create_cq(20).unwrap(), End::<Rc>::new(&theirs));
         let qp = pd.qp_builder(&cq).srq(&srq).build().unwrap();
         qp.connect(&peer.qp.endpoint()).and_then(|()| peer.qp.connect(&qp.endpoint())).unwrap();
         (qp, cq, peer)
@@ -34,6 +34,41 @@ fn an_srq_serves_qps_on_two_cqs_and_reaches_its_limit() {
 }
 
 #[test]
+fn an_srq_gets_back_what_a_dropped_qp_had_received() {
+    let [context] = contexts();
+    let (pd, mut cq) = (context.create_pd().unwrap(), context.create_cq(18).unwrap());
+    let (mut srq, pool) = (pd.create_srq::<Rc>(2).unwrap(), pd.pool(2, 16).unwrap());
+    for _ in 0..6 {
+        srq.receive(0, pool.take().unwrap()).unwrap();
+        let (qp, mut peer) =
+            (pd.qp_builder(&cq).srq(&srq).build().unwrap(), End::<Rc>::new(&context));
+        qp.connect(&peer.qp.endpoint()).and_then(|()| peer.qp.connect(&qp.endpoint())).unwrap();
+        peer.execute(Request::send(b"last words")).check().unwrap();
+        drop(qp);
+        assert_eq!(&next(&mut cq).into_buffer().unwrap()[..], b"last words");
+        assert!(cq.poll().unwrap().is_none());
+    }
+}
+
+#[test]
+fn a_cq_takes_no_more_queues_than_it_has_room_for() {
+    let [context] = contexts();
+    let (pd, mut cq) = (context.create_pd().unwrap(), context.create_cq(40).unwrap());
+    let (first, srq) = (pd.create_qp::<Rc>(&cq).unwrap(), pd.create_srq::<Rc>(6).unwrap());
+    let cause =
+        "the CQ has 40 entries and could overrun: its other queues need 32, and this one needs 16";
+    assert_says(pd.create_qp::<Rc>(&cq), cause);
+    let sharing = pd.qp_builder(&cq).srq(&srq).send_depth(1);
+    let _two = [sharing.build().unwrap(), sharing.build().unwrap()];
+    assert_says(sharing.build(), "could overrun");
+    assert_says(cq.resize(39), "its queues need 40 entries");
+    drop(first);
+    let _second = pd.create_qp::<Rc>(&cq).unwrap();
+    cq.resize(41).unwrap();
+    sharing.build().unwrap();
+}
+
+#[test]
 fn objects_of_another_context_are_refused() {
     let [ours, theirs] = contexts();
     let (pd, cq) = (ours.create_pd().unwrap(), ours.create_cq(4).unwrap());
@@ -48,7 +83,7 @@ fn objects_of_another_context_are_refused() {
 fn a_limit_that_is_passed_is_named() {
     let [context] = contexts();
     let (limits, pd, cq) =
-        (context.limits(), context.create_pd().unwrap(), context.create_cq(4).unwrap());
+        (context.limits(), context.create_pd().unwrap(), context.create_cq(32).unwrap());
     let deep = pd.qp_builder::<Rc>(&cq).send_depth(u32::MAX >> 1).build();
     assert_says(deep, &limits.queue_depth.to_string());
     assert_says(pd.create_srq::<Rc>(limits.srq_depth + 1), &limits.srq_depth.to_string());

@@ -1,18 +1,12 @@
 //! Sleeping until there is a completion: on a channel, and on tokio.
 
-use std::os::fd::AsFd;
 use std::thread;
 use std::time::Duration;
 
 use libibverbs_rs::*;
-use nix::poll::{PollFd, PollFlags, poll};
 use tokio::time::timeout;
 
 use crate::rig::*;
-
-fn is_readable_within(fd: impl AsFd, milliseconds: u16) -> bool {
-    poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], milliseconds) == Ok(1)
-}
 
 #[test]
 fn only_a_solicited_message_wakes_who_asks_for_that() {
@@ -34,7 +28,7 @@ async fn a_shared_channel_names_the_cq_and_keeps_its_events_from_a_wait() {
     let [context] = contexts();
     let (pd, channel) = (context.create_pd().unwrap(), context.create_channel().unwrap());
     let [mut idle, mut busy] =
-        [(); 2].map(|()| context.create_cq(CqOptions::new(4).channel(&channel)).unwrap());
+        [(); 2].map(|()| context.create_cq(CqOptions::new(16).channel(&channel)).unwrap());
     let mut qp = pd.qp_builder::<Rc>(&idle).receive_cq(&busy).build().unwrap();
     qp.receive(0, pd.buffer(8).unwrap()).unwrap();
     busy.resize(100).unwrap();

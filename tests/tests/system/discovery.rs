@@ -25,16 +25,21 @@ fn a_library_is_loaded() -> bool {
     fs::read_to_string("/proc/self/maps").unwrap().contains("libibverbs.so")
 }
 
+fn through(library: impl Into<std::path::PathBuf>) -> Discovery {
+    // SAFETY: these tests name a libibverbs, or no file.
+    unsafe { Discovery::new().library(library) }
+}
+
 #[test]
 fn the_library_is_loaded_only_when_it_is_needed() {
     GUEST.run(|| {
-        let native = rxe0(Discovery::new().library("/absent"));
+        let native = rxe0(through("/absent"));
         assert_eq!(provider(&native), ("rxe", false, None));
         assert_eq!(provider(&rxe0(Discovery::new())), ("rxe", false, None));
         assert!(!a_library_is_loaded());
 
         set_env("IBVRS_PROVIDERS", "hosted");
-        let scan = Discovery::new().library("/absent").scan().unwrap();
+        let scan = through("/absent").scan().unwrap();
         assert!(scan.unusable()[0].reason().contains("/absent"), "{scan:?}");
         let hosted = rxe0(Discovery::new());
         assert_eq!(provider(&hosted), ("system", true, None));
@@ -53,7 +58,7 @@ fn our_library_names_the_provider_and_passes_its_events_on() {
     let library = our_library();
     GUEST.run(|| {
         set_env("IBVRS_PROVIDERS", "hosted");
-        let device = rxe0(Discovery::new().library(library));
+        let device = rxe0(through(library));
         assert_eq!(provider(&device), ("rxe", true, Some(Release::DEBIAN)));
 
         let context = device.open().unwrap();
