@@ -223,7 +223,7 @@ pub fn check_raw_id(id: u64) -> Result<(), WorkError> {
 
 impl<T: Service> QueuePair<T> {
     /// Posts a request. Its [`Buffer`](crate::Buffer) comes back with its completion, or here if it is
-    /// refused.
+    /// refused. Connect the QP first: not every adapter refuses a request before that.
     #[inline(always)]
     pub fn post<D: Owned>(&mut self, request: Request<T, D>) -> Result<(), Refused<D>> {
         // SAFETY: such data is owned or inline.

@@ -90,9 +90,8 @@ fn a_scope_ends_once_a_removed_adapter_is_gone() {
         );
         removal.unwrap().join().unwrap();
 
-        // The device may have had the other buffer to the last, so that is not used again.
         let pool = end.pool.clone();
         drop(end);
-        assert_eq!(pool.available(), BUFFERS - 1);
+        assert_eq!(pool.available(), BUFFERS);
     });
 }

@@ -140,7 +140,9 @@ fn a_window_is_open_until_it_is_closed(#[values("unbind", "peer", "drop")] by: &
     } else if by == "peer" {
         b.qp.receive(0, b.take()).unwrap();
         a.execute(Request::send(b"done").unbinding(remote)).check().unwrap();
-        assert_eq!(b.next().unbound_key(), Some(remote.key()));
+        // rxe's C provider passes the kernel's own flag on, which is another.
+        let is_told = !b.pd.context().device().is_hosted();
+        assert_eq!(b.next().unbound_key(), is_told.then_some(remote.key()));
     }
     assert_eq!(a.execute(Request::write(b"late", remote)).failure(), Some(Failure::RemoteAccess));
     drop(window);

@@ -97,19 +97,6 @@ fn a_refused_post_names_the_cause_and_gives_the_buffer_back() {
 }
 
 #[test]
-fn what_the_device_refuses_leaves_the_queue_as_it_was() {
-    let [mut a, b] = contexts().map(|context| End::<Rc>::new(&context));
-    for _ in 0..3 * DEPTH {
-        let refused = a.qp.post(Request::send(a.holding(b"early")).unsignalled()).unwrap_err();
-        assert_eq!(&refused.into_inner()[..], b"early");
-    }
-    let (mut a, b) = a.connected(b);
-    let table = b.expose(8, Access::WRITE);
-    assert_eq!(a.execute(Request::write(b"now", table.remote()).id(5)).id(), 5);
-    assert_eq!(a.pool.available(), BUFFERS);
-}
-
-#[test]
 fn a_full_queue_would_block_until_it_is_polled() {
     let (mut a, b) = pair();
     let table = b.expose(CAPACITY as usize, Access::WRITE);
@@ -265,6 +252,20 @@ mod shm {
     use std::num::NonZeroU32;
 
     use super::*;
+
+    /// Other devices may take a request before their QP is connected.
+    #[test]
+    fn what_the_device_refuses_leaves_the_queue_as_it_was() {
+        let [mut a, b] = contexts().map(|context| End::<Rc>::new(&context));
+        for _ in 0..3 * DEPTH {
+            let refused = a.qp.post(Request::send(a.holding(b"early")).unsignalled()).unwrap_err();
+            assert_eq!(&refused.into_inner()[..], b"early");
+        }
+        let (mut a, b) = a.connected(b);
+        let table = b.expose(8, Access::WRITE);
+        assert_eq!(a.execute(Request::write(b"now", table.remote()).id(5)).id(), 5);
+        assert_eq!(a.pool.available(), BUFFERS);
+    }
 
     #[test]
     fn each_failure_comes_back_as_it_was_injected() {
