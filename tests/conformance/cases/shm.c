@@ -3,6 +3,8 @@
 #include "fixture/shm.h"
 #include "fixture/work.h"
 
+#include <sys/resource.h>
+
 CASE(forked_child_cannot_use_the_context)
 {
 	struct end *a;
@@ -89,6 +91,54 @@ CASE(error_state_leaves_no_datagram_pending, "ud ud-srq")
 	model(a, wr, recv);
 	move_to(a->peer, IBV_QPS_ERR);
 	CHECK(!memcmp(a->peer->buffer + GRH_SIZE, a->buffer, 64));
+	expect_arrival(a->peer, recv, wr);
+}
+
+/* As mckey's sender does. Without a free descriptor the receiver is slow to introduce itself. */
+CASE(first_datagram_outlives_its_qp, "ud-2p")
+{
+	struct ibv_send_wr *wr;
+	struct ibv_recv_wr *recv;
+	struct rlimit files;
+	struct end *a;
+
+	need_shm0();
+	a = connected_pair((struct shape){});
+	wr = request(a, IBV_WR_SEND, 0, 0, 64);
+	post_receive(a->peer, recv = receive_for(wr, a->peer, 0));
+	OK(getrlimit(RLIMIT_NOFILE, &files));
+	if (!a->here)
+		OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 3, files.rlim_max }));
+	meet();
+	post(a, wr);
+	model(a, wr, recv);
+	if (a->here) {
+		release(a->qp);
+	} else {
+		sleep_ms(QUIET_MS);
+		OK(setrlimit(RLIMIT_NOFILE, &files));
+	}
+	expect_arrival(a->peer, recv, wr);
+}
+
+/* A post that waited for it would give up, and drop the datagram. */
+CASE(first_datagram_to_a_stopped_process_is_queued, "ud-2p")
+{
+	struct ibv_send_wr *wr;
+	struct ibv_recv_wr *recv;
+	struct end *a;
+
+	need_shm0();
+	a = connected_pair((struct shape){});
+	wr = request(a, IBV_WR_SEND, 0, 0, 64);
+	post_receive(a->peer, recv = receive_for(wr, a->peer, 0));
+	model(a, wr, recv);
+	if (a->here) {
+		stop_child();
+		post(a, wr);
+		continue_child();
+	}
+	expect_done(a, wr, IBV_WC_SUCCESS);
 	expect_arrival(a->peer, recv, wr);
 }
 

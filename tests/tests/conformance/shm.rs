@@ -50,7 +50,9 @@ fn valgrind_finds_nothing() {
     let too_slow = "--exclude cm_cycles.*/10000 --exclude shm_*";
     // Valgrind complains that it does not know the system call.
     let userfaultfd = "--exclude direct.thread_loses_no_store";
-    let names = suite::names(&binary, &format!("{LEFT_OUT} {too_slow} {userfaultfd}"));
+    // Valgrind only imitates the limit on descriptors, and hangs up on a call beyond it.
+    let file_limit = "--exclude shm.first_datagram_outlives_its_qp/*";
+    let names = suite::names(&binary, &format!("{LEFT_OUT} {too_slow} {userfaultfd} {file_limit}"));
     let mut cases = suite::matching(&binary, ALWAYS);
     cases.extend(expected.sample(&names, 2));
     let cases = Vec::from_iter(cases);

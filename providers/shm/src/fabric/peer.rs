@@ -4,7 +4,7 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
+    fs::{self, File},
     io::IoSliceMut,
     mem::MaybeUninit,
     os::fd::{AsFd, AsRawFd, OwnedFd},
@@ -158,6 +158,16 @@ impl Dial {
     /// The process that has not answered.
     pub fn process(&self) -> Option<i32> {
         Some(getsockopt(self.0.as_ref()?, sockopt::PeerCredentials).ok()?.pid())
+    }
+
+    /// Whether the call has got through, to a process that is not known to be stopped.
+    pub fn is_ringing(&self) -> bool {
+        self.process().is_some_and(|process| {
+            // The state follows the command's name, which may hold any bytes.
+            let status = fs::read(format!("/proc/{process}/stat")).unwrap_or_default();
+            let after_name = status.rsplit(|&byte| byte == b')').next();
+            !matches!(after_name, Some([b' ', b'T' | b't', ..]))
+        })
     }
 }
 

@@ -18,8 +18,8 @@ use crate::{
     shared::{Envelope, GRH, Message, QpRecord},
 };
 
-/// How long a post waits for a member that it has not met.
-const INTRODUCTION: Duration = Duration::from_millis(2);
+/// How often a post that waits for a member which it has not met looks whether that is stopped.
+const GLANCE: Duration = Duration::from_millis(2);
 /// After this, a member that has not answered holds up no more requests.
 const PATIENCE: Duration = Duration::from_millis(450);
 
@@ -112,10 +112,21 @@ impl Mailboxes {
         let slot = number >> QP_INDEX_BITS;
         let (wait, (dial, since)) = match self.dials.entry(slot) {
             Entry::Occupied(entry) => (Duration::ZERO, entry.into_mut()),
-            Entry::Vacant(entry) => (INTRODUCTION, entry.insert((Dial::default(), Instant::now()))),
+            Entry::Vacant(entry) => (GLANCE, entry.insert((Dial::default(), Instant::now()))),
         };
-        let reached = uncancellable(|| node.peers.reach(&node.member, slot, dial, wait));
-        if reached.as_ref().is_err_and(|error| error.errno() == Errno::EAGAIN) {
+        // An adapter sends at once, so a program may post a datagram and end without polling. The
+        // first try therefore waits for a member that only lacks a processor.
+        let (reached, is_silent) = uncancellable(|| {
+            loop {
+                let reached = node.peers.reach(&node.member, slot, dial, wait);
+                let is_silent = reached.as_ref().is_err_and(|it| it.errno() == Errno::EAGAIN);
+                if !is_silent || wait.is_zero() || since.elapsed() >= PATIENCE || !dial.is_ringing()
+                {
+                    break (reached, is_silent);
+                }
+            }
+        });
+        if is_silent {
             let why = "the queue's process does not answer";
             return Err(if since.elapsed() < PATIENCE {
                 Obstacle::Busy(why)
