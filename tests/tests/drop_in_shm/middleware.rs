@@ -22,11 +22,18 @@ const PAIR_WITH_AN_INTERFACE: &str = r#"
     "$@" 127.0.0.1
     wait $!"#;
 
+/// How seldom an `rdm` endpoint looks for connection events: so seldom that a run ends between two.
+///
+/// It looks after an empty poll, and on a disconnection destroys its QP without polling again. A side
+/// that loses the processor just there loses its peer's last message with the QP, and waits for ever.
+const RXM_CM_MICROSECONDS: &str = "3000000";
+
 #[rstest]
 fn fi_pingpong(#[values("msg", "rdm", "dgram")] endpoint: &str) {
     let user = OrdinaryUser::new();
     let pair = user.ibvrs_run("unshare").options("--map-current-user --keep-caps --net sh -ec");
     let pair = pair.arg(PAIR_WITH_AN_INTERFACE).options("sh fi_pingpong -p verbs -c -I 20 -e");
+    let pair = pair.env("FI_OFI_RXM_CM_PROGRESS_INTERVAL", RXM_CM_MICROSECONDS);
     let _cores = take_the_cores();
     let report = pair.arg(endpoint).run();
 
