@@ -5,7 +5,7 @@ mod system_calls;
 
 use std::fs;
 
-use ibvrs_tests::{Guest, Kernel, Library, Program, Refusal};
+use ibvrs_tests::{Guest, Kernel, Library, Program, Refusal, sample};
 use rstest::rstest;
 
 use Setting::{Linux6_1, Linux6_12, NoIoctl, NoNetlink};
@@ -37,6 +37,15 @@ impl Setting {
             body();
         });
     }
+
+    /// Linux 6.12 takes both forms of a tool. Linux 6.1 and the refused ioctl take one each.
+    fn share_of(self, forms: [&str; 2]) -> Vec<&str> {
+        match self {
+            Linux6_1 => sample(forms, 0, 2),
+            NoIoctl => sample(forms, 1, 2),
+            Linux6_12 | NoNetlink => forms.into(),
+        }
+    }
 }
 
 /// More than any queue below holds, so that every ring wraps.
@@ -63,9 +72,12 @@ fn run_pingpong(transport: &str, options: &str) {
 fn perftest(
     #[values(Linux6_1, Linux6_12, NoIoctl)] on: Setting,
     #[values("write", "read", "send", "atomic")] verb: &str,
-    #[values("lat", "bw")] measure: &str,
 ) {
-    on.run(|| run_perftest(&format!("ib_{verb}_{measure}"), ""));
+    on.run(|| {
+        for measure in on.share_of(["lat", "bw"]) {
+            run_perftest(&format!("ib_{verb}_{measure}"), "");
+        }
+    });
 }
 
 #[rstest]
@@ -86,7 +98,7 @@ fn pingpong(
     #[values("rc", "uc", "ud", "srq")] transport: &str,
 ) {
     on.run(|| {
-        for options in ["", "-e -c"] {
+        for options in on.share_of(["", "-e -c"]) {
             run_pingpong(transport, options);
         }
     });

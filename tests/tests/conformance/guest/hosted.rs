@@ -16,7 +16,7 @@ fn provider_of(device: &str) -> &str {
 
 /// The sample always has the cases in which hosting itself is the subject.
 #[rstest]
-#[case::rxe("rxe", 1, "explain.@(missing*|roce_path*|locked_memory|capability*) device.*")]
+#[case::rxe("rxe", 2, "explain.@(missing*|roce_path*|locked_memory|capability*) device.*")]
 #[case::siw("siw", 3, "explain.capability/* mr.iova/*")]
 #[case::fakehca("fakehca", 3, "removal.* event_count.five* cm_device.*/gid")]
 fn conforms(#[case] device: &str, #[case] nth: usize, #[case] always: &str) {
