@@ -1,4 +1,4 @@
-//! `struct rdma_cm_id` and `struct rdma_event_channel`, each the start of a `cm-client` object.
+//! `struct rdma_cm_id` and `struct rdma_event_channel`, each the start of an `ibvrs-cm` object.
 //!
 //! Programs write to an id's fields, the QP above all. So the struct is the only record of them.
 
@@ -11,15 +11,15 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use cm_client::{Face, PrivateData, Route, verbs::QueuePair};
 use ibvrs_abi::{rdmacm::*, verbs::*};
 use ibvrs_boundary::args::{Handle, Live};
+use ibvrs_cm::{Face, PrivateData, Route, verbs::QueuePair};
 use ibvrs_core::{Result, lock};
 
 use crate::verbs::{Qp, Verbs};
 
-pub type Id = cm_client::Id<CId>;
-pub type Channel = cm_client::Channel<CId>;
+pub type Id = ibvrs_cm::Id<CId>;
+pub type Channel = ibvrs_cm::Channel<CId>;
 
 #[repr(C)]
 pub struct CId {

@@ -5,13 +5,13 @@ use std::{
     ptr::{NonNull, null_mut},
 };
 
-use cm_client::{
+use ibvrs_abi::{rdmacm::*, verbs::*};
+use ibvrs_boundary::args::{Handle, In, Out};
+use ibvrs_cm::{
     Address,
     addrinfo::{AddrInfo, lookup},
     verbs::Device,
 };
-use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_boundary::args::{Handle, In, Out};
 use ibvrs_core::{Errno, Error, Result, block_on};
 use libc::{EAI_SYSTEM, sockaddr, socklen_t};
 
@@ -168,7 +168,7 @@ pub extern "C" fn rdma_getaddrinfo(
             return Err(Error::invalid("there is no node, service or hint"));
         }
         // Programs take a failure here to mean that the machine has no RDMA.
-        Verbs::medium()?;
+        Verbs::medium(&())?;
         let (list, hints) = (list.get()?, read_hints(&hints)?);
         let found = match subnet_service(&node, &service, &hints)? {
             Some(service) => ask_subnets(service)?,

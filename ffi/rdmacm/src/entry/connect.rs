@@ -5,9 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use cm_client::{Ece, Params, PrivateData, Reject};
 use ibvrs_abi::{rdmacm::*, verbs::*};
 use ibvrs_boundary::args::{Handle, In, InOut, Out, array};
+use ibvrs_cm::{Ece, Params, PrivateData, Reject};
 use ibvrs_core::{Error, Result, convert, lock};
 
 use super::event::{complete, hold};

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, ffi::c_int, ptr::null_mut, sync::Mutex};
 
-use cm_client::PerProcess;
 use ibvrs_abi::verbs::ibv_context;
 use ibvrs_boundary::args::Out;
+use ibvrs_cm::PerProcess;
 use ibvrs_core::{Result, lock};
 
 use crate::verbs::{Verbs, all_devices, notice_removals};

@@ -2,9 +2,9 @@
 
 use std::{ffi::c_int, ptr::null_mut, sync::Arc};
 
-use cm_client::{PrivateData, Setting, parse_paths};
 use ibvrs_abi::{rdmacm::*, verbs::*};
 use ibvrs_boundary::args::{Handle, In, InOut, Out};
+use ibvrs_cm::{PrivateData, Setting, parse_paths};
 use ibvrs_core::{Error, Result, lock};
 
 use super::{

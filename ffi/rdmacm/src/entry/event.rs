@@ -6,17 +6,17 @@ use std::{
     sync::Arc,
 };
 
-use cm_client::{Detail, PrivateData};
 use ibvrs_abi::rdmacm::*;
 use ibvrs_boundary::{
     args::{Handle, Live, Out},
     call::Call,
 };
+use ibvrs_cm::{Detail, PrivateData};
 use ibvrs_core::{Error, Result, convert};
 
 use crate::id::{CId, Channel, Id, Shared};
 
-pub type Event = cm_client::Event<CId>;
+pub type Event = ibvrs_cm::Event<CId>;
 
 #[repr(C)]
 struct CEvent {

@@ -5,9 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use cm_client::{Address, Setting};
 use ibvrs_abi::{rdmacm::*, verbs::*};
 use ibvrs_boundary::args::{Handle, Out};
+use ibvrs_cm::{Address, Setting};
 use ibvrs_core::{Errno, Error, Result};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -96,7 +96,7 @@ pub unsafe extern "C" fn rdma_set_option(
             }
             (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => Setting::AckTimeout(read(value)?),
             (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => {
-                paths = cm_client::parse_paths(value)?;
+                paths = ibvrs_cm::parse_paths(value)?;
                 Setting::Path(&paths)
             }
             _ => {

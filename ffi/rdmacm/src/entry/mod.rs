@@ -18,8 +18,8 @@ pub mod socket;
 
 use std::{ffi::c_void, fmt};
 
-use cm_client::Address;
 use ibvrs_boundary::args::array;
+use ibvrs_cm::Address;
 use ibvrs_core::{Errno, Error, Result};
 use libc::sockaddr;
 

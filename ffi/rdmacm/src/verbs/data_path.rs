@@ -6,8 +6,8 @@ use std::{
     ptr::{NonNull, null_mut},
 };
 
-use cm_client::verbs::{self, DataPath, Operation, Payload, QueuePair, Work};
 use ibvrs_abi::{rdmacm::RDMA_UDP_QKEY, verbs::*};
+use ibvrs_cm::verbs::{self, DataPath, Operation, Payload, QueuePair, Work};
 use ibvrs_core::{Errno, Error, Result};
 
 use super::{Qp, Verbs, sys::*};

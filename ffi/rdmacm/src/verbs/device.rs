@@ -11,11 +11,11 @@ use std::{
     },
 };
 
-use cm_client::{
+use ibvrs_abi::verbs::*;
+use ibvrs_cm::{
     Medium,
     verbs::{Device, DeviceKey, Facts},
 };
-use ibvrs_abi::verbs::*;
 use ibvrs_core::{Result, lock};
 
 use super::{registry, sys::*};
@@ -165,11 +165,14 @@ impl Deref for Verbs {
 }
 
 impl Device for Verbs {
-    fn medium() -> Result<Medium> {
+    /// A process has only the one.
+    type Registry = ();
+
+    fn medium((): &()) -> Result<Medium> {
         registry::medium()
     }
 
-    fn find(key: DeviceKey) -> Result<Self> {
+    fn find((): &(), key: DeviceKey) -> Result<Self> {
         registry::find(key)
     }
 

@@ -2,8 +2,8 @@
 
 use std::ptr::NonNull;
 
-use cm_client::{Ece, verbs::QueuePair};
 use ibvrs_abi::verbs::*;
+use ibvrs_cm::{Ece, verbs::QueuePair};
 use ibvrs_core::Result;
 
 use super::sys::*;

@@ -11,11 +11,11 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, Weak},
 };
 
-use cm_client::{
+use ibvrs_abi::verbs::ibv_device;
+use ibvrs_cm::{
     Fabric, Medium, PerProcess,
     verbs::{Device, DeviceKey},
 };
-use ibvrs_abi::verbs::ibv_device;
 use ibvrs_core::{Errno, Error, Result, lock, log};
 
 use super::{
@@ -131,7 +131,7 @@ impl Registry {
                 entries = vec![entries.swap_remove(at)];
                 // Being a member keeps the fabric's folder in place.
                 entries[0].take_use()?;
-                Medium::Shm(fabric)
+                Medium::shm(&fabric)?
             }
             None if entries.is_empty() => return Err(no_device()),
             None => Medium::Kernel,

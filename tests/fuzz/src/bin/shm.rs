@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    cm_client::fuzzing::shm(bytes);
+    ibvrs_cm::fuzzing::shm(bytes);
 });

@@ -7,7 +7,7 @@ use std::{
     sync::atomic::Ordering::Relaxed,
 };
 
-use cm_client::rsocket::Socket;
+use ibvrs_cm::rsocket::Socket;
 use ibvrs_core::{Errno, Error};
 use libc::{sockaddr, socklen_t};
 

@@ -7,13 +7,13 @@ use std::{
     ptr::{null, null_mut},
 };
 
-use cm_client::{
-    Address,
-    rsocket::{Reading, Socket},
-};
 use ibvrs_boundary::{
     args::{In, InOut, array},
     call::Call,
+};
+use ibvrs_cm::{
+    Address,
+    rsocket::{Reading, Socket},
 };
 use ibvrs_core::{Errno, Error, Result};
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};

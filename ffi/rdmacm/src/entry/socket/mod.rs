@@ -6,7 +6,7 @@ pub mod readiness;
 
 use std::{ffi::c_int, sync::Arc};
 
-use cm_client::{
+use ibvrs_cm::{
     Address, PerProcess,
     rsocket::{Descriptor, Sockets},
 };

@@ -7,8 +7,8 @@ use std::{
     time::Duration,
 };
 
-use cm_client::rsocket::{Change, Interest, Patience};
 use ibvrs_boundary::{args::In, call::Call};
+use ibvrs_cm::rsocket::{Change, Interest, Patience};
 use ibvrs_core::{Errno, Error};
 use libc::{
     POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, epoll_event, nfds_t, pollfd, timeval,

@@ -6,11 +6,13 @@
 //! - `connection` and `message`: the protocol, without I/O.
 //! - `endpoint`, `ports` and `path`: an id's addresses.
 //! - `multicast`: the addresses of groups.
-//! - `hub` and `sockets`: the process's ids, and the thread that serves them.
+//! - `hub` and `sockets`: the process's ids on one fabric.
+//! - `manager`: the thread that serves them.
 
 pub mod connection;
 mod endpoint;
 mod hub;
+mod manager;
 pub mod message;
 mod multicast;
 mod path;
@@ -24,9 +26,9 @@ use std::{
 
 use ibvrs_abi::{kernel::ucma::*, rdmacm::*, verbs::*};
 use ibvrs_core::{Cookie, Errno, Error, Events, Result, lock};
-use ibvrs_shm::Fabric;
 use zerocopy::IntoBytes;
 
+pub use self::manager::Manager;
 use self::{
     connection::{Connection, notice},
     endpoint::{Endpoint, Queue, Role},
@@ -34,28 +36,28 @@ use self::{
     message::Message,
 };
 use super::{Handle, Location, Setting, Transport, event_param};
-use crate::{Address, Ece, Params, PrivateData, Reject, os::generation, verbs::DeviceKey};
+use crate::{Address, Ece, Params, PrivateData, Reject, verbs::DeviceKey};
 
 /// A channel.
 pub struct Shm {
-    hub: &'static Mutex<Hub>,
+    hub: Arc<Mutex<Hub>>,
     queue: Queue,
-    generation: u32,
+    manager: Arc<Manager>,
 }
 
 impl Shm {
-    pub fn open(fabric: &Fabric) -> Result<Self> {
-        let (hub, queue) = (Hub::of_this_process(fabric)?, Arc::new(Events::new()?));
-        Ok(Self { hub, queue, generation: generation() })
+    pub fn open(manager: &Arc<Manager>) -> Result<Self> {
+        let (hub, queue) = (manager.hub()?, Arc::new(Events::new()?));
+        Ok(Self { hub, queue, manager: manager.clone() })
     }
 
     fn check_process(&self) -> Result<()> {
         let cause = "the channel was opened before fork(), and belongs to the parent";
-        (self.generation == generation()).then_some(()).ok_or(Error::new(Errno::EACCES, cause))
+        self.manager.is_ours().then_some(()).ok_or(Error::new(Errno::EACCES, cause))
     }
 
     fn hub(&self) -> Result<MutexGuard<'_, Hub>> {
-        self.check_process().map(|()| lock(self.hub))
+        self.check_process().map(|()| lock(&self.hub))
     }
 
     fn with<T>(&self, id: Handle, act: impl FnOnce(&mut Endpoint) -> Result<T>) -> Result<T> {

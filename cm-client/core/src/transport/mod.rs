@@ -6,7 +6,7 @@
 mod kernel;
 pub mod shm;
 
-use std::os::fd::AsFd;
+use std::{os::fd::AsFd, sync::Arc};
 
 use ibvrs_abi::{kernel::ucma::*, rdmacm::*, verbs::*};
 use ibvrs_core::{Cookie, Result};
@@ -15,19 +15,25 @@ use ibvrs_shm::Fabric;
 use crate::{Address, Ece, Params, PrivateData, Reject, verbs::DeviceKey};
 
 /// A choice of transport.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub enum Medium {
     /// The kernel's, for the kernel's devices.
     Kernel,
-    /// shm0's, within this fabric.
-    Shm(Fabric),
+    /// shm0's, within one fabric.
+    Shm(Arc<shm::Manager>),
 }
 
 impl Medium {
+    /// shm0's, within `fabric`. Its thread starts with the first channel, and ends once neither a
+    /// channel nor a `Medium` is left.
+    pub fn shm(fabric: &Fabric) -> Result<Self> {
+        shm::Manager::of(fabric).map(Self::Shm)
+    }
+
     pub(crate) fn open(&self) -> Result<Box<dyn Transport>> {
         Ok(match self {
             Self::Kernel => Box::new(kernel::Kernel::open()?),
-            Self::Shm(fabric) => Box::new(shm::Shm::open(fabric)?),
+            Self::Shm(manager) => Box::new(shm::Shm::open(manager)?),
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The RDMA connection manager, over the kernel's `rdma_cm` device and over shm0.
 //!
-//! This is the core of `librdmacm.so.1`. Nothing here is a stable interface yet.
+//! This is the core of `librdmacm.so.1` and of the crate `cm-client`. It is no stable interface.
 //!
 //! An [`Id`] is to RDMA what a socket is to TCP. Its calls start something, and an [`Event`] on its
 //! [`Channel`] says how that ended. The crate calls no verb itself: whoever uses it implements the

@@ -1,4 +1,5 @@
-//! What the manager needs of verbs. `librdmacm.so.1` implements it over libibverbs' C interface.
+//! What the manager needs of verbs. `librdmacm.so.1` implements it over libibverbs' C interface,
+//! and `cm-client` over the Rust one.
 
 use std::{mem::MaybeUninit, os::fd::AsFd};
 
@@ -45,12 +46,15 @@ impl Facts {
     }
 }
 
-/// An open device with a PD, which all its ids share.
+/// An open device, which all its ids share.
 pub trait Device: Clone + Send + Sync + 'static {
-    /// What carries this process's connections. For shm0 it opens the device for good.
-    fn medium() -> Result<Medium>;
+    /// The devices that one channel's ids may use. By default they are the process's.
+    type Registry: Clone + Default + Send + Sync;
+
+    /// What carries their connections. For shm0, the device is open for as long as `registry` lives.
+    fn medium(registry: &Self::Registry) -> Result<Medium>;
     /// Opens the device, unless it is open.
-    fn find(key: DeviceKey) -> Result<Self>;
+    fn find(registry: &Self::Registry, key: DeviceKey) -> Result<Self>;
     /// Its limits.
     fn facts(&self) -> &Facts;
     /// Notes that the kernel is removing it.

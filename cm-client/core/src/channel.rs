@@ -19,14 +19,28 @@ pub struct Channel<F: Face> {
     pub(crate) transport: Box<dyn Transport>,
     /// An event names its id, or one of the id's groups, by a cookie that is never used again.
     ids: Mutex<HashMap<Cookie, Weak<Id<F>>>>,
+    /// Last, since it keeps shm0's folder in place for the transport.
+    pub(crate) registry: Registry<F>,
 }
 
+type Registry<F> = <<F as Face>::Device as Device>::Registry;
+
 impl<F: Face> Channel<F> {
-    /// Opens a channel.
+    /// Opens a channel for the process's devices.
     pub fn open() -> Result<Arc<Self>> {
-        let transport = F::Device::medium()?.open()?;
+        Self::open_for(Default::default())
+    }
+
+    /// Opens a channel for these devices.
+    pub fn open_for(registry: Registry<F>) -> Result<Arc<Self>> {
+        let transport = F::Device::medium(&registry)?.open()?;
         let c = rdma_event_channel { fd: transport.as_fd().as_raw_fd() };
-        Ok(Arc::new(Self { c, transport, ids: Mutex::default() }))
+        Ok(Arc::new(Self { c, transport, ids: Mutex::default(), registry }))
+    }
+
+    /// Opens another channel for the same devices.
+    pub fn sibling(&self) -> Result<Arc<Self>> {
+        Self::open_for(self.registry.clone())
     }
 
     /// Waits for an event, unless the descriptor is `O_NONBLOCK`.

@@ -1,15 +1,14 @@
-//! All of a process's ids on shm0, and the thread that does for them what the kernel does for an
-//! adapter's: it hears their peers and keeps their timers while the application is busy.
+//! All of a process's ids on one fabric, with their sockets and their timers.
 
 use std::{
     collections::{BTreeSet, HashMap},
     os::fd::OwnedFd,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use ibvrs_abi::{kernel::ucma::rdma_ucm_event_resp, rdmacm::*};
-use ibvrs_core::{Cookie, Error, Result, lock, log, spawn};
+use ibvrs_core::{Cookie, Error, Result, log};
 use ibvrs_shm::Fabric;
 
 use super::{
@@ -20,7 +19,7 @@ use super::{
     ports::{Ports, Span},
     sockets::{self, Heard, TIMER, Watcher},
 };
-use crate::{Address, Ece, Params, PerProcess, PrivateData, Reject, transport::Handle};
+use crate::{Address, Ece, Params, PrivateData, Reject, transport::Handle};
 
 /// How soon a listener tries again when the process has run out of descriptors.
 const RETRY: Duration = Duration::from_millis(100);
@@ -39,6 +38,7 @@ pub struct Hub {
     deadlines: BTreeSet<(Instant, Handle)>,
     /// When the timer goes off. It is moved only to be sooner.
     alarm: Option<Instant>,
+    retired: bool,
 }
 
 /// What a change of a connection calls for.
@@ -63,29 +63,28 @@ pub fn find(ids: &mut HashMap<Handle, Endpoint>, id: Handle) -> Result<&mut Endp
 }
 
 impl Hub {
-    pub fn of_this_process(fabric: &Fabric) -> Result<&'static Mutex<Self>> {
-        static HUB: PerProcess<Arc<Mutex<Hub>>> = PerProcess::new();
-        let start = || {
-            let watcher = Arc::new(Watcher::new()?);
-            let hub = Arc::new(Mutex::new(Self {
-                fabric: fabric.clone(),
-                ports: Ports::new(fabric)?,
-                ids: HashMap::new(),
-                memberships: HashMap::new(),
-                last_handle: TIMER,
-                watcher: watcher.clone(),
-                deadlines: BTreeSet::new(),
-                alarm: None,
-            }));
-            let shared = hub.clone();
-            spawn("shm0-cm", move || {
-                loop {
-                    watcher.wait().for_each(|handle| lock(&shared).attend(handle));
-                }
-            })?;
-            Ok(hub)
-        };
-        HUB.get_or_make(start).map(|hub| &**hub)
+    pub fn new(fabric: &Fabric, watcher: Arc<Watcher>) -> Result<Self> {
+        Ok(Self {
+            fabric: fabric.clone(),
+            ports: Ports::new(fabric)?,
+            ids: HashMap::new(),
+            memberships: HashMap::new(),
+            last_handle: TIMER,
+            watcher,
+            deadlines: BTreeSet::new(),
+            alarm: None,
+            retired: false,
+        })
+    }
+
+    /// Wakes the thread, to find that it is no longer needed.
+    pub fn retire(&mut self) {
+        self.retired = true;
+        self.watcher.wake_at(Instant::now());
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired
     }
 
     /// Ids and memberships share handles, since a channel counts its events by handle.

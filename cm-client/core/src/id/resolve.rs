@@ -88,7 +88,8 @@ impl<F: Face> Id<F> {
     pub(super) fn locate(&self, state: &mut State<F>) -> Result<()> {
         let found = state.transport().and_then(|(transport, id)| transport.location(id))?;
         if let (None, Some(key)) = (&state.device, found.device) {
-            self.face.show_device(state.device.insert(F::Device::find(key)?));
+            let device = F::Device::find(&state.home()?.channel.registry, key)?;
+            self.face.show_device(state.device.insert(device));
             (state.route.port, state.route.pkey) = (found.port, found.pkey);
         }
         let roce = state.device.as_ref().map(|device| device.facts().is_roce(found.port));

@@ -193,7 +193,7 @@ impl<F: Face> Id<F> {
             return Err(Error::invalid("the id is synchronous already"));
         }
         let (old, handle) = (old.channel.clone(), old.handle);
-        let channel = channel.map_or_else(Channel::open, Ok)?;
+        let channel = channel.map_or_else(|| old.sibling(), Ok)?;
         let cookies = self.cookies(&state);
         cookies.iter().for_each(|&cookie| channel.register(cookie, self));
         let adopted = channel.transport.adopt(handle, &*old.transport);

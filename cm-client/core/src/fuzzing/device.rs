@@ -72,11 +72,13 @@ fn unused<T>() -> Result<T> {
 }
 
 impl Device for Mock {
-    fn medium() -> Result<Medium> {
+    type Registry = ();
+
+    fn medium((): &()) -> Result<Medium> {
         unused()
     }
 
-    fn find(_: DeviceKey) -> Result<Self> {
+    fn find((): &(), _: DeviceKey) -> Result<Self> {
         unused()
     }
 

@@ -1,0 +1,83 @@
+//! The thread that does for a fabric's ids what the kernel does for an adapter's: it hears their
+//! peers and keeps their timers while the application is busy.
+
+use std::{
+    sync::{Arc, Mutex, Weak},
+    thread::JoinHandle,
+};
+
+use ibvrs_core::{Result, lock, spawn};
+use ibvrs_shm::Fabric;
+
+use super::{hub::Hub, sockets::Watcher};
+use crate::{PerProcess, os::generation};
+
+/// This process's connection manager for one fabric. Dropping it ends its thread.
+pub struct Manager {
+    fabric: Fabric,
+    generation: u32,
+    running: Mutex<Option<Running>>,
+}
+
+struct Running {
+    hub: Arc<Mutex<Hub>>,
+    thread: JoinHandle<()>,
+}
+
+impl Manager {
+    /// The fabric's manager, which all its users in this process share.
+    pub(crate) fn of(fabric: &Fabric) -> Result<Arc<Self>> {
+        type Known = Vec<(Fabric, Weak<Manager>)>;
+        static ALL: PerProcess<Mutex<Known>> = PerProcess::new();
+        let mut all = lock(ALL.get_or_make(|| Ok(Mutex::default()))?);
+        all.retain(|(_, manager)| manager.strong_count() > 0);
+        let known = all.iter().find(|(served, _)| served == fabric);
+        Ok(known.and_then(|(_, manager)| manager.upgrade()).unwrap_or_else(|| {
+            let (generation, running) = (generation(), Mutex::default());
+            let manager = Arc::new(Self { fabric: fabric.clone(), generation, running });
+            all.push((fabric.clone(), Arc::downgrade(&manager)));
+            manager
+        }))
+    }
+
+    /// Whether this process made it, rather than one that it was forked from.
+    pub(super) fn is_ours(&self) -> bool {
+        self.generation == generation()
+    }
+
+    /// The ids. The first call starts the thread.
+    pub(super) fn hub(&self) -> Result<Arc<Mutex<Hub>>> {
+        Ok(match &mut *lock(&self.running) {
+            Some(running) => running.hub.clone(),
+            idle => idle.insert(Running::start(&self.fabric)?).hub.clone(),
+        })
+    }
+}
+
+impl Running {
+    fn start(fabric: &Fabric) -> Result<Self> {
+        let watcher = Arc::new(Watcher::new()?);
+        let hub = Arc::new(Mutex::new(Hub::new(fabric, watcher.clone())?));
+        let served = hub.clone();
+        let thread = spawn("shm0-cm", move || {
+            while !lock(&served).is_retired() {
+                watcher.wait().for_each(|handle| lock(&served).attend(handle));
+            }
+        })?;
+        Ok(Self { hub, thread })
+    }
+}
+
+impl Drop for Manager {
+    fn drop(&mut self) {
+        // A forked child has no such thread, and shares the timer with its parent.
+        if !self.is_ours() {
+            return std::mem::forget(std::mem::take(&mut self.running));
+        }
+        if let Some(Running { hub, thread }) = lock(&self.running).take() {
+            lock(&hub).retire();
+            // If it panicked, that has been reported.
+            let _ = thread.join();
+        }
+    }
+}
