@@ -1,39 +1,8 @@
 //! Waiting on a tokio runtime.
 
-use std::os::fd::{AsFd, OwnedFd};
+use tokio::task::coop::consume_budget;
 
-use ibvrs_core::Doing;
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    task::coop::consume_budget,
-};
-
-use crate::{Completion, CompletionQueue, Context, Error, Event, Refused, Result};
-
-/// A descriptor in the runtime. It is a duplicate, so that one source can have several.
-#[derive(Debug)]
-struct Watch(AsyncFd<OwnedFd>);
-
-impl Watch {
-    /// The files of a device that has been removed signal only an error.
-    const INTEREST: Interest = Interest::READABLE.add(Interest::ERROR);
-
-    #[allow(unsafe_code)]
-    fn new(source: impl AsFd) -> Result<Self> {
-        let fd = source.as_fd().try_clone_to_owned();
-        // SAFETY: the descriptor is owned, and is never handed out.
-        let watch =
-            fd.and_then(|fd| Ok(unsafe { AsyncFd::register_with_interest(fd, Self::INTEREST) }?));
-        watch.map(Self).doing("watch a descriptor").map_err(Error::of("register with tokio"))
-    }
-
-    /// Returns once there may be an event that came after the last return. The caller looks afterwards,
-    /// so it misses none.
-    async fn changed(&self) -> Result<()> {
-        let ready = self.0.ready(Self::INTEREST).await.map(|mut ready| ready.clear_ready());
-        ready.doing("wait for an event").map_err(Error::of("wait with tokio"))
-    }
-}
+use crate::{Completion, CompletionQueue, Context, Error, Event, Refused, Result, watch::Watch};
 
 /// The completions of a CQ, on tokio. It needs the feature `tokio`.
 ///

@@ -47,6 +47,13 @@ impl Error {
         Self::new(call, ibvrs_core::Error::invalid(cause.to_string()))
     }
 
+    pub(crate) fn into_cause(self) -> ibvrs_core::Error {
+        match self.cause {
+            Cause::Control(error) => error,
+            ref cause => ibvrs_core::Error::new(Errno::from_raw(self.errno()), cause.to_string()),
+        }
+    }
+
     /// The errno that the C library gives for the same failure. A completion that failed has none
     /// in C, and `EIO` here.
     pub fn errno(&self) -> i32 {

@@ -76,6 +76,8 @@ mod request;
 mod route;
 pub mod service;
 pub mod shm;
+#[cfg(feature = "tokio")]
+mod watch;
 
 #[cfg(feature = "tokio")]
 pub use self::asynchronous::{AsyncCompletions, AsyncEvents};

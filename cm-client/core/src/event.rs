@@ -19,6 +19,8 @@ pub struct Event<F: Face> {
     pub status: i32,
     /// What came with it.
     pub detail: Detail,
+    /// Why it is a failure, if acting on it here made it one.
+    pub fault: Option<Error>,
     /// The count of the group that it is about.
     pub(crate) group: Option<Arc<Acks>>,
 }

@@ -17,6 +17,13 @@ pub struct DeviceKey {
     pub index: Option<u32>,
 }
 
+impl DeviceKey {
+    /// Whether the two name one device. An index that either lacks does not count.
+    pub fn matches(self, other: Self) -> bool {
+        self.guid == other.guid && self.index.zip(other.index).is_none_or(|(a, b)| a == b)
+    }
+}
+
 /// What does not change while a device is open.
 #[derive(Clone, Debug)]
 pub struct Facts {

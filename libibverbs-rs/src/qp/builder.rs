@@ -143,7 +143,7 @@ impl<T: Service> QpBuilder<T> {
             sends: None,
             receives: None,
             groups: Default::default(),
-            _srq: self.srq.clone().map(|srq| srq as Keep),
+            srq: self.srq.clone().map(|srq| srq as Keep),
             _domain: Arc::new(self.pd.clone()),
             context: context.clone(),
         };

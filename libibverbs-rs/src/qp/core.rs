@@ -28,7 +28,7 @@ pub struct Core {
     pub receives: Option<Tenancy>,
     /// The multicast groups that it is attached to.
     pub groups: Mutex<Vec<(ibv_gid, u16)>>,
-    pub _srq: Option<Keep>,
+    pub srq: Option<Keep>,
     /// Its protection domain or XRC domain.
     pub _domain: Keep,
     pub context: Context,

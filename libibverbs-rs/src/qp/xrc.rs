@@ -94,7 +94,7 @@ impl XrcDomain {
             sends: None,
             receives: None,
             groups: Default::default(),
-            _srq: None,
+            srq: None,
             _domain: self.0.clone(),
             context: context.clone(),
         };

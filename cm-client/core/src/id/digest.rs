@@ -19,7 +19,8 @@ impl<F: Face> Id<F> {
         let kind = rdma_cm_event_type(raw.event);
         let detail = detail(kind, &raw.param, self.is_datagram());
         let (id, status) = (self.clone(), raw.status);
-        let mut event = Event { id, listener: None, kind, status, detail, group: None };
+        let mut event =
+            Event { id, listener: None, kind, status, detail, fault: None, group: None };
         if kind == RDMA_CM_EVENT_CONNECT_REQUEST {
             return self.welcome(channel, raw, event).inspect_err(warn).ok();
         }
@@ -41,6 +42,7 @@ impl<F: Face> Id<F> {
                     RDMA_CM_EVENT_ADDRINFO_RESOLVED => RDMA_CM_EVENT_ADDRINFO_ERROR,
                     _ => RDMA_CM_EVENT_CONNECT_ERROR,
                 };
+                event.fault = Some(error);
             }
         }
         Some(event)

@@ -72,10 +72,6 @@ impl Entry {
         }
     }
 
-    fn is(&self, key: DeviceKey) -> bool {
-        self.key.guid == key.guid && self.key.index.zip(key.index).is_none_or(|(a, b)| a == b)
-    }
-
     fn is_usable(&self) -> bool {
         !self.open.as_ref().is_some_and(|open| open.is_removed())
     }
@@ -153,7 +149,7 @@ impl Registry {
     }
 
     fn position(&self, key: DeviceKey) -> Option<usize> {
-        self.entries.iter().position(|entry| entry.is(key) && entry.is_usable())
+        self.entries.iter().position(|entry| entry.key.matches(key) && entry.is_usable())
     }
 }
 

@@ -1,0 +1,153 @@
+//! A connection's QP, as two halves that never wait.
+
+use std::collections::VecDeque;
+
+use ibvrs_core::Errno;
+use libibverbs_rs::{
+    Buffer, Completion, CompletionChannel, CompletionQueue, Context, CqOptions, Pool, QueuePair,
+    Rc, ReceiveQueue, Refused, Request, data::Owned, internal,
+};
+
+use crate::{Error, Options, Result};
+
+/// The id of each message's request.
+const MESSAGE: u64 = u64::MAX;
+
+/// Each half has a CQ of its own, so that one thread can wait for each.
+pub(crate) struct Queues {
+    pub outbox: Outbox,
+    pub inbox: Inbox,
+    /// Of their CQs, in that order, to wait for while they are unlocked.
+    pub channels: [CompletionChannel; 2],
+    pub message_size: u32,
+}
+
+impl Queues {
+    /// Makes them with every receive posted.
+    pub fn new(context: &Context, options: &Options) -> Result<Self> {
+        let Options { send_depth, receive_depth, message_size, .. } = *options;
+        // The send queue has room for as many requests as messages, so that posting never waits.
+        let most = context.limits().queue_depth;
+        let sizes = [
+            ("send_depth", send_depth, most / 2),
+            ("receive_depth", receive_depth, most),
+            ("message_size", message_size, u32::MAX),
+        ];
+        if let Some((name, given, most)) = sizes.into_iter().find(|it| !(1..=it.2).contains(&it.1))
+        {
+            let cause = format!("{name} is {given}, but must be from 1 to {most}");
+            return Err(Error::of("create queues")(ibvrs_core::Error::invalid(cause)));
+        }
+        let pd = options.pd.clone().map_or_else(|| context.create_pd(), Ok)?;
+        let channels = [context.create_channel()?, context.create_channel()?];
+        let sent = context.create_cq(CqOptions::new(2 * send_depth).channel(&channels[0]))?;
+        let received = context.create_cq(CqOptions::new(receive_depth).channel(&channels[1]))?;
+        let builder = pd.qp_builder::<Rc>(&sent).send_depth(2 * send_depth);
+        let mut qp = builder.receive_cq(&received).receive_depth(receive_depth).build()?;
+
+        let queue = qp.split_receives().expect("a new QP has its receive queue");
+        let mut inbox = Inbox { queue, cq: received, posted: 0 };
+        let buffers = pd.pool(receive_depth as usize, message_size)?;
+        std::iter::from_fn(|| buffers.take()).try_for_each(|buffer| inbox.offer(buffer))?;
+
+        let depth = send_depth as usize;
+        let (pool, finished) = (pd.pool(depth, message_size)?, VecDeque::with_capacity(depth));
+        let outbox =
+            Outbox { qp, cq: sent, pool, depth, messages: 0, requests: 0, finished, lost: false };
+        Ok(Self { outbox, inbox, channels, message_size })
+    }
+}
+
+/// Messages and requests, from their posting to their completion.
+pub(crate) struct Outbox {
+    pub qp: QueuePair<Rc>,
+    pub cq: CompletionQueue,
+    pool: Pool,
+    depth: usize,
+    /// How many of each the device has.
+    messages: usize,
+    requests: usize,
+    /// The completions of requests, until the application takes them.
+    pub finished: VecDeque<Completion>,
+    /// A message has failed.
+    pub lost: bool,
+}
+
+impl Outbox {
+    pub fn has_room(&self) -> bool {
+        self.messages < self.depth
+    }
+
+    pub fn has_requests(&self) -> bool {
+        self.requests > 0
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.messages == 0 && self.requests == 0
+    }
+
+    /// The caller has seen to it that there is room, and that the message fits.
+    pub fn send(&mut self, message: &[u8]) -> libibverbs_rs::Result<()> {
+        if message.len() <= self.qp.max_inline() as usize {
+            self.qp.post(Request::send(message).id(MESSAGE))?;
+        } else {
+            let mut buffer = self.pool.take().expect("a buffer for each message");
+            buffer.assign(message);
+            self.qp.post(Request::send(buffer).id(MESSAGE))?;
+        }
+        self.messages += 1;
+        Ok(())
+    }
+
+    pub fn post<D: Owned>(&mut self, request: Request<Rc, D>) -> Result<(), Refused<D>> {
+        if internal::request_id(&request) == MESSAGE {
+            let cause = ibvrs_core::Error::invalid("the id u64::MAX is that of messages");
+            return Err(internal::refuse("post", cause, request.into_data()));
+        }
+        if self.requests + self.finished.len() == self.depth {
+            let cause = format!("the completions of {} requests have yet to be taken", self.depth);
+            let cause = ibvrs_core::Error::new(Errno::EAGAIN, cause);
+            return Err(internal::refuse("post", cause, request.into_data()));
+        }
+        self.qp.post(internal::signalled(request)).map(|()| self.requests += 1)
+    }
+
+    /// Takes all completions, and returns the first failure among them.
+    pub fn reap(&mut self) -> libibverbs_rs::Result<()> {
+        let mut outcome = Ok(());
+        while let Some(completion) = self.cq.poll()? {
+            outcome = outcome.and(completion.check());
+            if completion.id() == MESSAGE {
+                self.messages -= 1;
+                self.lost |= completion.failure().is_some();
+            } else {
+                self.requests -= 1;
+                self.finished.push_back(completion);
+            }
+        }
+        outcome
+    }
+}
+
+/// Receives, from their posting to their completion.
+pub(crate) struct Inbox {
+    queue: ReceiveQueue<Rc>,
+    pub cq: CompletionQueue,
+    pub posted: u32,
+}
+
+impl Inbox {
+    pub fn offer(&mut self, buffer: Buffer) -> libibverbs_rs::Result<()> {
+        self.queue.receive(0, buffer)?;
+        self.posted += 1;
+        Ok(())
+    }
+
+    /// The next message, with its immediate data.
+    pub fn take(&mut self) -> libibverbs_rs::Result<Option<(Buffer, Option<u32>)>> {
+        let Some(completion) = self.cq.poll()? else { return Ok(None) };
+        self.posted -= 1;
+        let immediate = completion.immediate();
+        Ok(Some((completion.into_buffer()?, immediate)))
+    }
+}

@@ -1,0 +1,88 @@
+//! The QP of an id, as the manager's core sees it.
+
+use std::sync::{
+    OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_cm::{Ece, verbs::QueuePair};
+use ibvrs_core::Result;
+use libibverbs_rs::internal::QpControl;
+
+use crate::devices::Device;
+
+/// The code for 0.64 ms. The manager's own choice makes a sender pause for 655 ms whenever it finds
+/// no receive.
+const RNR_PAUSE: u8 = 12;
+
+#[derive(Default)]
+pub(crate) struct Face(OnceLock<Qp>);
+
+pub(crate) struct Qp {
+    control: QpControl,
+    refused: AtomicBool,
+}
+
+impl Face {
+    /// Gives the id its one QP.
+    pub fn hold(&self, control: QpControl) -> &Qp {
+        self.0.get_or_init(|| Qp { control, refused: false.into() })
+    }
+
+    /// Flushes the QP's requests.
+    pub fn flush(&self) -> Result<()> {
+        let failed = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
+        self.0.get().map_or(Ok(()), |qp| qp.control.modify(&failed, IBV_QP_STATE))
+    }
+
+    /// Whether the QP has refused a change of its state.
+    pub fn has_refused(&self) -> bool {
+        self.0.get().is_some_and(|qp| qp.refused.load(Relaxed))
+    }
+}
+
+impl ibvrs_cm::Face for Face {
+    type Device = Device;
+
+    fn qp(&self) -> Option<impl QueuePair> {
+        self.0.get()
+    }
+
+    fn offspring(&self) -> Self {
+        Self::default()
+    }
+}
+
+/// No provider of the Rust API has ECE options.
+impl QueuePair for &Qp {
+    fn number(&self) -> u32 {
+        self.control.number()
+    }
+
+    fn has_srq(&self) -> bool {
+        self.control.has_srq()
+    }
+
+    fn modify(&self, attributes: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
+        let modified =
+            self.control.modify(&ibv_qp_attr { min_rnr_timer: RNR_PAUSE, ..*attributes }, mask);
+        modified.inspect_err(|_| self.refused.store(true, Relaxed))
+    }
+
+    fn ece(&self) -> Result<Ece> {
+        Ok(Ece::default())
+    }
+
+    fn set_ece(&self, _: Ece) -> Result<()> {
+        Ok(())
+    }
+
+    fn attach(&self, gid: &ibv_gid, lid: u16) -> Result<()> {
+        self.control.set_multicast(gid, lid, true)
+    }
+
+    fn detach(&self, gid: &ibv_gid, lid: u16) -> Result<()> {
+        self.control.set_multicast(gid, lid, false)
+    }
+}

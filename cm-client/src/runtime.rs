@@ -1,0 +1,99 @@
+//! The two ways to wait.
+//!
+//! Each call that waits is written once, as a future over a [`Runtime`]. [`Blocking`] sleeps inside
+//! `poll`, so its futures finish at their first.
+
+use std::{
+    os::fd::BorrowedFd,
+    time::{Duration, Instant},
+};
+
+use ibvrs_core::{Doing, Errno, Error, Result};
+use rustix::event::{PollFd, PollFlags, poll};
+
+/// When a wait ends at the latest.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline(Option<(Instant, Duration)>);
+
+impl Deadline {
+    pub const NEVER: Self = Self(None);
+
+    pub fn after(timeout: Option<Duration>) -> Self {
+        Self(timeout.and_then(|timeout| Some((Instant::now().checked_add(timeout)?, timeout))))
+    }
+
+    pub fn left(self) -> Option<Duration> {
+        self.0.map(|(end, _)| end.saturating_duration_since(Instant::now()))
+    }
+
+    pub fn missed(self) -> Error {
+        match self.0.map_or(Duration::ZERO, |(_, timeout)| timeout) {
+            Duration::ZERO => Error::new(Errno::EAGAIN, "it would have to wait"),
+            timeout => Error::new(Errno::ETIMEDOUT, format!("the timeout of {timeout:?} ran out")),
+        }
+    }
+}
+
+/// A descriptor, with what the runtime keeps to wait for it.
+pub(crate) type Source<'a, R> = (BorrowedFd<'a>, &'a <R as Runtime>::Watch);
+
+pub(crate) trait Runtime {
+    type Watch;
+    /// Lets one caller at a time wait for something. With two, one could take the wake-up that the
+    /// other is about to sleep for.
+    type Turn: Default;
+
+    /// How long to poll a CQ before waiting for its event.
+    const SPIN: Duration;
+
+    fn watch(fd: BorrowedFd<'_>) -> Result<Self::Watch>;
+
+    /// Waits until either source may have become readable. The caller has just found both empty.
+    async fn readable(
+        first: Source<'_, Self>,
+        second: Option<Source<'_, Self>>,
+        deadline: Deadline,
+    ) -> Result<()>;
+
+    /// Waits for the turn, which lasts until the result is dropped.
+    async fn take(turn: &Self::Turn, deadline: Deadline) -> Result<impl Sized>;
+}
+
+/// Waits by putting the thread to sleep. Its futures are run with [`ibvrs_core::block_on`].
+pub(crate) struct Blocking;
+
+impl Runtime for Blocking {
+    type Watch = ();
+    type Turn = parking_lot::Mutex<()>;
+
+    /// About what it costs to sleep and be woken.
+    const SPIN: Duration = Duration::from_micros(20);
+
+    fn watch(_: BorrowedFd<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    async fn readable(
+        first: Source<'_, Self>,
+        second: Option<Source<'_, Self>>,
+        deadline: Deadline,
+    ) -> Result<()> {
+        let left = deadline.left();
+        if left == Some(Duration::ZERO) {
+            return Err(deadline.missed());
+        }
+        let mut fds = [first, second.unwrap_or(first)]
+            .map(|(fd, ())| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        match poll(&mut fds, left.and_then(|left| left.try_into().ok()).as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+            Err(errno) => Err(std::io::Error::from(errno)).doing("wait"),
+        }
+    }
+
+    async fn take(turn: &Self::Turn, deadline: Deadline) -> Result<impl Sized> {
+        match deadline.0 {
+            Some((end, _)) => turn.try_lock_until(end).ok_or_else(|| deadline.missed()),
+            None => Ok(turn.lock()),
+        }
+    }
+}
