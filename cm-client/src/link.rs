@@ -23,6 +23,10 @@ use crate::{
 /// learns that the peer has gone only when that event is read, so wait for this descriptor together
 /// with the CQ's.
 ///
+/// The manager chooses the QP's port, path and timers, whatever its
+/// [`PathOptions`](libibverbs_rs::PathOptions) say. A send that finds no receive is repeated for ever,
+/// except on iWARP.
+///
 /// ```
 /// use cm_client::{Event, Listener, Options, Route};
 /// use libibverbs_rs::{Rc, Request};
