@@ -56,7 +56,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         {
             heard.push(completion.into_buffer()?.to_vec());
         }
-        // A network may lose datagrams, and rxe delivers none to its own host. shm0 loses none.
+        // A network may lose datagrams, or not bring them back to their own host. shm0 loses none.
         assert!(heard.iter().all(|news| NEWS.contains(&&news[..])));
         assert!(device != "shm0" || heard == NEWS);
         println!("member {hearer} heard {} of {} datagrams", heard.len(), NEWS.len());

@@ -241,14 +241,16 @@ fn a_removed_device_is_reported_and_let_go() {
     });
 }
 
-/// The lab's kernel delivers no multicast, so the interface's memberships are the evidence.
+/// The interface's memberships show the joining and the leaving.
 #[test]
 fn a_group_is_joined_sent_to_and_left() {
     let is_member = || fs::read_to_string("/proc/net/igmp").unwrap().contains("030201EF");
     at(RXE_ADDRESS, |host| {
         let context = open("rxe0");
         let (pd, mut cq) = (context.create_pd().unwrap(), context.create_cq(32).unwrap());
-        let mut qp = pd.create_qp::<Ud>(&cq).unwrap();
+        let mut heard = context.create_cq(32).unwrap();
+        let mut qp = pd.qp_builder::<Ud>(&cq).receive_cq(&heard).build().unwrap();
+        (0..2).for_each(|id| qp.receive(id, pd.buffer(128).unwrap()).unwrap());
         let group = Group::new([239, 1, 2, 3]).source(host).timeout(PATIENCE);
 
         for send_only in [false, true] {
@@ -258,6 +260,9 @@ fn a_group_is_joined_sent_to_and_left() {
             assert_eq!((member.qkey(), member.mtu()), (0x0123_4567, qp.mtu()));
             qp.post(Request::send_to(b"hello", &member.destination(&pd).unwrap())).unwrap();
             cq.wait_timeout(PATIENCE).unwrap().unwrap().check().unwrap();
+            let time = if send_only { Duration::from_millis(100) } else { PATIENCE };
+            let news = heard.wait_timeout(time).unwrap().map(|done| done.into_buffer().unwrap());
+            assert_eq!(news.as_deref(), (!send_only).then_some(&b"hello"[..]));
             member.check().unwrap();
             drop(member);
             assert!(!is_member());
