@@ -12,7 +12,7 @@ use ibvrs_core::{
     Cookie, CqSpec, Device, Error, Pd, Provider, QpGrant, QpSpec, Result, WorkError, Xrcd,
 };
 
-use super::{Address, Backend, Channel, Cq, Qp, Srq, post::Shared};
+use super::{Address, BATCH, Backend, Channel, Cq, Qp, Srq, post::Shared};
 use crate::native::Opener;
 
 /// Opens a device as a [`Backend`].
@@ -118,7 +118,7 @@ impl<P: Provider> Channel for Bound<P, P::Channel> {
 }
 
 impl<P: Provider> Cq for Bound<P, P::Cq> {
-    fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
+    fn poll(&self, out: &mut [MaybeUninit<ibv_wc>; BATCH]) -> Result<usize, WorkError> {
         self.provider.poll_cq(&self.object, out)
     }
 

@@ -14,6 +14,9 @@ use ibvrs_core::{
 
 pub use self::{adapter::Erase, handle::Handle};
 
+/// How many completions are taken from the device at once.
+pub const BATCH: usize = 16;
+
 /// A request for a send queue.
 pub type Job<'a> = SendRequest<'a, Box<dyn Address>>;
 /// Adds a request, and its XRC SRQ, to a batch.
@@ -48,7 +51,7 @@ pub trait Channel: Any + Send + Sync {
 // The owner of each of the rest destroys it when it is itself dropped, and so never uses it after.
 
 pub trait Cq: Any + Send + Sync {
-    fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError>;
+    fn poll(&self, out: &mut [MaybeUninit<ibv_wc>; BATCH]) -> Result<usize, WorkError>;
     fn arm(&self, solicited_only: bool) -> Result<(), WorkError>;
     fn resize(&self, entries: u32) -> Result<u32>;
     fn destroy(&self) -> Result<()>;

@@ -9,10 +9,10 @@ use ibvrs_abi::verbs::ibv_wc;
 use ibvrs_core::WorkError;
 
 use super::{Completion, Shared};
-use crate::ledger::{self, Keep, Redeemed, TICKET};
-
-/// How many completions are taken from the device at once.
-const BATCH: usize = 16;
+use crate::{
+    backend::BATCH,
+    ledger::{self, Keep, Redeemed, TICKET},
+};
 
 /// The one that polls a CQ.
 ///
@@ -39,7 +39,7 @@ impl Reader {
         loop {
             if self.at == self.count {
                 let count = match self.shared.has_estates.load(Relaxed) {
-                    false => self.shared.object.poll(&mut *self.batch)?,
+                    false => self.shared.object.poll(&mut self.batch)?,
                     true => self.refill_and_settle()?,
                 };
                 if count == 0 {
@@ -70,7 +70,7 @@ impl Reader {
     fn refill_and_settle(&mut self) -> Result<usize, WorkError> {
         self.settled.clear();
         let mut estates = self.shared.take_estates();
-        let polled = self.shared.object.poll(&mut *self.batch);
+        let polled = self.shared.object.poll(&mut self.batch);
         match polled {
             Ok(0) => estates.clear(),
             Ok(1..BATCH) => self.settled.append(&mut estates),

@@ -80,6 +80,17 @@ impl Buffer {
         self.piece().message.addr as usize - self.piece().region.bytes.addr().get()
     }
 
+    #[inline]
+    fn bytes(&self) -> NonNull<[u8]> {
+        let Piece { message, region, .. } = self.piece();
+        let start = region.bytes.cast::<u8>().as_ptr().with_addr(message.addr as usize);
+        // SAFETY: the message is within the region.
+        NonNull::slice_from_raw_parts(
+            unsafe { NonNull::new_unchecked(start) },
+            message.length as usize,
+        )
+    }
+
     /// The most that its length can be. After the receive of a datagram that is
     /// [`Ud::HEADER`](crate::Ud::HEADER) less, until it is [cleared](Self::clear).
     #[inline]
@@ -177,15 +188,16 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.piece().region[self.offset()..][..self.piece().message.length as usize]
+        // SAFETY: the message is within the region, whose bytes are ours and in no queue.
+        unsafe { self.bytes().as_ref() }
     }
 }
 
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        let (offset, Piece { message, region, .. }) = (self.offset(), self.piece_mut());
-        &mut region[offset..][..message.length as usize]
+        // SAFETY: as in `deref`.
+        unsafe { self.bytes().as_mut() }
     }
 }
 

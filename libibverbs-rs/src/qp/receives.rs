@@ -46,7 +46,7 @@ impl<T: Service> ReceiveQueue<T> {
 
     /// Offers the whole capacity of a buffer for the next message. It comes back in a completion with
     /// this id, or here if it is refused.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
         let buffer = ManuallyDrop::new(buffer);
         let posted = match buffer.check_domain(self.domain) {
@@ -119,7 +119,7 @@ impl<T: Service> ReceiveQueue<T> {
     ///
     /// Until it has completed, or the queue has been destroyed, its memory stays registered and
     /// nothing refers to it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
         // SAFETY: the caller's promise.
         let posted = check_raw_id(id).and_then(|()| unsafe { self.post(id, Sge::all(into)) });
@@ -130,7 +130,7 @@ impl<T: Service> ReceiveQueue<T> {
 impl<T: Receives> QueuePair<T> {
     /// Offers the whole capacity of a buffer for the next message. It comes back in a completion with
     /// this id, or here if it is refused.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
         match self.receives() {
             Ok(queue) => queue.receive(id, buffer),
@@ -143,7 +143,7 @@ impl<T: Receives> QueuePair<T> {
     /// # Safety
     ///
     /// As for [`ReceiveQueue::receive_raw`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.receives()?.receive_raw(id, into) }
@@ -169,7 +169,7 @@ impl<T: Service> SharedReceiveQueue<T> {
     /// # Safety
     ///
     /// As for [`ReceiveQueue::receive_raw`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.queue.receive_raw(id, into) }

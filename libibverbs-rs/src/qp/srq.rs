@@ -97,7 +97,7 @@ impl<T: Service> SharedReceiveQueue<T> {
 
     /// Offers the whole capacity of a buffer for the next message to any of its QPs. It comes back on
     /// that QP's CQ with this id, or here if it is refused.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
         self.queue.receive(id, buffer)
     }

@@ -43,7 +43,7 @@ struct End<P> {
 impl<P: Path> End<P> {
     fn new(fabric: &Fabric, buffers: usize) -> Outcome<Self> {
         let context = fabric.open()?;
-        let (pd, cq) = (context.create_pd()?, context.create_cq(buffers as u32)?);
+        let (pd, cq) = (context.create_pd()?, context.create_cq((SENDS + RECEIVES) as u32)?);
         let qp =
             pd.qp_builder(&cq).send_depth(SENDS as u32).receive_depth(RECEIVES as u32).build()?;
         Ok(Self { qp, cq, path: P::new(&pd, buffers)? })
