@@ -10,15 +10,15 @@ mod private_folder;
 mod ps;
 mod run;
 mod shm;
-mod table;
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use ibvrs_cli::table;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -90,11 +90,6 @@ fn main() -> ExitCode {
     let command = Command::parse();
     let runs_a_program = matches!(command, Command::Run { .. });
     let Err(error) = command.execute(&mut io::stdout()) else { return ExitCode::SUCCESS };
-
-    // A reader such as `head` may leave early, which needs no remark.
-    let cause = error.chain().next().and_then(|cause| cause.downcast_ref::<io::Error>());
-    if cause.is_none_or(|cause| cause.kind() != ErrorKind::BrokenPipe) {
-        eprintln!("ibvrs: {error:#}");
-    }
+    ibvrs_cli::complain("ibvrs", &error);
     if runs_a_program { run::exit_code(&error) } else { ExitCode::FAILURE }
 }

@@ -1,4 +1,4 @@
-//! What the shared objects and `cm-client` need beyond the public API. Not a stable interface.
+//! What the shared objects, `cm-client` and `ipoib-tools` need beyond the public API. Not a stable interface.
 
 use std::{fmt, sync::Arc};
 
@@ -14,6 +14,7 @@ use crate::{
 pub use crate::{
     discovery::{Choice, Found, copies_on_fork, search, sysfs_root},
     native::{Native, Opener},
+    netlink::{Attributes, Netlink},
     route::{reply_address, resolve_ethernet},
 };
 

@@ -1,25 +1,29 @@
-//! Asking the kernel a question over netlink.
+//! Asking the kernel a question over netlink, and hearing its news.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use ibvrs_core::Errno;
 use netlink_packet_core::{
-    DefaultMessage, DefaultNla, Emitable, NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkMessage,
-    NetlinkPayload, Nla, NlasIterator,
+    DefaultMessage, DefaultNla, Emitable, NLM_F_DUMP_INTR, NLM_F_MULTIPART, NLM_F_REQUEST,
+    NetlinkMessage, NetlinkPayload, Nla, NlasIterator,
 };
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
+};
 use zerocopy::FromBytes;
 
 /// The most that the kernel puts in one datagram.
 const DATAGRAM: usize = 32 << 10;
 
-/// A socket with one question open at a time.
-pub(crate) struct Netlink {
+/// A socket that has one question open at a time, or else is subscribed to news.
+#[derive(Debug)]
+pub struct Netlink {
     socket: OwnedFd,
     buffer: Vec<u8>,
 }
 
 impl Netlink {
+    /// A socket to [`ask`](Self::ask) with.
     pub fn open(protocol: SockProtocol) -> Result<Self, Errno> {
         let socket = socket::socket(
             AddressFamily::Netlink,
@@ -30,7 +34,15 @@ impl Netlink {
         Ok(Self { socket, buffer: vec![0; DATAGRAM] })
     }
 
+    /// A socket for the [`news`](Self::news) of the groups in a mask.
+    pub fn subscribe(protocol: SockProtocol, groups: u32) -> Result<Self, Errno> {
+        let netlink = Self::open(protocol)?;
+        socket::bind(netlink.socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+        Ok(netlink)
+    }
+
     /// Sends a message made of `head` and `attributes`, and returns the bodies of the answers.
+    /// `EINTR` means that a list changed while it was being dumped.
     pub fn ask(
         &mut self,
         kind: u16,
@@ -38,30 +50,24 @@ impl Netlink {
         head: &[u8],
         attributes: &[(u16, &[u8])],
     ) -> Result<Vec<Vec<u8>>, Errno> {
-        let (mut body, mut bytes) = (head.to_vec(), Vec::new());
-        for &(kind, value) in attributes {
-            DefaultNla::new(kind, value.to_vec()).emit(&mut body).map_err(|_| Errno::EINVAL)?;
-        }
-        let mut question = NetlinkMessage::from(DefaultMessage::new(kind, body));
+        let body = [head, &Attributes::encode(attributes)?].concat();
+        let (mut question, mut bytes) =
+            (NetlinkMessage::from(DefaultMessage::new(kind, body)), Vec::new());
         question.header.flags = NLM_F_REQUEST | flags;
         question.emit(&mut bytes).map_err(|_| Errno::EINVAL)?;
         socket::send(self.socket.as_raw_fd(), &bytes, MsgFlags::empty())?;
 
-        let mut answers = Vec::new();
+        let (mut answers, mut interrupted) = (Vec::new(), false);
         loop {
             // The kernel answers inside our own calls, so an answer that is not there never comes.
-            let length =
-                socket::recv(self.socket.as_raw_fd(), &mut self.buffer, MsgFlags::MSG_DONTWAIT)?;
-            let mut rest = &self.buffer[..length];
-            while !rest.is_empty() {
-                let answer = NetlinkMessage::<DefaultMessage>::deserialize(rest);
-                let (header, payload) = answer.map_err(|_| Errno::EBADMSG)?.into_parts();
-                rest = rest.get((header.length as usize).next_multiple_of(4)..).unwrap_or(&[]);
+            for (header, payload) in self.receive()?.into_iter().map(NetlinkMessage::into_parts) {
+                interrupted |= header.flags & NLM_F_DUMP_INTR != 0;
                 match payload {
                     NetlinkPayload::InnerMessage(inner) => answers.push(inner.payload().to_vec()),
                     NetlinkPayload::Error(error) if !error.is_ack() => {
                         return Err(Errno::try_from(error.to_io()).unwrap_or(Errno::EBADMSG));
                     }
+                    _ if interrupted => return Err(Errno::EINTR),
                     _ => return Ok(answers),
                 }
                 if flags == 0 && header.flags & NLM_F_MULTIPART == 0 {
@@ -70,22 +76,65 @@ impl Netlink {
             }
         }
     }
+
+    /// The kinds and bodies of the messages in the next datagram. Without one this fails with
+    /// `EAGAIN`, and with `ENOBUFS` once if the kernel has had to drop some.
+    pub fn news(&mut self) -> Result<Vec<(u16, Vec<u8>)>, Errno> {
+        let messages = self.receive()?.into_iter().map(NetlinkMessage::into_parts);
+        let news = messages.filter_map(|(header, payload)| match payload {
+            NetlinkPayload::InnerMessage(inner) => {
+                Some((header.message_type, inner.payload().to_vec()))
+            }
+            _ => None,
+        });
+        Ok(news.collect())
+    }
+
+    fn receive(&mut self) -> Result<Vec<NetlinkMessage<DefaultMessage>>, Errno> {
+        let length =
+            socket::recv(self.socket.as_raw_fd(), &mut self.buffer, MsgFlags::MSG_DONTWAIT)?;
+        let (mut rest, mut messages) = (&self.buffer[..length], Vec::new());
+        while !rest.is_empty() {
+            let message = NetlinkMessage::deserialize(rest).map_err(|_| Errno::EBADMSG)?;
+            rest = rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or(&[]);
+            messages.push(message);
+        }
+        Ok(messages)
+    }
+}
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
 }
 
 /// A list of netlink attributes.
-#[derive(Clone, Copy)]
-pub(crate) struct Attributes<'a>(pub &'a [u8]);
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
+    /// Lays a list out, which may then be the value of another attribute.
+    pub fn encode(attributes: &[(u16, &[u8])]) -> Result<Vec<u8>, Errno> {
+        let mut bytes = Vec::new();
+        for &(kind, value) in attributes {
+            DefaultNla::new(kind, value.to_vec()).emit(&mut bytes).map_err(|_| Errno::EINVAL)?;
+        }
+        Ok(bytes)
+    }
+
+    /// The value of the first attribute of a kind.
     pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {
         let found = NlasIterator::new(self.0).ok()?.find(|nla| nla.kind_bare() == kind);
         found.map(|nla| nla.value())
     }
 
+    /// That value as a `T`, if it has the size of one.
     pub fn get<T: FromBytes>(self, kind: u16) -> Option<T> {
         T::read_from_bytes(self.bytes(kind)?).ok()
     }
 
+    /// That value as a string.
     pub fn text(self, kind: u16) -> Option<String> {
         netlink_packet_core::parse_string(self.bytes(kind)?).ok()
     }

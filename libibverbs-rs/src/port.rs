@@ -90,6 +90,11 @@ impl Port {
         self.attr.lid
     }
 
+    /// The LID of its subnet's manager; 0 on Ethernet, and before one has configured it.
+    pub fn subnet_manager_lid(&self) -> u16 {
+        self.attr.sm_lid
+    }
+
     /// Its active MTU, in bytes.
     pub fn mtu(&self) -> u32 {
         128 << self.attr.active_mtu.0.min(IBV_MTU_4096.0)
