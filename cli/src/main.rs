@@ -1,11 +1,16 @@
-//! `ibvrs`: runs RDMA programs on libibverbs-rs, lists devices, and inspects and disturbs shm0.
+//! `ibvrs`: runs RDMA programs on libibverbs-rs, examines devices, and disturbs shm0.
 //!
 //! This file is the command line. Each command has a module, and `docs/ibvrs.md` is the manual.
 
 mod demo;
 mod devices;
+mod discovery;
+mod doctor;
+mod events;
 mod fault;
+mod info;
 mod libdir;
+mod listing;
 mod private_folder;
 mod ps;
 mod run;
@@ -47,6 +52,32 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show ports with their GID and P_Key tables, and the GID index to use
+    Info {
+        /// Only this device
+        device: Option<String>,
+        /// Print JSON, whose fields are stable, instead of tables
+        #[arg(long)]
+        json: bool,
+    },
+    /// Follow the asynchronous events of devices and their ports
+    Events {
+        /// Only this device
+        device: Option<String>,
+        /// Print a JSON object, whose fields are stable, on each line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Find out why RDMA does not work here, and how to fix it
+    #[command(after_help = "The exit status is 1 if any finding is an error.")]
+    Doctor {
+        /// Print JSON, whose fields are stable, instead of a table
+        #[arg(long)]
+        json: bool,
+    },
+    /// The process that `doctor` starts
+    #[command(hide = true)]
+    DoctorChild,
     /// List the processes and QPs on shm0's fabric, with their counters
     Ps {
         /// Print JSON, whose fields are stable, instead of tables
@@ -78,6 +109,10 @@ impl Command {
                 Ok(writeln!(out)?)
             }
             Self::Devices { json } => devices::print(json, out),
+            Self::Info { device, json } => info::print(device.as_deref(), json, out),
+            Self::Events { device, json } => events::follow(device.as_deref(), json, out),
+            Self::Doctor { json } => doctor::run(json, out),
+            Self::DoctorChild => doctor::initiate(out),
             Self::Ps { json } => ps::print(json, out),
             Self::Fault(fault) => fault.inject(),
             Self::Demo => demo::run(out),

@@ -10,6 +10,7 @@ use seccompiler::{
 
 /// `_IOWR(0x1b, 1, struct ib_uverbs_ioctl_hdr)`.
 const RDMA_VERBS_IOCTL: libc::c_int = 0xc018_1b01_u32.cast_signed();
+const SEALABLE: libc::c_int = (libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING).cast_signed();
 
 /// A kernel interface to take away.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +19,10 @@ pub enum Refusal {
     Ioctl,
     /// RDMA netlink sockets fail with EPROTONOSUPPORT, which leaves only sysfs for discovery.
     Netlink,
+    /// `process_vm_readv` fails with EPERM, as it does under Yama and in many containers.
+    ProcessVm,
+    /// `memfd_create` of a file that can be sealed fails with ENOSYS.
+    Memfd,
 }
 
 impl Refusal {
@@ -30,6 +35,9 @@ impl Refusal {
                 &[(0, libc::AF_NETLINK), (2, libc::NETLINK_RDMA)],
                 libc::EPROTONOSUPPORT,
             ),
+            // Its flags are always zero.
+            Self::ProcessVm => (libc::SYS_process_vm_readv, &[(5, 0)], libc::EPERM),
+            Self::Memfd => (libc::SYS_memfd_create, &[(1, SEALABLE)], libc::ENOSYS),
         };
         fail_when(syscall, arguments, errno).expect("installing a seccomp filter");
     }

@@ -20,6 +20,7 @@ fn the_json_keeps_its_promise() {
     let device = shm0(&listing).unwrap();
     let port = &device["ports"][0];
     let guid = device["guid"].as_str().unwrap();
+    let gid = port["gids"][0]["gid"].as_str().unwrap();
     let promised = json!({
         "name": "shm0",
         "guid": guid,
@@ -33,7 +34,9 @@ fn the_json_keeps_its_promise() {
             "link_layer": "InfiniBand",
             "lid": port["lid"].as_u64().unwrap(),
             "mtu": 4096,
-            "gids": [{ "index": 0, "gid": port["gids"][0]["gid"].as_str().unwrap(), "type": "IB" }],
+            "gid_index": 0,
+            "gids": [{ "index": 0, "gid": gid, "type": "IB", "netdev": null }],
+            "pkeys": [{ "index": 0, "pkey": "0xffff", "full_member": true }],
         }],
     });
     assert_eq!(*device, promised);

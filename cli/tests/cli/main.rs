@@ -2,7 +2,12 @@
 
 mod demo;
 mod devices;
+mod diagnosis;
+mod doctor;
+mod events;
 mod fault;
+mod follower;
+mod info;
 #[cfg(feature = "lab")]
 mod kernel_devices;
 mod libdir;

@@ -1,17 +1,15 @@
-//! `ibvrs` on a machine that has an RDMA device.
+//! `ibvrs devices`, and when shm0 is on.
 
-use ibvrs_tests::{Guest, Kernel, shell};
+use ibvrs_tests::shell;
 use serde_json::{Value, json};
 
-use crate::sandbox::{Sandbox, stdout};
-
-static GUEST: Guest = Guest::new(Kernel::Linux6_12);
+use super::in_guest;
+use crate::sandbox::stdout;
 
 /// One test, as it takes the guest's device away step by step.
 #[test]
 fn shm0_stays_off_until_the_last_device_has_gone() {
-    GUEST.run(|| {
-        let sandbox = Sandbox::new();
+    in_guest(|sandbox, _| {
         let ibvrs = |arguments| stdout(&mut sandbox.ibvrs(arguments));
         let listing = || serde_json::from_str::<Value>(&ibvrs("devices --json")).unwrap();
         let shm_variable = || ibvrs("run printenv IBVRS_SHM");

@@ -1,0 +1,42 @@
+//! `ibvrs` on a machine that has RDMA devices. All these tests share one boot.
+
+mod devices;
+mod doctor;
+mod events;
+mod info;
+
+use std::fs;
+
+use ibvrs_tests::{Guest, Kernel, RXE_ADDRESS, shell};
+
+use crate::sandbox::Sandbox;
+
+static GUEST: Guest = Guest::new(Kernel::Linux6_12);
+
+/// Runs `body` with a new rxe0 as the only device, whatever an earlier test has left.
+#[track_caller]
+fn in_guest(body: impl FnOnce(&Sandbox, &FakeHca)) {
+    let fakehca = FakeHca(ibvrs_tests::modules().join("fakehca.ko").display().to_string());
+    GUEST.run(|| {
+        shell(&format!(
+            "[[ ! -d /sys/module/fakehca ]] || rmmod fakehca
+             for device in $(ls /sys/class/infiniband); do rdma link delete $device; done
+             ip address replace {RXE_ADDRESS}/24 dev rdma0; ip link set rdma0 up
+             rdma link add rxe0 type rxe netdev rdma0"
+        ));
+        body(&Sandbox::new(), &fakehca);
+    });
+}
+
+/// The module behind fake0.
+struct FakeHca(String);
+
+impl FakeHca {
+    fn load(&self, parameters: &str) {
+        shell(&format!("insmod '{}' {parameters}", self.0));
+    }
+
+    fn control(&self, command: &str) {
+        fs::write("/sys/class/infiniband/fake0/ctl", command).unwrap();
+    }
+}
