@@ -22,6 +22,12 @@ pub fn lab_file(name: &str) -> PathBuf {
 /// Call it before [`Guest::run`](crate::Guest::run).
 #[must_use]
 pub fn compile_c(source: &str) -> PathBuf {
+    compile_c_with(source, &["-libverbs"])
+}
+
+/// The same, with these options for the linker instead.
+#[must_use]
+pub fn compile_c_with(source: &str, linking: &[&str]) -> PathBuf {
     prepared(source, || {
         let folder = env::current_exe().expect("the test's own path").with_file_name("c");
         fs::create_dir_all(&folder).expect("the target folder is writable");
@@ -31,7 +37,7 @@ pub fn compile_c(source: &str) -> PathBuf {
                 .args(["-O2", "-g", "-Wall", "-Werror", "-pthread", "-o"])
                 .arg(&binary)
                 .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(source))
-                .arg("-libverbs"),
+                .args(linking),
         );
         binary
     })

@@ -23,12 +23,14 @@
 //! | [`despite_race`] | repeats a pair that has lost a known race |
 //! | [`Release`] | finds the providers, libraries and tools of a release of rdma-core |
 //! | [`sample()`] | thins out a long run, unless `EVERY_CASE` is set |
+//! | [`copy_checkout`] | copies the project, for what must work outside the checkout |
 //! | [`Refusal`] | makes the kernel look as if it lacked an interface |
 //! | [`compile_c`], [`modules`], [`forky_tree`], [`prepared()`] | prepare on the host what a test needs |
 //!
 //! Whatever goes wrong is a panic that shows the command and its output, so each function fails
 //! the calling test.
 
+mod checkout;
 mod ends;
 mod guest;
 mod lab;
@@ -46,9 +48,10 @@ mod sample;
 mod shell;
 mod user;
 
+pub use checkout::{CHECKOUT, copy_checkout};
 pub use ends::Ends;
 pub use guest::{Guest, Kernel};
-pub use lab::{RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, forky_tree, lab_file, modules};
+pub use lab::{RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, compile_c_with, forky_tree, lab_file, modules};
 pub use library::{Library, ibvrs};
 pub use pair::{despite_race, free_port, serve_and_connect, take_the_cores};
 pub use perftest::perftest;

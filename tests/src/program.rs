@@ -36,7 +36,7 @@ enum Loading {
     Path { verbs: Library, cm: Library },
     /// Through `LD_LIBRARY_PATH`, from another release of rdma-core in this folder.
     Release(PathBuf),
-    /// The program is `ibvrs run`, which must pick this folder.
+    /// By its own means, such as `ibvrs run`, which must pick this folder.
     Launcher(PathBuf),
 }
 
@@ -117,7 +117,7 @@ impl Program {
         self
     }
 
-    /// Marks the program as `ibvrs run`, started by `uid` in `home` and loading from `libdir`.
+    /// Marks the program as started by `uid` in `home`, and loading from `libdir` by its own means.
     pub(crate) fn launched_by(mut self, uid: u32, home: PathBuf, libdir: PathBuf) -> Self {
         self.user = Some((uid, home));
         self.loading = Loading::Launcher(libdir);

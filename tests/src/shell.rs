@@ -8,7 +8,14 @@ pub(crate) const INSTALL_HINT: &str = "`tests/run install` installs what the tes
 /// Runs a bash script that must succeed in every step, and returns its standard output.
 #[track_caller]
 pub fn shell(script: &str) -> String {
-    stdout_of(Command::new("bash").args(["-eo", "pipefail", "-c", script]))
+    stdout_of(&mut bash(script))
+}
+
+/// A bash that stops at the first step of `script` that fails.
+pub(crate) fn bash(script: &str) -> Command {
+    let mut bash = Command::new("bash");
+    bash.args(["-eo", "pipefail", "-c", script]);
+    bash
 }
 
 /// Runs a command that must succeed, and returns its standard output less the last newline.

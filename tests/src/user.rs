@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use crate::library::ibvrs;
 use crate::program::Program;
-use crate::shell::stdout_of;
+use crate::shell::{bash, stdout_of};
 
 const NOBODY: u32 = 65_534;
 
@@ -58,13 +58,33 @@ impl OrdinaryUser {
 
     /// `ibvrs run -- PROGRAM`, with `--shm` only where a real device would keep shm0 off.
     pub fn ibvrs_run(&self, program: impl AsRef<OsStr>) -> Program {
+        self.run_through(&self.home().join("ibvrs"), program)
+    }
+
+    /// The same through another copy of `ibvrs`.
+    pub fn run_through(&self, ibvrs: &Path, program: impl AsRef<OsStr>) -> Program {
         let has_rdma = fs::read_dir("/sys/class/infiniband").is_ok_and(|mut d| d.next().is_some());
-        Program::new(self.home().join("ibvrs"))
-            .options(if has_rdma { "run --shm --" } else { "run --" })
-            .arg(program)
-            .env("IBVRS_FABRIC", self.fabric_name())
-            .in_fabric(self.fabric())
-            .launched_by(self.uid, self.home().to_owned(), self.libdir.clone())
+        let run = Program::new(ibvrs).options(if has_rdma { "run --shm --" } else { "run --" });
+        self.launch(run.arg(program), &self.libdir)
+    }
+
+    /// `program` with shm0, on the libraries in `folder`, which only `LD_LIBRARY_PATH` names.
+    pub fn run_on(&self, folder: &Path, program: impl AsRef<OsStr>) -> Program {
+        let program = Program::new(program).env("LD_LIBRARY_PATH", folder).env("IBVRS_SHM", "1");
+        self.launch(program, folder)
+    }
+
+    /// As [`shell`](crate::shell()), in the home folder and with none of the test's environment.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        let mut bash = bash(script);
+        log_in(bash.env_clear(), self.uid, self.home());
+        stdout_of(&mut bash)
+    }
+
+    fn launch(&self, program: Program, libdir: &Path) -> Program {
+        let program = program.env("IBVRS_FABRIC", self.fabric_name()).in_fabric(self.fabric());
+        program.launched_by(self.uid, self.home().to_owned(), libdir.to_owned())
     }
 
     fn fabric_name(&self) -> &OsStr {

@@ -1,4 +1,4 @@
-//! The public structs and constants, against the bindings of rdma-mummy-sys.
+//! The public structs and constants against the bindings of rdma-mummy-sys, and a program on those.
 //!
 //! Those come from bindgen and, wherever C has a union, from their authors' own reading of the
 //! headers. An item that this file fails to compile for belongs in `mummy-spellings.txt`.
@@ -6,6 +6,7 @@
 use ibvrs_abi_tests::compare::{Testimony, Verdict};
 use ibvrs_abi_tests::ours::{Abi, Shape};
 use ibvrs_abi_tests::place;
+use ibvrs_tests::OrdinaryUser;
 use rdma_mummy_sys::ibv_rereg_mr_err_code::*;
 use rdma_mummy_sys::*;
 
@@ -41,4 +42,12 @@ fn what_rdma_mummy_sys_has_is_the_same() {
     }
     include!(concat!(env!("OUT_DIR"), "/mummy.rs"));
     Verdict::reach(&abi, &mummy).assert_consistent();
+}
+
+#[test]
+fn a_program_on_rdma_mummy_sys_runs_unchanged() {
+    let user = OrdinaryUser::new();
+    let program = user.install(env!("CARGO_BIN_EXE_on-mummy").as_ref());
+    let report = user.ibvrs_run(program).options("127.0.0.1 7471 greetings").run();
+    assert_eq!(report, "shm0: greetings\n");
 }

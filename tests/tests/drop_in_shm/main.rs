@@ -1,6 +1,7 @@
 //! Debian's unmodified programs on shm0, started by an ordinary user with `ibvrs run`.
 
 mod cm;
+mod loading;
 mod middleware;
 
 use ibvrs_tests::OrdinaryUser;

@@ -6,18 +6,16 @@ use std::path::Path;
 use std::process::{Command, Output};
 use std::{env, fs};
 
-use ibvrs_tests::shell;
+use ibvrs_tests::{copy_checkout, shell};
 
-const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const REFUSED: [&str; 2] = ["borrows", "types"];
 
 /// Makes `repository`, of the files as they are now, and `project`, of an example and the programs
 /// that must not compile.
 fn make_project(folder: &Path) {
+    copy_checkout(&folder.join("repository"));
     shell(&format!(
-        "cd '{0}'; mkdir -p repository project/src/bin tools
-         git -C '{CHECKOUT}' ls-files -z --cached --others --exclude-standard |
-             tar -C '{CHECKOUT}' --null --ignore-failed-read -cT - | tar -xC repository
+        "cd '{0}'; mkdir -p project/src/bin tools
          cd repository; git init -q; git add .
          git -c user.name=test -c user.email=test@localhost commit -qm snapshot
          cp Cargo.lock ../project; cp examples/tokio_echo.rs ../project/src/main.rs
