@@ -3,9 +3,9 @@
 use std::io::Write;
 
 use anyhow::Result;
+use ibvrs_cli::table;
 
 use crate::listing::{Device, Listing};
-use crate::table;
 
 /// Prints the listing, for scripts or for people.
 pub fn print(json: bool, out: &mut impl Write) -> Result<()> {

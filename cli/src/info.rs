@@ -3,9 +3,9 @@
 use std::io::Write;
 
 use anyhow::Result;
+use ibvrs_cli::table;
 
 use crate::listing::{Device, Listing, Port};
-use crate::table;
 
 /// Prints the ports of the device called `name`, or of all, for scripts or for people.
 pub fn print(name: Option<&str>, json: bool, out: &mut impl Write) -> Result<()> {

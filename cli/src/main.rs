@@ -19,14 +19,16 @@ mod shm;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
-use ibvrs_cli::table;
+use clap::{CommandFactory, Parser};
+use ibvrs_cli::manual;
 
 #[derive(Parser)]
 #[command(version, about)]
+#[command(after_help = "The manual is docs/ibvrs.md. See also libibverbs-rs(7) and ibvrs-shm(7).")]
 enum Command {
     /// Run a program and its children on libibverbs-rs
     #[command(after_help = "By default, shm0 is on only where the machine has no RDMA device.")]
@@ -96,6 +98,9 @@ enum Command {
         #[command(subcommand)]
         role: demo::Role,
     },
+    /// Write the manual pages and shell completions, for `make`
+    #[command(hide = true)]
+    Generate { folder: PathBuf },
 }
 
 impl Command {
@@ -117,6 +122,7 @@ impl Command {
             Self::Fault(fault) => fault.inject(),
             Self::Demo => demo::run(out),
             Self::DemoChild { parent, role } => role.play(parent, out),
+            Self::Generate { folder } => manual::generate("ibvrs", &Self::command(), &folder),
         }
     }
 }

@@ -7,10 +7,9 @@ use std::fs;
 use std::io::{ErrorKind, Write};
 
 use anyhow::Result;
+use ibvrs_cli::table;
 use libibverbs_rs::shm::{self, Fabric};
 use serde::Serialize;
-
-use crate::table;
 
 #[derive(Serialize)]
 struct Listing {

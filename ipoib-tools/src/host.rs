@@ -148,8 +148,7 @@ impl Host {
     pub(crate) fn port(&self, device: &str, number: u8) -> Result<&Port> {
         let mut ports = self.ports.iter().filter(|port| port.device() == device).peekable();
         let Some(count) = ports.peek().map(|port| port.context.port_count()) else {
-            let mut unusable = self.unusable.iter().cloned().filter(|(name, _)| name == device);
-            return Err(match unusable.next() {
+            return Err(match self.unusable.iter().find(|(name, _)| name == device).cloned() {
                 Some((device, reason)) => Error::Unusable { device, reason },
                 None => Error::NoSuchDevice(device.to_owned()),
             });

@@ -1,5 +1,6 @@
 //! What `ibvrs` and `ipoibctl` share. Internal: not a stable interface.
 
+pub mod manual;
 pub mod table;
 
 use std::io::{self, ErrorKind};

@@ -19,11 +19,11 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
+use ibvrs_cli::table;
 
 use self::fabric::Fabric;
 use self::initiator::Measurement;
 use self::protocol::{BLOCK_BYTES, Channel, WORD_BYTES};
-use crate::table;
 
 /// What a child of the demo does.
 #[derive(clap::Subcommand)]

@@ -6,9 +6,8 @@
 use std::io::Write;
 
 use anyhow::Result;
+use ibvrs_cli::table;
 use serde::Serialize;
-
-use crate::table;
 
 /// The findings, in the order of their checks.
 #[derive(Default)]

@@ -7,11 +7,12 @@ mod text;
 use std::{
     io::{self, Write},
     net::{AddrParseError, IpAddr, Ipv4Addr, Ipv6Addr},
+    path::PathBuf,
     process::ExitCode,
 };
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand, builder::BoolishValueParser, value_parser};
+use clap::{Args, CommandFactory, Parser, Subcommand, builder::BoolishValueParser, value_parser};
 use ipoib_tools::{
     check::check,
     configure::{self, Outcome, Settings},
@@ -32,7 +33,7 @@ use serde::Serialize;
 use crate::text::{Groups, Interfaces, Text};
 
 #[derive(Parser)]
-#[command(name = "ipoibctl", version, about)]
+#[command(name = "ipoibctl", version, about, after_help = "The manual is docs/ipoib.md.")]
 struct Arguments {
     /// Print JSON, whose fields are stable, instead of text
     #[arg(long, global = true)]
@@ -136,6 +137,9 @@ enum Command {
     },
     /// Print changes of ports, LIDs, GIDs, P_Keys and interfaces as they happen
     Watch,
+    /// Write the manual pages and shell completions, for `make`
+    #[command(hide = true)]
+    Generate { folder: PathBuf },
 }
 
 #[derive(Args)]
@@ -217,6 +221,9 @@ impl Arguments {
                 loop {
                     watcher.wait()?.iter().try_for_each(|change| out.print(change))?;
                 }
+            }
+            Command::Generate { folder } => {
+                ibvrs_cli::manual::generate("ipoibctl", &Self::command(), &folder)?;
             }
         }
         Ok(ExitCode::SUCCESS)
