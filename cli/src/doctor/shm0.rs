@@ -47,7 +47,7 @@ fn refusal(error: &Error) -> Finding {
             "mount a tmpfs with room on /dev/shm, or set IBVRS_FABRIC to the absolute path of a \
              new folder in one that you can write to",
         ),
-        Errno::EACCES | Errno::EPROTO | Errno::EUSERS | Errno::EBUSY => (
+        Errno::EACCES | Errno::EPROTO | Errno::EUSERS | Errno::EBUSY | Errno::ENOLCK => (
             "shm-fabric",
             "set IBVRS_FABRIC to another name, or to the absolute path of a new folder",
         ),

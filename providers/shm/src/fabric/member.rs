@@ -6,6 +6,9 @@
 //! can still be copying, and nothing has to be cleaned up for the slot to be used again. (A child
 //! that another thread forks in the middle of a join keeps them until it execs or exits. That only
 //! delays the news of a death.)
+//!
+//! On overlayfs a mapping keeps another open file than the one that was mapped, so there a descriptor
+//! keeps the locks, and every forked child may cause that delay.
 
 use std::{
     fs::File,
@@ -18,7 +21,10 @@ use std::{
 
 use ibvrs_core::{Doing, Errno, Error, Result};
 use libc::{F_RDLCK, F_UNLCK, F_WRLCK};
-use nix::fcntl::posix_fallocate;
+use nix::{
+    fcntl::posix_fallocate,
+    sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs},
+};
 
 use super::{
     Fabric, Groups, Port,
@@ -56,6 +62,8 @@ pub struct Member {
     id: u64,
     /// Keeps the locks.
     mapping: Mapped<Commons>,
+    /// Keeps them where the mapping does not.
+    _descriptor: Option<File>,
     /// The file again, without locks, to ask about those of others and our own.
     probe: File,
     /// Last, so that it is dropped once the locks are gone.
@@ -108,7 +116,20 @@ impl Member {
         let mapping = Mapped::<Commons>::new(&file)?;
         mapping.keep_from_children()?;
         let probe = File::open(&path).doing(doing)?;
-        Ok(Self { id, mapping, probe, fabric: last_out })
+        let is_overlay = fstatfs(&file).doing(doing)?.filesystem_type() == OVERLAYFS_SUPER_MAGIC;
+        let _descriptor = is_overlay.then_some(file);
+        // Without the locks, the next to join would take this slot, and empty the file under us.
+        if holder(&probe, byte(FIRST_ID + id)).doing(doing)?.is_none() {
+            return Err(Error::new(
+                Errno::ENOLCK,
+                format!(
+                    "the file system of {} does not keep a mapped file's locks; set IBVRS_FABRIC \
+                     to a folder on tmpfs",
+                    fabric.folder.display()
+                ),
+            ));
+        }
+        Ok(Self { id, mapping, _descriptor, probe, fabric: last_out })
     }
 
     /// Never zero, and not that of any member before or since.
