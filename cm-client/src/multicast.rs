@@ -35,7 +35,7 @@ const CALL: &str = "join group";
 ///
 /// # let context = libibverbs_rs::shm::Fabric::private()?.open()?;
 /// let pd = context.create_pd()?;
-/// let (sent, mut heard) = (context.create_cq(16)?, context.create_cq(16)?);
+/// let (sent, mut heard) = (context.create_cq(32)?, context.create_cq(32)?);
 /// let (mut speaker, mut hearer) = (pd.create_qp::<Ud>(&sent)?, pd.create_qp::<Ud>(&heard)?);
 ///
 /// let group = Group::new(Ipv4Addr::new(239, 1, 2, 3));

@@ -16,7 +16,7 @@ struct Station {
 impl Station {
     fn new(fabric: &Fabric) -> Self {
         let context = fabric.open().unwrap();
-        let [heard, sent] = [(); 2].map(|()| context.create_cq(16).unwrap());
+        let [heard, sent] = [(); 2].map(|()| context.create_cq(64).unwrap());
         let pd = context.create_pd().unwrap();
         let mut qp = pd.qp_builder::<Ud>(&sent).receive_cq(&heard).build().unwrap();
         (0..4).for_each(|id| qp.receive(id, pd.buffer(128).unwrap()).unwrap());

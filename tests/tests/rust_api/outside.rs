@@ -33,7 +33,7 @@ fn make_project(folder: &Path) {
            [dependencies]
            cm-client = {{ git = "{url}", features = ["tokio"] }}
            libibverbs-rs = {{ git = "{url}" }}
-           tokio = {{ version = "1", features = ["macros", "rt"] }}
+           tokio = {{ version = "1", features = ["macros", "rt-multi-thread"] }}
 
            [profile.dev]
            debug = false"#
