@@ -51,8 +51,10 @@ mod user;
 pub use checkout::{CHECKOUT, copy_checkout};
 pub use ends::Ends;
 pub use guest::{Guest, Kernel};
-pub use lab::{RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, compile_c_with, forky_tree, lab_file, modules};
-pub use library::{Library, ibvrs};
+pub use lab::{
+    RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, compile_c_with, forky_tree, lab_file, modules,
+};
+pub use library::{Library, built_tools, ibvrs};
 pub use pair::{despite_race, free_port, serve_and_connect, take_the_cores};
 pub use perftest::perftest;
 pub use pingpong::pingpong;

@@ -43,15 +43,23 @@ impl Library {
     }
 }
 
-/// Builds the release `ibvrs`, as users do, and returns its path.
+/// The folder of `ibvrs` and `ipoibctl`, if `IBVRS_TESTS_TOOLS` says that they are built already.
+/// In any profile, `ibvrs` carries the release build of the libraries.
+#[must_use]
+pub fn built_tools() -> Option<PathBuf> {
+    env::var_os("IBVRS_TESTS_TOOLS").map(PathBuf::from)
+}
+
+/// The `ibvrs` of [`built_tools`], or else the release build that users make.
 #[must_use]
 pub fn ibvrs() -> PathBuf {
-    prepared("ibvrs", || {
+    let build = || {
         let build = escargot::CargoBuild::new()
             .manifest_path(concat!(env!("CARGO_MANIFEST_DIR"), "/../Cargo.toml"))
             .package("ibvrs")
             .bin("ibvrs")
             .release();
         build.run().unwrap_or_else(|error| panic!("building ibvrs: {error}")).path().to_owned()
-    })
+    };
+    prepared("ibvrs", || built_tools().map_or_else(build, |folder| folder.join("ibvrs")))
 }

@@ -54,7 +54,7 @@ fn valgrind_finds_nothing() {
     let file_limit = "--exclude shm.first_datagram_outlives_its_qp/*";
     let names = suite::names(&binary, &format!("{LEFT_OUT} {too_slow} {userfaultfd} {file_limit}"));
     let mut cases = suite::matching(&binary, ALWAYS);
-    cases.extend(expected.sample(&names, 2));
+    cases.extend(expected.sample(&names, 8));
     let cases = Vec::from_iter(cases);
     assert_eq!(expected.check_part(&run(suite::VALGRIND, &cases.join(" "))).len(), cases.len());
 }

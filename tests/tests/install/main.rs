@@ -6,12 +6,16 @@ mod manual;
 
 use std::path::{Path, PathBuf};
 
-use ibvrs_tests::{CHECKOUT, OrdinaryUser, copy_checkout, perftest, prepared, shell};
+use ibvrs_tests::{CHECKOUT, OrdinaryUser, built_tools, copy_checkout, perftest, prepared, shell};
 
-/// Runs `make` in the checkout, where Cargo has a release build already, and returns its folder.
+/// Runs `make` in the checkout, and returns its folder. It builds no tool that is there and newer
+/// than the sources.
 fn built() -> PathBuf {
     prepared("make", || {
         let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/make");
+        if let Some(tools) = built_tools() {
+            shell(&format!("install -Dt '{folder}/bin' '{}'/{{ibvrs,ipoibctl}}", tools.display()));
+        }
         shell(&format!("make -C '{CHECKOUT}' BUILD='{folder}'"));
         folder.into()
     })

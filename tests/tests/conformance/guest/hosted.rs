@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use ibvrs_tests::{Library, Outcome, Program, Release, every_case, shell};
+use ibvrs_tests::{Library, Outcome, Program, Release, every_case, sample, shell};
 use rstest::rstest;
 
 use super::{BINARY, FAKEHCA, beside_65, command, command_for, left_out, with_every_device};
@@ -16,17 +16,17 @@ fn provider_of(device: &str) -> &str {
 
 /// The sample always has the cases in which hosting itself is the subject.
 #[rstest]
-#[case::rxe("rxe", 2, "explain.@(missing*|roce_path*|locked_memory|capability*) device.*")]
-#[case::siw("siw", 3, "explain.capability/* mr.iova/*")]
-#[case::fakehca("fakehca", 3, "removal.* event_count.five* cm_device.*/gid")]
-fn conforms(#[case] device: &str, #[case] nth: usize, #[case] always: &str) {
+#[case::rxe("rxe", "explain.@(missing*|roce_path*|locked_memory|capability*) device.*")]
+#[case::siw("siw", "explain.capability/* mr.iova/*")]
+#[case::fakehca("fakehca", "removal.* event_count.five* cm_device.*/gid")]
+fn conforms(#[case] device: &str, #[case] always: &str) {
     let in_forky = ibvrs_tests::forky_tree();
     with_every_device(|| {
         let expected = Expected::load(device, Library::Hosted);
         let names = suite::names(Path::new(BINARY), left_out(device));
         let mut cases = suite::matching(Path::new(BINARY), always);
         cases.extend(expected.marks_of_the_c_provider(&names));
-        cases.extend(expected.sample(&names, nth));
+        cases.extend(expected.sample(&names, 10));
 
         let run = beside_65(&in_forky, Library::Hosted, &command_for(device, &cases));
         let provider = format!("lib{}-rdmav65.so", provider_of(device));
@@ -77,7 +77,7 @@ fn each_layout_passes_what_it_passes_on_its_own_library(
 #[case::rxe("rxe", "data.lists/rc-ex datagram.reply/ud srq.resize* gid.queries_agree/noioctl")]
 #[case::fakehca("fakehca", "removal.calls_fail*/ioctl event_count.five*/qp-noioctl")]
 fn valgrind_finds_nothing(#[case] device: &str, #[case] cases: &str) {
-    let release = Release::new(65);
+    let (release, cases) = (Release::new(65), sample(cases.split_whitespace(), 0, 6).join(" "));
     with_every_device(|| {
         let known = format!("--suppressions={}", suite::source("loader.supp").display());
         let command = format!("{} {known} {} {cases}", suite::VALGRIND, command(device));

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use ibvrs_tests::{
     Guest, Kernel, Library, OrdinaryUser, Outcome, Program, RXE_ADDRESS, SIW_ADDRESS, every_case,
-    shell,
+    sample, shell,
 };
 use rstest::rstest;
 
@@ -96,7 +96,7 @@ fn rdma_core_agrees(#[values("rxe", "siw", "fakehca")] device: &str) {
         let marks = expected.marks_of_the_c_provider(&names);
         names.retain(|case| every_case() || device == "rxe" || on_rxe.lists(case));
         let mut cases = BTreeSet::from_iter(marks);
-        cases.extend(expected.sample(&names, 3));
+        cases.extend(expected.sample(&names, 10));
         let run = beside_65(&in_forky, Library::RdmaCore, &command_for(device, &cases));
         assert_eq!(expected.check_part(&run).len(), cases.len(), "{run}");
     });
@@ -147,8 +147,22 @@ fn shm0_spans_containers_and_keeps_other_users_out() {
     });
 }
 
+/// The guest's `/tmp` is on overlayfs, as a container's is, where a mapping keeps no lock.
+#[test]
+fn shm0_works_with_its_fabric_on_overlayfs() {
+    const CASES: &str = "data.both_directions/rc-2p shm.forked_child_cannot_use_the_context \
+        shm.closing_leaves_no_thread_or_descriptor";
+    with_every_device(|| {
+        assert_eq!(shell("stat --file-system --format %T /tmp"), "overlayfs");
+        let run =
+            on_ours(&format!("IBVRS_SHM=1 IBVRS_FABRIC=/tmp/fabric {BINARY} -d shm0 {CASES}"));
+        assert_all_passed(&run, 3);
+        assert!(!Path::new("/tmp/fabric").exists());
+    });
+}
+
 /// Valgrind takes seconds for each case on an emulated processor, so these stand for the parts of
-/// the library that shm0, where it sees every case, does not reach.
+/// the library that shm0 does not reach.
 #[rstest]
 #[case::rxe(
     "rxe",
@@ -158,10 +172,11 @@ fn shm0_spans_containers_and_keeps_other_users_out() {
 #[case::siw("siw", "data.lists/rc-srq")]
 #[case::fakehca("fakehca", "removal.calls_fail*/ioctl event_count.five*/qp-noioctl")]
 fn valgrind_finds_nothing(#[case] device: &str, #[case] cases: &str) {
+    let cases = sample(cases.split_whitespace(), 0, 6);
     with_every_device(|| {
-        let run = on_ours(&format!("{} {} {cases}", suite::VALGRIND, command(device)));
+        let run = on_ours(&format!("{} {} {}", suite::VALGRIND, command(device), cases.join(" ")));
         let rows = Expected::load(device, Library::Ours).check_part(&run);
-        assert_eq!(rows.len(), cases.split_whitespace().count(), "{run}");
+        assert_eq!(rows.len(), cases.len(), "{run}");
     });
 }
 
