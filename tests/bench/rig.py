@@ -1,0 +1,141 @@
+"""Running perftest on shm0, and its peers, pinned to two CPUs."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from signal import SIGKILL
+
+from commands import output_of as run
+from rounds import two_cpus
+
+BENCH = Path(__file__).resolve().parent
+LIMIT_SECONDS = 120
+
+
+class Unit(Enum):
+    NANOSECONDS = "{:,.0f} ns"
+    MESSAGES = "{:.2f} M/s"
+    MEBIBYTES = "{:,.0f} MiB/s"
+
+
+@contextmanager
+def started(
+    command: str, cpus: list[int], variables: Mapping[str, str]
+) -> Iterator[subprocess.Popen[str]]:
+    """A pinned program, which ends with the block, and its children with it."""
+    with subprocess.Popen(
+        ["taskset", "-c", ",".join(map(str, cpus)), *command.split()],
+        env={**os.environ, **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        process_group=0,
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, SIGKILL)
+
+
+def output_of(process: subprocess.Popen[str]) -> str:
+    try:
+        output, _ = process.communicate(timeout=LIMIT_SECONDS)
+    except subprocess.TimeoutExpired as error:
+        sys.exit(str(error))
+    if process.returncode:
+        sys.exit(f"{output}{process.args!r} exited with {process.returncode}")
+    return output
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def listens(port: int) -> bool:
+    tables = (table.read_text() for table in Path("/proc/net").glob("tcp*"))
+    rows = (line.split() for table in tables for line in table.splitlines())
+    return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
+
+
+@dataclass(frozen=True)
+class Rig:
+    """Runs each program once, and returns its figure."""
+
+    folder: Path
+    cpus: list[int]
+    shorten_by: int
+
+    def on_shm0(self, direct: bool = False) -> dict[str, str]:
+        return {
+            "LD_LIBRARY_PATH": str(self.folder),
+            "IBVRS_SHM": "1",
+            "IBVRS_SHM_DIRECT": str(int(direct)),
+            "IBVRS_FABRIC": str(self.folder / "fabric"),
+        }
+
+    def pair(self, tool: str, variables: Mapping[str, str]) -> str:
+        """The last line that the client prints."""
+        port = free_port()
+        with started(f"{tool} -p {port}", self.cpus[:1], variables) as server:
+            while not listens(port) and server.poll() is None:
+                time.sleep(0.005)
+            with started(f"{tool} -p {port} 127.0.0.1", self.cpus[1:], variables) as client:
+                report = output_of(client)
+            output_of(server)
+        return report.splitlines()[-1]
+
+    def perftest(self, tool: str, unit: Unit, size: int, count: int, direct: bool) -> float:
+        output, scale = {
+            Unit.NANOSECONDS: ("latency", 1000),
+            Unit.MESSAGES: ("message_rate --noPeak", 1),
+            Unit.MEBIBYTES: ("bandwidth --noPeak", 1),
+        }[unit]
+        options = f"-d shm0 -F -s {size} -n {count // self.shorten_by} --output={output}"
+        return float(self.pair(f"{tool} {options}", self.on_shm0(direct))) * scale
+
+    def ucx(self, test: str, unit: Unit, size: int, count: int) -> float:
+        column, scale = {
+            Unit.NANOSECONDS: (3, 1000),
+            Unit.MEBIBYTES: (5, 1),
+            Unit.MESSAGES: (7, 1e-6),
+        }[unit]
+        count //= self.shorten_by
+        tool = f"ucx_perftest -t {test} -s {size} -n {count} -w {count // 20} -f -v"
+        return float(self.pair(tool, {"UCX_TLS": "sm"}).split(",")[column]) * scale
+
+    def own(self, command: str, figure: str) -> float:
+        """One of the C programs beside this file, which print lines of a name and a number."""
+        with started(f"{self.folder}/{command}", self.cpus, self.on_shm0()) as program:
+            return float(dict(map(str.split, output_of(program).splitlines()))[figure])
+
+    def floor(self, means: str, unit: Unit, size: int, count: int) -> float:
+        figure = "latency_ns" if unit is Unit.NANOSECONDS else "MiB_per_s"
+        return self.own(f"floor {means} {figure} {size} {count // self.shorten_by}", figure)
+
+    def crowd(self, qps: int, regions: int) -> float:
+        return self.own(f"crowd {qps} {regions} {400_000 // self.shorten_by}", "latency_ns")
+
+
+@contextmanager
+def prepared(libraries: Path | None, shorten_by: int = 1) -> Iterator[Rig]:
+    """A rig on the libibverbs.so in that folder, or on a release build."""
+    libdir = ("cargo", "run", "--quiet", "--release", "-p", "ibvrs", "--", "libdir")
+    library = (libraries or Path(run(*libdir).strip())).resolve() / "libibverbs.so"
+    if not library.exists():
+        sys.exit(f"{library} does not exist")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "libibverbs.so.1").symlink_to(library)
+        for name, flags in (("floor", []), ("crowd", ["-libverbs"])):
+            run("cc", "-O2", BENCH / f"{name}.c", "-o", folder / name, *flags)
+        yield Rig(folder, two_cpus(), shorten_by)
