@@ -1,9 +1,9 @@
 //! The examples, and the other tests of this program, on a real kernel.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use ibvrs_tests::{Guest, Kernel, prepared, shell};
+use ibvrs_tests::{CHECKOUT, Guest, Kernel, built_tools, prepared, shell};
 use libibverbs_rs::*;
 use rstest::rstest;
 
@@ -13,19 +13,19 @@ static GUEST: Guest = Guest::new(Kernel::Linux6_12);
 
 const EXAMPLES: [&str; 4] = ["pingpong", "kv_store", "tokio_echo", "multicast"];
 
-/// The folder of the examples, built as `tests/run` builds everything, which then costs nothing.
+/// The folder of the examples. `tests/run` has built them beside the tools.
 fn examples() -> PathBuf {
-    prepared("examples", || {
-        let manifest = concat!(env!("CARGO_MANIFEST_DIR"), "/../Cargo.toml");
-        let options = "--quiet --no-run --workspace --all-features --examples";
-        shell(&format!("'{}' test --manifest-path '{manifest}' {options}", env!("CARGO")));
-        env::current_exe().unwrap().parent().unwrap().with_file_name("examples")
-    })
+    let build = || {
+        let options = "--quiet --package ibvrs-examples --examples";
+        shell(&format!("cd '{CHECKOUT}'; '{}' build {options}", env!("CARGO")));
+        Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("debug")
+    };
+    prepared("examples", || built_tools().unwrap_or_else(build).join("examples"))
 }
 
-fn run_examples(folder: &std::path::Path, environment: &str, device: &str) {
+fn run_examples(folder: &Path, environment: &str, device: &str) {
     for name in EXAMPLES {
-        let source = format!("{}/../examples/{name}.rs", env!("CARGO_MANIFEST_DIR"));
+        let source = format!("{CHECKOUT}/examples/{name}.rs");
         assert!(std::fs::read_to_string(source).unwrap().contains("\n#![forbid(unsafe_code)]\n"));
         let report = shell(&format!("{environment} timeout 60 '{}'", folder.join(name).display()));
         assert!(report.contains(device), "{name}: {report}");
