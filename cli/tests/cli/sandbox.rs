@@ -69,9 +69,7 @@ impl Sandbox {
 
 #[track_caller]
 pub fn output(command: &mut Command) -> Output {
-    command
-        .output()
-        .unwrap_or_else(|error| panic!("{command:?}: {error}; see `tests/run --install`"))
+    command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; see `tests/run install`"))
 }
 
 /// The standard output, less its last newline, of a command that must succeed.

@@ -78,6 +78,6 @@ fn binutils(tool: &str, options: &[&str], path: &Path) -> String {
     let output = Command::new(tool).args(options).arg(path).env("LC_ALL", "C").output();
     let output = output.unwrap_or_else(|error| panic!("{tool}: {error}; install binutils"));
     let complaint = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{complaint}`tests/run --install` installs what is needed");
+    assert!(output.status.success(), "{complaint}`tests/run install` installs what is needed");
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
