@@ -24,6 +24,7 @@
 //! | [`Release`] | finds the providers, libraries and tools of a release of rdma-core |
 //! | [`sample()`] | thins out a long run, unless `EVERY_CASE` is set |
 //! | [`copy_checkout`] | copies the project, for what must work outside the checkout |
+//! | [`control_fakehca`] | changes the pretend adapter's ports, and raises its events |
 //! | [`Refusal`] | makes the kernel look as if it lacked an interface |
 //! | [`compile_c`], [`modules`], [`forky_tree`], [`prepared()`] | prepare on the host what a test needs |
 //!
@@ -52,7 +53,8 @@ pub use checkout::{CHECKOUT, copy_checkout};
 pub use ends::Ends;
 pub use guest::{Guest, Kernel};
 pub use lab::{
-    RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, compile_c_with, forky_tree, lab_file, modules,
+    RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, compile_c_with, control_fakehca, forky_tree,
+    lab_file, modules,
 };
 pub use library::{Library, built_tools, ibvrs};
 pub use pair::{despite_race, free_port, serve_and_connect, take_the_cores};

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use ibvrs_tests::{Guest, Kernel, shell};
+use ibvrs_tests::{Guest, Kernel, control_fakehca as control, shell};
 use libibverbs_rs::{Context, Discovery, Event, GidFilter, GidKind, LinkLayer, Port, PortState};
 use nix::poll::{PollFd, PollFlags, poll};
 use rstest::rstest;
@@ -28,11 +28,6 @@ fn on_fakehca(body: impl FnOnce(&Context)) {
         shell(&format!("insmod '{}'", module.display()));
         body(&open("fake0"));
     });
-}
-
-/// Gives fakehca one command. Its events are queued on return.
-fn control(command: &str) {
-    fs::write("/sys/class/infiniband/fake0/ctl", command).unwrap();
 }
 
 fn address(text: &str) -> IpAddr {

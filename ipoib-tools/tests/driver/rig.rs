@@ -9,8 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use ibvrs_tests::shell;
 use ibvrs_tests::{Guest, Kernel, modules};
+pub use ibvrs_tests::{control_fakehca as control, shell};
 use serde_json::Value;
 pub use serde_json::json;
 
@@ -33,11 +33,6 @@ pub fn on_fakehca(parameters: &str, body: impl FnOnce()) {
         ));
         body();
     });
-}
-
-/// Gives fakehca one command. IPoIB reacts a little later.
-pub fn control(command: &str) {
-    fs::write("/sys/class/infiniband/fake0/ctl", command).unwrap();
 }
 
 #[track_caller]

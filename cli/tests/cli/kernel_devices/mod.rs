@@ -5,8 +5,6 @@ mod doctor;
 mod events;
 mod info;
 
-use std::fs;
-
 use ibvrs_tests::{Guest, Kernel, RXE_ADDRESS, shell};
 
 use crate::sandbox::Sandbox;
@@ -37,6 +35,6 @@ impl FakeHca {
     }
 
     fn control(&self, command: &str) {
-        fs::write("/sys/class/infiniband/fake0/ctl", command).unwrap();
+        ibvrs_tests::control_fakehca(command);
     }
 }
