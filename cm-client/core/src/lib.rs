@@ -29,6 +29,7 @@ pub mod rsocket;
 mod transport;
 pub mod verbs;
 
+pub use ibvrs_core::PerProcess;
 pub use ibvrs_shm::Fabric;
 
 pub use self::{
@@ -37,7 +38,6 @@ pub use self::{
     channel::Channel,
     event::{Detail, Event},
     id::{Face, Id},
-    os::PerProcess,
     params::{Ece, Params, PrivateData, Reject},
     route::{Route, parse_paths},
     transport::{Medium, Setting},

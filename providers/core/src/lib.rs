@@ -9,7 +9,9 @@ mod device;
 mod error;
 mod event;
 mod event_queue;
+mod keeper;
 pub mod log;
+mod process;
 mod provider;
 pub mod rules;
 mod threads;
@@ -20,8 +22,19 @@ pub use nix::errno::Errno;
 use nix::unistd::{getegid, geteuid, getgid, getuid};
 
 pub use self::{
-    cancel::*, convert::*, counts::Counts, device::*, error::*, event::*, event_queue::Events,
-    provider::*, threads::*, waiting::*, work::*,
+    cancel::*,
+    convert::*,
+    counts::Counts,
+    device::*,
+    error::*,
+    event::*,
+    event_queue::Events,
+    keeper::{Keeper, Kept},
+    process::*,
+    provider::*,
+    threads::*,
+    waiting::*,
+    work::*,
 };
 
 /// The lock of a queue. It is seldom contended, so it costs one atomic instruction. A waiter

@@ -6,11 +6,10 @@ use std::{
     thread::JoinHandle,
 };
 
-use ibvrs_core::{Result, lock, spawn};
+use ibvrs_core::{PerProcess, Result, generation, lock, spawn};
 use ibvrs_shm::Fabric;
 
 use super::{hub::Hub, sockets::Watcher};
-use crate::{PerProcess, os::generation};
 
 /// This process's connection manager for one fabric. Dropping it ends its thread.
 pub struct Manager {
