@@ -61,7 +61,7 @@ pub fn cancellable_read(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<usize, 
     Errno::result(length).map(isize::cast_unsigned)
 }
 
-/// Waits, as `read` would, until a socket has a byte, and leaves it there. Callers are bound as for
+/// Waits, as `read` would, until a socket has a datagram, and leaves it there. Callers are bound as for
 /// [`cancellable_read`].
 pub fn cancellable_peek(socket: BorrowedFd<'_>) -> Result<(), Errno> {
     let mut byte = 0u8;

@@ -22,6 +22,7 @@ use crate::{PerProcess, Result, generation, lock, spawn};
 ///
 /// A descriptor that is opened in [`run`](Self::run) means something only there, and in the threads
 /// that are started from there. The program's descriptors mean nothing there, standard error included.
+/// See [`PrivateFd`](crate::PrivateFd) for the calls that may be made on one.
 pub struct Keeper {
     queue: Arc<Queue>,
     thread: Option<JoinHandle<()>>,
@@ -183,7 +184,7 @@ fn take_an_empty_table() {
             let listing = std::fs::read_dir("/proc/thread-self/fd").into_iter().flatten().flatten();
             let copies: Vec<i32> =
                 listing.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-            copies.into_iter().for_each(|fd| _ = libc::close(fd));
+            copies.into_iter().for_each(|fd| _ = libc::syscall(libc::SYS_close, fd));
         }
         // A panic's message must not go into one of our files.
         (0..3).for_each(|_| _ = libc::open(c"/".as_ptr(), libc::O_PATH));

@@ -5,10 +5,13 @@
 mod cancel;
 mod convert;
 mod counts;
+mod descriptor;
 mod device;
 mod error;
 mod event;
+mod event_fd;
 mod event_queue;
+mod glibc;
 mod keeper;
 pub mod log;
 mod process;
@@ -25,6 +28,7 @@ pub use self::{
     cancel::*,
     convert::*,
     counts::Counts,
+    descriptor::{PrivateFd, above_standard},
     device::*,
     error::*,
     event::*,

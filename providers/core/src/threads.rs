@@ -7,26 +7,38 @@ use std::{
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use crate::{Doing, Result};
+use crate::{Doing, Error, Result, errno_of, glibc};
 
-/// Starts a thread that the application's signals are never delivered to.
+/// Under `mlockall` all of a stack is resident, so it is far smaller than the usual 8 MiB.
+const STACK: usize = 256 << 10;
+
+/// Starts a thread that the application's signals are never delivered to, and that does not keep the
+/// process alive once the application's last thread has ended.
 ///
 /// It has its name when this returns. A name that starts with `shm0-` promises that the thread
 /// writes none of the application's memory outside registered regions, which direct mode relies on.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     // The thread inherits the mask, so there is no moment at which it lacks it.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).doing("block signals")?;
-    let named = Arc::new(Barrier::new(2));
-    let thread = Builder::new().name(name.to_owned()).spawn({
-        let named = named.clone();
-        move || {
-            named.wait();
+    let builder = Builder::new().name(name.to_owned()).stack_size(STACK + *glibc::STACK_OVERHEAD);
+    let started = Arc::new(Barrier::new(2));
+    let thread = glibc::start_uncounted(|| {
+        let started = started.clone();
+        builder.spawn(move || {
+            started.wait();
+            let _ending = glibc::CountedAgain;
             body();
-        }
+        })
     });
     // Setting a mask that was just read cannot fail.
     let _ = mask.thread_set_mask();
-    thread.inspect(|_| _ = named.wait()).doing("start a thread")
+    thread.inspect(|_| _ = started.wait()).map_err(|error| {
+        let cause = format!(
+            "cannot start the thread {name}: there are too many (RLIMIT_NPROC, pids.max), or there \
+             is no room for its stack (RLIMIT_AS, RLIMIT_MEMLOCK after mlockall)"
+        );
+        Error::new(errno_of(error.raw_os_error().unwrap_or(nix::libc::EAGAIN)), cause)
+    })
 }
 
 /// Locks a mutex whose data is whole between any two statements, so that poison means nothing.
