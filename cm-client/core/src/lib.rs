@@ -7,7 +7,7 @@
 //! traits of [`verbs`], so it runs on any libibverbs.
 //!
 //! - `id`: the state machine, which moves the id's QP as the connection proceeds.
-//! - `transport`: what carries a connection's messages. That is the kernel, or shm0's sockets.
+//! - `transport`: what carries a connection's messages. That is the kernel, or shm0's FIFOs.
 //! - [`rsocket`]: sockets on top of ids.
 //!
 //! A call that waits is `async` only so that C can cancel it: run it with `ibvrs_core::block_on`.

@@ -5,7 +5,7 @@
 
 use std::{
     fmt::Display,
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd},
     time::Duration,
 };
 
@@ -16,13 +16,14 @@ use libc::{c_int, epoll_event};
 ///
 /// rustix's leaves an argument undefined, which Valgrind reports. The preload leaves this one alone.
 #[allow(unsafe_code)]
-pub fn epoll_wait(epoll: &OwnedFd, most: usize, time: Option<Duration>) -> Vec<epoll_event> {
+pub fn epoll_wait(epoll: impl AsFd, most: usize, time: Option<Duration>) -> Vec<epoll_event> {
     let mut ready = vec![epoll_event { events: 0, u64: 0 }; most.min(256)];
     let ms =
         time.map_or(-1, |time| time.as_micros().div_ceil(1000).try_into().unwrap_or(c_int::MAX));
     let (room, size) = (ready.as_mut_ptr(), ready.len() as c_int);
     // SAFETY: there is room for that many.
-    let count = unsafe { libc::epoll_pwait(epoll.as_raw_fd(), room, size, ms, std::ptr::null()) };
+    let count =
+        unsafe { libc::epoll_pwait(epoll.as_fd().as_raw_fd(), room, size, ms, std::ptr::null()) };
     ready.truncate(count.try_into().unwrap_or(0));
     ready
 }

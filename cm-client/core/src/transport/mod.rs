@@ -24,7 +24,7 @@ pub enum Medium {
 }
 
 impl Medium {
-    /// shm0's, within `fabric`. Its thread starts with the first channel, and ends once neither a
+    /// shm0's, within `fabric`. Its threads start with the first channel, and end once neither a
     /// channel nor a `Medium` is left.
     pub fn shm(fabric: &Fabric) -> Result<Self> {
         shm::Manager::of(fabric).map(Self::Shm)

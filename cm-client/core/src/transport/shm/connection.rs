@@ -164,7 +164,7 @@ impl Connection {
             (Requesting | Answered | Requested | Replied, Message::Rejection(reason, data)) => {
                 self.rejected(reason, data)
             }
-            // The peer gave up as this end became ready. The end of its socket follows.
+            // The peer gave up as this end became ready. Its last packet follows.
             (Established | Closing, Message::Rejection(..)) => None,
             _ => return Err("it is out of turn"),
         })
@@ -186,14 +186,21 @@ impl Connection {
 
     /// The stage has reached its limit.
     pub fn time_out(&mut self) -> rdma_ucm_event_resp {
-        let timed_out = -(Errno::ETIMEDOUT as i32);
         let (stage, event) = match self.stage {
-            Stage::Closing => (Stage::TimeWait, notice(RDMA_CM_EVENT_DISCONNECTED, timed_out)),
+            Stage::Closing => {
+                (Stage::TimeWait, notice(RDMA_CM_EVENT_DISCONNECTED, -(Errno::ETIMEDOUT as i32)))
+            }
             Stage::TimeWait => (Stage::Ended, notice(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0)),
-            _ => (Stage::Ended, notice(RDMA_CM_EVENT_UNREACHABLE, timed_out)),
+            _ => return self.give_up(Errno::ETIMEDOUT),
         };
         self.stage = stage;
         event
+    }
+
+    /// The peer cannot be reached, for this reason.
+    pub fn give_up(&mut self, errno: Errno) -> rdma_ucm_event_resp {
+        self.stage = Stage::Ended;
+        notice(RDMA_CM_EVENT_UNREACHABLE, -(errno as i32))
     }
 
     pub fn rejected(

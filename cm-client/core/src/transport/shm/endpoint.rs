@@ -1,7 +1,6 @@
 //! An id on shm0, up to the moment it listens or connects: its options, addresses and port.
 
 use std::{
-    os::fd::OwnedFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,8 +12,9 @@ use ibvrs_shm::Fabric;
 use super::{
     connection::{Connection, notice},
     message::Message,
+    packet::ConnectionId,
     path::{PORT, PRIMARY, is_local},
-    ports::{Claim, Ports, Span},
+    ports::{Port, Ports},
 };
 use crate::{Address, Setting, transport::Handle};
 
@@ -26,18 +26,25 @@ pub enum Role {
     Bound,
     Resolved,
     Routed,
-    Listening(Span),
-    /// A socket that this listener took, on which no request has come yet.
-    Caller(Handle),
+    Listening,
     Connected(Box<Connection>),
 }
 
 /// A request that has found no listener yet.
 pub struct Call {
     pub request: Message,
-    pub spans: Vec<Span>,
+    pub space: rdma_port_space,
+    pub to: Address,
     /// Before the next try.
     pub pause: Duration,
+}
+
+/// The other end of a connection.
+#[derive(Clone, Copy)]
+pub struct Remote {
+    pub link: ConnectionId,
+    /// Whether this end has sent its last packet.
+    pub was_told_end: bool,
 }
 
 pub struct Endpoint {
@@ -52,8 +59,8 @@ pub struct Endpoint {
     pub datagram: bool,
     pub source: Option<Address>,
     pub destination: Option<Address>,
-    pub claim: Option<Claim>,
-    pub socket: Option<OwnedFd>,
+    pub port: Option<Port>,
+    pub remote: Option<Remote>,
     pub call: Option<Box<Call>>,
     pub deadline: Option<Instant>,
     pub timeout: Option<u8>,
@@ -83,8 +90,8 @@ impl Endpoint {
             datagram,
             source: None,
             destination: None,
-            claim: None,
-            socket: None,
+            port: None,
+            remote: None,
             call: None,
             deadline: None,
             timeout: None,
@@ -119,7 +126,7 @@ impl Endpoint {
             // There are no packets to mark.
             (Setting::Tos(_), _) => {}
             (Setting::ReuseAddress(on), role)
-                if matches!(role, Role::Idle) || on && !matches!(role, Role::Listening(_)) =>
+                if matches!(role, Role::Idle) || on && !matches!(role, Role::Listening) =>
             {
                 self.reuse = on;
             }
@@ -141,12 +148,13 @@ impl Endpoint {
         if !matches!(self.role, Role::Idle) {
             return Err(Error::invalid("the id is bound already"));
         }
-        if !is_local(fabric, address)? {
+        if !is_local(fabric, ports.keeper(), address)? {
             return Err(Error::new(Errno::EADDRNOTAVAIL, format!("{address} is not this host's")));
         }
         let (space, address) = self.qualify(address)?;
-        let (address, claim) = ports.claim(space, address, self.family_only, self.reuse)?;
-        (self.role, self.source, self.claim) = (Role::Bound, Some(address), Some(claim));
+        let (address, port) =
+            ports.bind(self.handle, space, address, self.family_only, self.reuse)?;
+        (self.role, self.source, self.port) = (Role::Bound, Some(address), Some(port));
         Ok(())
     }
 
@@ -170,17 +178,17 @@ impl Endpoint {
         Ok((space, Address::Ib(sockaddr_ib { sib_sid, sib_sid_mask: u64::MAX, ..ib })))
     }
 
-    /// Makes the port this id's alone, and returns the addresses that it will listen at.
-    pub fn reserve(&mut self, fabric: &Fabric, ports: &mut Ports) -> Result<Span> {
+    pub fn listen(&mut self, fabric: &Fabric, ports: &mut Ports) -> Result<()> {
         if matches!(self.role, Role::Idle) {
             self.bind(fabric, ports, &Address::Ip(([0; 4], 0).into()))?;
         }
-        let (Role::Bound, Some(source), Some(claim)) = (&self.role, &self.source, &self.claim)
+        let (Role::Bound, Some(source), Some(port)) = (&self.role, &self.source, &mut self.port)
         else {
             return Err(Error::invalid("the id listens already, or has resolved an address"));
         };
-        claim.lock(source, false)?;
-        Span::of(self.qualify(source)?.0, source, self.family_only)
+        ports.listen(port, source, self.family_only)?;
+        self.role = Role::Listening;
+        Ok(())
     }
 
     pub fn resolve_address(
@@ -202,7 +210,7 @@ impl Endpoint {
             _ => return Err(Error::invalid("the id listens, or has resolved an address already")),
         };
         let to_group = to.host().is_multicast();
-        if !to_group && !is_local(fabric, to)? {
+        if !to_group && !is_local(fabric, ports.keeper(), to)? {
             self.raise(notice(RDMA_CM_EVENT_ADDR_ERROR, -(Errno::ENODEV as i32)));
             return Ok(());
         }

@@ -9,9 +9,9 @@ use std::{
 use ibvrs_core::{PerProcess, Result, generation, lock, spawn};
 use ibvrs_shm::Fabric;
 
-use super::{hub::Hub, sockets::Watcher};
+use super::hub::Hub;
 
-/// This process's connection manager for one fabric. Dropping it ends its thread.
+/// This process's connection manager for one fabric. Dropping it ends its threads.
 pub struct Manager {
     fabric: Fabric,
     generation: u32,
@@ -44,7 +44,7 @@ impl Manager {
         self.generation == generation()
     }
 
-    /// The ids. The first call starts the thread.
+    /// The ids. The first call starts the threads.
     pub(super) fn hub(&self) -> Result<Arc<Mutex<Hub>>> {
         Ok(match &mut *lock(&self.running) {
             Some(running) => running.hub.clone(),
@@ -55,12 +55,14 @@ impl Manager {
 
 impl Running {
     fn start(fabric: &Fabric) -> Result<Self> {
-        let watcher = Arc::new(Watcher::new()?);
-        let hub = Arc::new(Mutex::new(Hub::new(fabric, watcher.clone())?));
+        let hub = Hub::new(fabric)?;
+        let (arrivals, hub) = (hub.network.arrivals.clone(), Arc::new(Mutex::new(hub)));
         let served = hub.clone();
+        // It has the program's descriptor table, where the channels are.
         let thread = spawn("shm0-cm", move || {
             while !lock(&served).is_retired() {
-                watcher.wait().for_each(|handle| lock(&served).attend(handle));
+                let deadline = lock(&served).attend();
+                arrivals.wait(deadline);
             }
         })?;
         Ok(Self { hub, thread })
@@ -69,7 +71,7 @@ impl Running {
 
 impl Drop for Manager {
     fn drop(&mut self) {
-        // A forked child has no such thread, and shares the timer with its parent.
+        // A forked child has neither the threads nor their descriptors.
         if !self.is_ours() {
             return std::mem::forget(std::mem::take(&mut self.running));
         }

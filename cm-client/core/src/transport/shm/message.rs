@@ -1,7 +1,7 @@
 //! The messages between the two ends of a connection.
 //!
-//! They stand for InfiniBand's REQ, REP, RTU and REJ. Its DREQ is the end of the sender's half of
-//! the socket, and its DREP the end of the other half. A process that dies has thus said both.
+//! They stand for InfiniBand's REQ, REP, RTU and REJ. Its DREQ and DREP are each end's last
+//! packet, which has no message. A process that dies has said both.
 
 use ibvrs_abi::kernel::ucma::rdma_ucm_conn_param;
 use ibvrs_shm::VERSION;

@@ -1,23 +1,29 @@
 //! shm0's connection manager, which behaves as the kernel's does on InfiniBand.
 //!
-//! A listener is a Unix socket in the fabric's folder, and a connection is a socket to it. So no
-//! packet is sent, no daemon is needed, and the death of a peer is the end of its socket.
+//! Ports are entries in the fabric's folder, and each process takes its messages on a FIFO there. So
+//! nothing leaves the host, no daemon is needed, and no id costs a descriptor.
 //!
 //! - `connection` and `message`: the protocol, without I/O.
-//! - `endpoint`, `ports` and `path`: an id's addresses.
+//! - `endpoint`, `ports`, `binding` and `path`: an id's addresses.
 //! - `multicast`: the addresses of groups.
-//! - `hub` and `sockets`: the process's ids on one fabric.
-//! - `manager`: the thread that serves them.
+//! - `hub` and `exchange`: the process's ids on one fabric, and their connections.
+//! - `folder`, `network`, `packet` and `arrivals`: reaching other processes.
+//! - `manager`: the thread that serves the ids.
 
+mod arrivals;
+mod binding;
 pub mod connection;
 mod endpoint;
+mod exchange;
+mod folder;
 mod hub;
 mod manager;
 pub mod message;
 mod multicast;
+mod network;
+mod packet;
 mod path;
 mod ports;
-mod sockets;
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -30,9 +36,10 @@ use zerocopy::IntoBytes;
 
 pub use self::manager::Manager;
 use self::{
-    connection::{Connection, notice},
+    connection::{Connection, Stage, notice},
     endpoint::{Endpoint, Queue, Role},
-    hub::{Effect, Hub, find},
+    exchange::Effect,
+    hub::{Hub, find},
     message::Message,
 };
 use super::{Handle, Location, Setting, Transport, event_param};
@@ -157,7 +164,8 @@ impl Transport for Shm {
 
     /// On InfiniBand a request past the backlog is repeated until there is room. Here it waits.
     fn listen(&self, id: Handle, _: i32) -> Result<()> {
-        self.hub()?.listen(id)
+        let Hub { ids, fabric, ports, .. } = &mut *self.hub()?;
+        find(ids, id)?.listen(fabric, ports)
     }
 
     fn connect(&self, id: Handle, params: &Params, ece: Ece) -> Result<()> {
@@ -195,7 +203,10 @@ impl Transport for Shm {
     fn disconnect(&self, id: Handle) -> Result<()> {
         let mut hub = self.hub()?;
         // Data overtakes the hub's thread easily, so the peer may be ready without it knowing.
-        hub.attend(id);
+        if find(&mut hub.ids, id)?.connection()?.stage == Stage::Replied {
+            hub.network.receive();
+            hub.take_arrivals();
+        }
         hub.change(id, |connection| {
             connection.disconnect();
             Ok(Effect::default())

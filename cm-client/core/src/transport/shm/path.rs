@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_core::{Doing, Error, Result};
+use ibvrs_core::{Doing, Errno, Error, Keeper, Result};
 use ibvrs_shm::{Fabric, LID};
 use nix::ifaddrs::getifaddrs;
 
@@ -19,7 +19,7 @@ const LIFETIME: u8 = 16;
 pub const DEFAULT_TIMEOUT: u8 = LIFETIME + 1;
 
 /// Whether the address is a wildcard, a loopback address, one of this host's, or the fabric's GID.
-pub fn is_local(fabric: &Fabric, address: &Address) -> Result<bool> {
+pub fn is_local(fabric: &Fabric, keeper: &Keeper, address: &Address) -> Result<bool> {
     let host = address.host().to_canonical();
     let scope = match address {
         _ if host.is_unspecified() || host.is_loopback() => return Ok(true),
@@ -30,14 +30,21 @@ pub fn is_local(fabric: &Fabric, address: &Address) -> Result<bool> {
         },
         Address::Ip(_) => 0,
     };
-    let mut own =
-        getifaddrs().doing("list the host's addresses")?.filter_map(|entry| entry.address);
-    Ok(own.any(|own| match host {
-        IpAddr::V4(ip) => own.as_sockaddr_in().is_some_and(|own| own.ip() == ip),
-        IpAddr::V6(ip) => {
-            own.as_sockaddr_in6().is_some_and(|own| (own.ip(), own.scope_id()) == (ip, scope))
-        }
-    }))
+    let is_own = || {
+        let mut own = getifaddrs()?.filter_map(|entry| entry.address);
+        Ok(own.any(|own| match host {
+            IpAddr::V4(ip) => own.as_sockaddr_in().is_some_and(|own| own.ip() == ip),
+            IpAddr::V6(ip) => {
+                own.as_sockaddr_in6().is_some_and(|own| (own.ip(), own.scope_id()) == (ip, scope))
+            }
+        }))
+    };
+    // The calling thread's network namespace is the one that counts, but asking takes a descriptor.
+    let answer = match is_own() {
+        Err(Errno::EMFILE) => keeper.run(is_own),
+        answer => answer,
+    };
+    answer.doing("list the host's addresses")
 }
 
 pub fn path(fabric: &Fabric) -> ibv_path_data {

@@ -1,246 +1,337 @@
-//! Who has which port, kept by the kernel as locks on the fabric's file `ports`.
+//! Who has which port: a folder for each port that is in use, with an entry for each [`Binding`].
 //!
-//! Each port of each space has a run of bytes there, with a byte for every address. An address
-//! locks its byte and a wildcard its families' whole range, so bindings conflict just when their
-//! locks do, and a process that dies leaves none behind. Ids that may share a port take read locks.
+//! So a binding costs no descriptor, and no step looks at any other port. Nothing is locked, so a
+//! stopped process holds nobody up.
+//!
+//! - The first binding renames a folder into place with its entry inside. That fails if the port's
+//!   folder has any entry.
+//! - A later one adds its entry, and then lists the others. Of two that conflict, at least one sees the
+//!   other, takes its entry back, and starts again.
+//! - An entry counts while its process lives. Whoever finds that it does not, removes it.
 
 use std::{
-    collections::HashSet,
-    fs::{self, File},
-    net::IpAddr,
-    ops::{Range, RangeInclusive},
-    os::unix::fs::OpenOptionsExt,
+    cell::Cell,
+    fs,
+    io::{self, ErrorKind},
+    ops::RangeInclusive,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
 };
 
 use ibvrs_abi::rdmacm::*;
-use ibvrs_core::{Doing, Errno, Error, Result};
-use ibvrs_shm::{
-    Fabric,
-    locks::{holder, lock},
-};
-use libc::{F_RDLCK, F_UNLCK, F_WRLCK};
+use ibvrs_core::{Doing, Errno, Error, Keeper, Result};
 
-use crate::Address;
+use super::{
+    binding::{Binding, Hosts, Mode},
+    folder::{Folder, make_folder, sample},
+};
+use crate::{Address, transport::Handle};
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+/// How many ephemeral ports are tried at random, before all are searched for one that the dead have left.
+const GUESSES: usize = 64;
+/// The longest pause of two ids that got in each other's way, in microseconds.
+const BACKOFF: u64 = 200;
 pub const SPACES: [rdma_port_space; 4] = [RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IPOIB, RDMA_PS_IB];
-/// The bytes of one family. IPv6 addresses and GIDs are folded to this size.
-const FAMILY: u64 = 1 << 32;
-/// The bytes of one port: IPv4, IPv6, InfiniBand, and a family to spare.
-const PORT: u64 = 4 * FAMILY;
 
-/// The addresses that a binding covers.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Span(Range<u64>);
-
-impl Span {
-    /// `family_only` keeps the IPv6 wildcard from covering IPv4.
-    pub fn of(space: rdma_port_space, address: &Address, family_only: bool) -> Result<Self> {
-        let [exact, family, both] = Self::around(space, address)?;
-        Ok(match address.host() {
-            IpAddr::V6(ip)
-                if ip.is_unspecified() && !family_only && matches!(address, Address::Ip(_)) =>
-            {
-                both
-            }
-            ip if ip.is_unspecified() => family,
-            _ => exact,
-        })
-    }
-
-    /// The spans whose listeners take requests to `address`, the best first.
-    pub fn around(space: rdma_port_space, address: &Address) -> Result<[Self; 3]> {
-        let (family, host) = match (address, address.host().to_canonical()) {
-            // The fabric has one GID.
-            (Address::Ib(_), _) => (2, 0),
-            (_, IpAddr::V4(ip)) => (0, ip.to_bits()),
-            (_, IpAddr::V6(ip)) => (
-                1,
-                (0..4).fold(0u32, |folded, word| {
-                    folded.wrapping_mul(0x9e37_79b1) ^ (ip.to_bits() >> (96 - 32 * word)) as u32
-                }),
-            ),
-        };
-        let port = Self::port(space, address.port())?.0.start;
-        let (start, pair) = (port + family * FAMILY, port + (family & 2) * FAMILY);
-        let exact = start + u64::from(host);
-        Ok([exact..exact + 1, start..start + FAMILY, pair..pair + 2 * FAMILY].map(Self))
-    }
-
-    fn port(space: rdma_port_space, port: u16) -> Result<Self> {
-        let unknown = || Error::new(Errno::EPROTONOSUPPORT, format!("{space:?} is no port space"));
-        let space = SPACES.iter().position(|&known| known == space).ok_or_else(unknown)? as u64;
-        let start = (space << 16 | u64::from(port)) * PORT;
-        Ok(Self(start..start + PORT))
-    }
-
-    fn whole_port(&self) -> Self {
-        let start = self.0.start - self.0.start % PORT;
-        Self(start..start + PORT)
-    }
-
-    /// What names its listener's socket.
-    pub fn key(&self) -> u64 {
-        self.0.start << 2 | ((self.0.end - self.0.start) / FAMILY)
-    }
+/// A port that an id has, until this is given to [`Ports::release`].
+pub struct Port {
+    folder: PathBuf,
+    binding: Binding,
+    /// A listener has a second entry, so that there is no moment at which it has none.
+    listener: Option<Binding>,
 }
 
-/// A port that an id has, until it is given to [`Ports::release`].
-pub struct Claim {
-    span: Span,
-    /// A port that was asked for by number, or may be shared, has a file of its own, so that its lock can conflict with
-    /// others of this process. The rest share one, and cost no descriptor.
-    file: Option<File>,
+/// Who takes the requests to an address.
+pub enum Lookup {
+    Listener(Binding),
+    /// Some id listens on the port, at other addresses.
+    Elsewhere,
+    Nobody,
 }
 
-/// This process's ports.
+/// This process's way to the fabric's ports.
 pub struct Ports {
-    fabric: Fabric,
-    shared: File,
-    /// Where the ports start that have a claim on `shared`.
-    ephemeral: HashSet<u64>,
-    next: u16,
+    folder: Folder,
+    keeper: Arc<Keeper>,
+    random: fastrand::Rng,
 }
 
 impl Ports {
-    pub fn new(fabric: &Fabric) -> Result<Self> {
-        // A forked child's generator repeats its parent's.
-        let next = fastrand::Rng::with_seed(fastrand::u64(..) ^ u64::from(std::process::id()))
-            .u16(EPHEMERAL);
-        let ports =
-            Self { fabric: fabric.clone(), shared: open(fabric)?, ephemeral: HashSet::new(), next };
-        ports.sweep();
-        Ok(ports)
-    }
-
-    /// Removes the sockets that dead listeners left at ephemeral ports, where they would pile up.
-    /// A well-known port is used again, and locking it here could fail its next listener's bind.
-    fn sweep(&self) {
-        for key in self.fabric.listeners() {
-            let Span(whole) = Span(key >> 2..0).whole_port();
-            if EPHEMERAL.contains(&((whole.start / PORT) as u16))
-                && lock(&self.shared, F_WRLCK, whole.clone()) == Ok(true)
-            {
-                let _ = (
-                    fs::remove_file(self.fabric.listener(key)),
-                    lock(&self.shared, F_UNLCK, whole),
-                );
+    pub fn new(folder: Folder, keeper: Arc<Keeper>) -> Self {
+        let ports = Self { random: fastrand::Rng::with_seed(folder.own.0), folder, keeper };
+        ports.keeper.run(|| {
+            for name in sample(&ports.folder.ports) {
+                let _ = ports.living(&ports.folder.ports.join(name), |_| true);
             }
-        }
+        });
+        ports
     }
 
-    /// Takes `address`. For port 0 it finds a port that nobody has on any address.
-    pub fn claim(
+    pub fn keeper(&self) -> &Keeper {
+        &self.keeper
+    }
+
+    fn folder_of(&self, space: rdma_port_space, port: u16) -> PathBuf {
+        self.folder.ports.join(format!("{:x}-{port}", space.0))
+    }
+
+    /// Takes `address` for an id. For port 0 it finds a port that nobody has on any address.
+    pub fn bind(
         &mut self,
+        id: Handle,
         space: rdma_port_space,
-        mut address: Address,
+        address: Address,
         family_only: bool,
         share: bool,
-    ) -> Result<(Address, Claim)> {
-        let any_port = address.port() == 0;
-        let file = (share || !any_port).then(|| open(&self.fabric)).transpose()?;
-        if any_port {
-            address = address.with_port(self.lock_free_port(space, file.as_ref())?);
-        }
-        let claim = Claim { span: Span::of(space, &address, family_only)?, file };
-        if any_port {
-            let (Span(whole), Span(kept)) = (claim.span.whole_port(), &claim.span);
-            for rest in [whole.start..kept.start, kept.end..whole.end]
-                .into_iter()
-                .filter(|rest| !rest.is_empty())
-            {
-                lock(claim.file.as_ref().unwrap_or(&self.shared), F_UNLCK, rest)
-                    .doing("unlock a port")?;
+    ) -> Result<(Address, Port)> {
+        let mode = if share { Mode::Shared } else { Mode::Exclusive };
+        let hosts = Hosts::of(&address, family_only);
+        let binding = Binding { process: self.folder.own, id, mode, hosts };
+        let draft = Draft::new(&self.folder, &binding)?;
+        let port = match address.port() {
+            0 => self.take_ephemeral(space, draft)?,
+            port => {
+                let folder = self.folder_of(space, port);
+                while !draft.publish(&folder)? && !self.join(&folder, &binding, &address)? {}
+                port
             }
-            self.ephemeral.extend(claim.file.is_none().then_some(whole.start));
-        }
-        claim.lock(&address, share).map(|()| (address, claim))
+        };
+        let folder = self.folder_of(space, port);
+        Ok((address.with_port(port), Port { folder, binding, listener: None }))
     }
 
-    fn lock_free_port(&mut self, space: rdma_port_space, file: Option<&File>) -> Result<u16> {
-        for _ in EPHEMERAL {
-            let (port, Span(whole)) = (self.next, Span::port(space, self.next)?);
-            self.next = if port == *EPHEMERAL.end() { *EPHEMERAL.start() } else { port + 1 };
-            if !self.ephemeral.contains(&whole.start)
-                && lock(file.unwrap_or(&self.shared), F_WRLCK, whole).doing("lock a port")?
-            {
+    fn take_ephemeral(&mut self, space: rdma_port_space, draft: Draft) -> Result<u16> {
+        for _ in 0..GUESSES {
+            let port = self.random.u16(EPHEMERAL);
+            if draft.publish(&self.folder_of(space, port))? {
+                return Ok(port);
+            }
+        }
+        let start = self.random.usize(..EPHEMERAL.len());
+        for port in EPHEMERAL.cycle().skip(start).take(EPHEMERAL.len()) {
+            let folder = self.folder_of(space, port);
+            if self.living(&folder, |_| true)?.is_none() && draft.publish(&folder)? {
                 return Ok(port);
             }
         }
         Err(Error::new(Errno::EADDRNOTAVAIL, format!("all of the ports {EPHEMERAL:?} are in use")))
     }
 
-    /// Whether an id listens on this span's port, at whichever address.
-    pub fn has_listener(&self, span: &Span) -> bool {
-        let (Span(whole), Ok(probe)) = (span.whole_port(), open(&self.fabric)) else {
-            return false;
-        };
-        let held = holder(&probe, whole).ok().flatten();
-        held.is_some_and(|held| self.fabric.listener(Span(held).key()).exists())
+    /// Adds an entry beside others. Returns `false` if the caller is to try again.
+    fn join(&mut self, folder: &Path, binding: &Binding, address: &Address) -> Result<bool> {
+        let conflicts = |other: &Binding| binding.conflicts_with(other);
+        if let Some(other) = self.living(folder, conflicts)? {
+            // The kernel tells a conflict that involves a wildcard or loopback from one over an address.
+            let wide = binding.hosts.is_wildcard() || other.hosts.is_wildcard();
+            let errno = match wide || address.host().is_loopback() {
+                true => Errno::EADDRNOTAVAIL,
+                false => Errno::EADDRINUSE,
+            };
+            return Err(Error::new(errno, format!("another id has the port of {address}")));
+        }
+        match add_entry(folder, binding) {
+            // The last of the others has gone, and the folder with it.
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            added => added.doing("record a port")?,
+        }
+        let rival = self.living(folder, conflicts);
+        if matches!(rival, Ok(None)) {
+            return Ok(true);
+        }
+        remove_entry(folder, binding);
+        std::thread::sleep(Duration::from_micros(self.random.u64(..BACKOFF)));
+        rival.map(|_| false)
     }
 
-    pub fn release(&mut self, Claim { span, file }: Claim) {
-        if file.is_none() {
-            self.ephemeral.remove(&span.whole_port().0.start);
-        }
-        // Closing would not do, since a forked child may have the file too. Unlocking fails only
-        // for want of memory, and then the port stays taken.
-        let _ = lock(file.as_ref().unwrap_or(&self.shared), F_UNLCK, span.0);
-    }
-}
-
-impl Claim {
-    /// Shares the port or has it alone, as a listener must.
-    pub fn lock(&self, address: &Address, share: bool) -> Result<()> {
-        let (Some(file), Span(bytes)) = (&self.file, &self.span) else { return Ok(()) };
-        if lock(file, if share { F_RDLCK } else { F_WRLCK }, bytes.clone()).doing("lock a port")? {
-            return Ok(());
-        }
-        // The kernel tells a conflict that involves a wildcard or loopback from one over an address.
-        let theirs = holder(file, bytes.clone()).ok().flatten().unwrap_or(bytes.clone());
-        let single = [bytes, &theirs].iter().all(|bytes| bytes.end - bytes.start == 1);
-        let errno = if single && !address.host().is_loopback() {
-            Errno::EADDRINUSE
+    /// Has requests find the id. A port that could be shared is now the id's alone.
+    ///
+    /// `family_only` may have changed since it was bound.
+    pub fn listen(&mut self, port: &mut Port, address: &Address, family_only: bool) -> Result<()> {
+        let hosts = Hosts::of(address, family_only);
+        let listener = Binding { mode: Mode::Listening, hosts, ..port.binding };
+        if port.binding.mode == Mode::Shared || hosts != port.binding.hosts {
+            while !self.join(&port.folder, &listener, address)? {
+                fs::metadata(&port.folder).doing("find the id's port")?;
+            }
         } else {
-            Errno::EADDRNOTAVAIL
-        };
-        Err(Error::new(errno, format!("another id has the port of {address}")))
+            add_entry(&port.folder, &listener).doing("record a listener")?;
+        }
+        port.listener = Some(listener);
+        Ok(())
+    }
+
+    pub fn look_up(&self, space: rdma_port_space, address: &Address) -> Result<Lookup> {
+        let (folder, wanted) = (self.folder_of(space, address.port()), Hosts::exactly(address));
+        let listens = |binding: &Binding| binding.mode == Mode::Listening;
+        // Listeners never overlap, so at most one covers the address.
+        Ok(match self.living(&folder, |it| listens(it) && it.hosts.covers(wanted))? {
+            Some(listener) => Lookup::Listener(listener),
+            None => match self.living(&folder, |it| listens(it) && !it.hosts.covers(wanted))? {
+                Some(_) => Lookup::Elsewhere,
+                None => Lookup::Nobody,
+            },
+        })
+    }
+
+    pub fn release(&self, port: Port) {
+        port.listener.iter().chain([&port.binding]).for_each(|it| remove_entry(&port.folder, it));
+    }
+
+    /// A `wanted` binding of this port whose process lives. The dead ones that it meets are removed.
+    fn living(
+        &self,
+        folder: &Path,
+        wanted: impl Fn(&Binding) -> bool + Send + Sync,
+    ) -> Result<Option<Binding>> {
+        self.keeper.run(|| {
+            for binding in list(folder).doing("list a port's ids")?.into_iter().filter(&wanted) {
+                if self.folder.is_alive(binding.process)? {
+                    return Ok(Some(binding));
+                }
+                remove_entry(folder, &binding);
+            }
+            Ok(None)
+        })
     }
 }
 
-fn open(fabric: &Fabric) -> Result<File> {
-    let path = fabric.ports();
-    let file =
-        File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path);
-    file.doing(format_args!("open {}", path.display()))
+/// A port's folder with one entry, before it has a port's name. It is removed if it never gets one.
+struct Draft {
+    folder: PathBuf,
+    binding: Binding,
+    is_published: Cell<bool>,
+}
+
+impl Draft {
+    fn new(folder: &Folder, binding: &Binding) -> Result<Self> {
+        let folder = folder.port_draft(folder.own);
+        let draft = Self { folder, binding: *binding, is_published: false.into() };
+        let made = make_folder(&draft.folder).and_then(|()| add_entry(&draft.folder, binding));
+        made.doing("record a port").map(|()| draft)
+    }
+
+    /// Returns `false` if the port has any entry.
+    fn publish(&self, port: &Path) -> Result<bool> {
+        use ErrorKind::{AlreadyExists, DirectoryNotEmpty};
+
+        match fs::rename(&self.folder, port) {
+            Err(error) if matches!(error.kind(), DirectoryNotEmpty | AlreadyExists) => {}
+            renamed => self.is_published.set(renamed.doing("record a port").map(|()| true)?),
+        }
+        Ok(self.is_published.get())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.is_published.get() {
+            remove_entry(&self.folder, &self.binding);
+        }
+    }
+}
+
+fn list(folder: &Path) -> io::Result<Vec<Binding>> {
+    let names = fs::read_dir(folder).and_then(|entries| {
+        entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()
+    });
+    match names {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        names => Ok(names?.iter().filter_map(|name| Binding::parse(name.to_str()?)).collect()),
+    }
+}
+
+/// The name says it all. A link is the one kind of file that has no mode for the umask to spoil.
+fn add_entry(folder: &Path, binding: &Binding) -> io::Result<()> {
+    symlink(".", folder.join(binding.to_string()))
+}
+
+fn remove_entry(folder: &Path, binding: &Binding) {
+    // Another process may have removed a dead one's first, and the folder stays if it has others.
+    let _ = fs::remove_file(folder.join(binding.to_string()));
+    let _ = fs::remove_dir(folder);
 }
 
 #[cfg(test)]
 mod tests {
+    use std::{sync::Barrier, thread};
+
+    use ibvrs_core::{Kept, PrivateFd};
+    use ibvrs_shm::Fabric;
+
     use super::*;
 
+    /// What stands for a process, which lives while it has its FIFO.
+    fn process(fabric: &Path) -> (Ports, Kept<PrivateFd>) {
+        let fabric = Fabric::at(fabric.into()).unwrap();
+        fs::create_dir_all(fabric.ports().parent().unwrap()).unwrap();
+        let (folder, keeper) = (Folder::prepare(&fabric).unwrap(), Keeper::get().unwrap());
+        let fifo = keeper.keep(|| folder.create_fifo()).unwrap();
+        keeper.run(|| folder.sweep());
+        (Ports::new(folder, keeper), fifo)
+    }
+
+    fn ip(text: &str) -> Address {
+        Address::Ip(text.parse().unwrap())
+    }
+
+    fn bind(ports: &mut Ports, address: &str) -> Result<Port> {
+        ports.bind(1, RDMA_PS_TCP, ip(address), false, false).map(|(_, port)| port)
+    }
+
     #[test]
-    fn a_new_process_removes_only_dead_listeners_at_ephemeral_ports() {
-        let folder = tempfile::tempdir().unwrap();
-        let fabric = Fabric::at(folder.path().into()).unwrap();
-        let mut ports = Ports::new(&fabric).unwrap();
-        let [(live, _claim), (dead, claim), (known, known_claim)] = [0, 0, 7].map(|port| {
-            let (_, claim) =
-                ports.claim(RDMA_PS_TCP, Address::Ip(([0; 4], port).into()), false, false).unwrap();
-            let socket = fabric.listener(claim.span.key());
-            drop(std::os::unix::net::UnixListener::bind(&socket).unwrap());
-            (socket, claim)
-        });
-        [claim, known_claim].into_iter().for_each(|claim| ports.release(claim));
-        Ports::new(&fabric).unwrap();
-        assert_eq!([live, dead, known].map(|socket| socket.exists()), [true, false, true]);
+    fn the_port_of_a_dead_process_is_free() {
+        let fabric = tempfile::tempdir().unwrap();
+        let [(mut first, fifo), (mut second, _fifo)] = [(); 2].map(|()| process(fabric.path()));
+        let mut port = bind(&mut first, "0.0.0.0:7").unwrap();
+        first.listen(&mut port, &ip("0.0.0.0:7"), false).unwrap();
+        assert!(bind(&mut second, "0.0.0.0:7").is_err());
+        assert!(matches!(second.look_up(RDMA_PS_TCP, &ip("[::1]:7")), Ok(Lookup::Elsewhere)));
+
+        drop(fifo);
+        assert!(matches!(second.look_up(RDMA_PS_TCP, &ip("127.0.0.1:7")), Ok(Lookup::Nobody)));
+        bind(&mut second, "0.0.0.0:7").unwrap();
+    }
+
+    #[test]
+    fn what_the_dead_leave_does_not_pile_up() {
+        let fabric = tempfile::tempdir().unwrap();
+        let (mut ports, _fifo) = process(fabric.path());
+        let live = bind(&mut ports, "0.0.0.0:0").unwrap();
+        (0..20).for_each(|_| _ = bind(&mut process(fabric.path()).0, "0.0.0.0:0").unwrap());
+        let _last = process(fabric.path());
+        assert_eq!(sample(&ports.folder.ports).len(), 1);
+        assert_eq!(sample(&ports.folder.ports.with_file_name("processes")).len(), 2);
+        assert!(live.folder.exists());
+    }
+
+    #[test]
+    fn of_those_that_race_for_an_address_exactly_one_gets_it() {
+        let fabric = tempfile::tempdir().unwrap();
+        let mut rivals = [(); 3].map(|()| process(fabric.path()));
+        for round in 0..100 {
+            // In every other round the port's folder is there already.
+            let (address, start) =
+                (format!("192.0.2.{}:{}", round % 2, 1 + round / 2), Barrier::new(3));
+            let race = |ports| {
+                start.wait();
+                bind(ports, &address).is_ok()
+            };
+            let winners = thread::scope(|scope| {
+                let threads = rivals.each_mut().map(|(ports, _)| scope.spawn(move || race(ports)));
+                threads.map(|thread| thread.join().unwrap())
+            });
+            assert_eq!(winners.into_iter().filter(|&won| won).count(), 1);
+        }
     }
 
     #[test]
     fn bindings_conflict_just_when_they_could_take_the_same_request() {
-        let folder = tempfile::tempdir().unwrap();
-        let mut ports = Ports::new(&Fabric::at(folder.path().into()).unwrap()).unwrap();
+        let fabric = tempfile::tempdir().unwrap();
+        let (mut ports, _fifo) = process(fabric.path());
         let (in_use, covered) = (Some(Errno::EADDRINUSE), Some(Errno::EADDRNOTAVAIL));
         for (first, second, family_only, share, errno) in [
             ("192.0.2.1:7", "192.0.2.1:7", false, false, in_use),
@@ -254,12 +345,12 @@ mod tests {
             ("0.0.0.0:7", "[::]:7", true, false, None),
             ("[2001:db8::1]:7", "[::]:7", true, false, covered),
         ] {
-            let mut claim = |text: &str| {
-                ports.claim(RDMA_PS_TCP, Address::Ip(text.parse().unwrap()), family_only, share)
-            };
-            let (_, held) = claim(first).unwrap();
-            assert_eq!(claim(second).err().map(|error| error.errno()), errno, "{first}, {second}");
-            ports.release(held);
+            let bound = [(1, first), (2, second)]
+                .map(|(id, text)| ports.bind(id, RDMA_PS_TCP, ip(text), family_only, share));
+            let errnos = bound.each_ref().map(|bound| bound.as_ref().err().map(Error::errno));
+            assert_eq!(errnos, [None, errno], "{first}, {second}");
+            bound.into_iter().flatten().for_each(|(_, port)| ports.release(port));
+            assert_eq!(sample(&ports.folder.ports), [""; 0]);
         }
     }
 }

@@ -1,0 +1,249 @@
+//! Connections between ids: finding the listener, and the packets that follow.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use ibvrs_abi::{kernel::ucma::rdma_ucm_event_resp, rdmacm::*};
+use ibvrs_core::{Error, Result, log};
+
+use super::{
+    arrivals::Arrival,
+    connection::{Connection, Stage},
+    endpoint::{Call, Remote, Role},
+    folder::ProcessId,
+    hub::{Hub, find},
+    message::Message,
+    packet::{ConnectionId, Packet},
+    ports::Lookup,
+};
+use crate::{Address, Ece, Params, PrivateData, Reject, transport::Handle};
+
+/// A request that finds no listener is tried again after pauses that double. Programs tell their
+/// peer a port and listen a moment later, and a network's delays hide that from them.
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LAST_PAUSE: Duration = Duration::from_millis(64);
+
+/// What a change of a connection calls for.
+#[derive(Default)]
+pub struct Effect {
+    pub send: Option<Message>,
+    pub raise: Option<rdma_ucm_event_resp>,
+}
+
+impl Effect {
+    pub fn send(message: Message) -> Self {
+        Self { send: Some(message), raise: None }
+    }
+
+    pub fn raise(event: impl Into<Option<rdma_ucm_event_resp>>) -> Self {
+        Self { send: None, raise: event.into() }
+    }
+}
+
+impl Hub {
+    pub fn connect(&mut self, id: Handle, params: &Params, ece: Ece) -> Result<()> {
+        let caller = find(&mut self.ids, id)?;
+        let (Role::Routed, Some(from), Some(to)) =
+            (&caller.role, caller.source, caller.destination)
+        else {
+            return Err(Error::invalid("the id has no route, or has connected already"));
+        };
+        let (connection, request) = Connection::request(params, ece, caller.datagram, [from, to])?;
+        let space = match to {
+            Address::Ib(ib) => rdma_port_space((u64::from_be(ib.sib_sid) >> 16) as u32),
+            Address::Ip(_) => caller.space,
+        };
+        let call = Call { request, space, to, pause: FIRST_PAUSE };
+        let found = self.look_up(&call)?;
+        find(&mut self.ids, id)?.role = Role::Connected(connection.into());
+        self.deliver(id, call, found)
+    }
+
+    fn look_up(&self, call: &Call) -> Result<Lookup> {
+        // Not even a wildcard listens at a group's address.
+        match call.to.host().is_multicast() {
+            true => Ok(Lookup::Nobody),
+            false => self.ports.look_up(call.space, &call.to),
+        }
+    }
+
+    /// Looks again for the listener of a request that found none.
+    pub fn call_again(&mut self, id: Handle, call: Call) -> Result<()> {
+        match self.look_up(&call) {
+            Ok(found) => self.deliver(id, call, found),
+            Err(error) => {
+                log::warn(format_args!("a request on shm0 fails: {error}"));
+                self.change(id, |connection| Ok(Effect::raise(connection.give_up(error.errno()))))
+            }
+        }
+    }
+
+    /// Sends a request if it has a listener, and otherwise tries again or gives up.
+    fn deliver(&mut self, id: Handle, call: Call, found: Lookup) -> Result<()> {
+        let refusal = match found {
+            Lookup::Listener(listener) => {
+                let link = ConnectionId { peer: listener.process, is_active: true, caller: id };
+                let mut packet = Packet::new(self.network.own, link, Some(&call.request));
+                packet.listener = listener.id;
+                self.attach(id, link)?;
+                self.network.send(link.peer, packet);
+                self.set_deadline(id, Stage::Requesting.limit());
+                return Ok(());
+            }
+            _ if call.pause <= LAST_PAUSE => {
+                self.set_deadline(id, Some(call.pause));
+                find(&mut self.ids, id)?.call =
+                    Some(Box::new(Call { pause: 2 * call.pause, ..call }));
+                return Ok(());
+            }
+            // InfiniBand knows only ports. A listener for other addresses gets the request, and refuses.
+            Lookup::Elsewhere => Reject::Consumer,
+            Lookup::Nobody => Reject::NoListener,
+        };
+        self.change(id, |connection| {
+            Ok(Effect::raise(connection.rejected(refusal, PrivateData::new())))
+        })
+    }
+
+    /// Changes an id's connection, and brings its peer and its timer in line with the new stage.
+    pub fn change(
+        &mut self,
+        id: Handle,
+        change: impl FnOnce(&mut Connection) -> Result<Effect>,
+    ) -> Result<()> {
+        let end = find(&mut self.ids, id)?;
+        let connection = end.connection()?;
+        let before = connection.stage;
+        let (Effect { send, raise }, stage) = (change(connection)?, connection.stage);
+        if let Some((Remote { link, .. }, message)) = end.remote.zip(send) {
+            self.send(link, Some(&message));
+        }
+        match stage {
+            Stage::Closing => self.end_sending(id),
+            Stage::TimeWait | Stage::Ended => self.detach(id),
+            _ => {}
+        }
+        let end = find(&mut self.ids, id)?;
+        raise.into_iter().for_each(|event| end.raise(event));
+        if stage != before {
+            end.call = None;
+            self.set_deadline(id, stage.limit());
+        }
+        Ok(())
+    }
+
+    fn send(&self, link: ConnectionId, message: Option<&Message>) {
+        self.network.send(link.peer, Packet::new(self.network.own, link, message));
+    }
+
+    fn end_sending(&mut self, id: Handle) {
+        if let Some(remote) = self.ids.get_mut(&id).and_then(|end| end.remote.as_mut())
+            && !std::mem::replace(&mut remote.was_told_end, true)
+        {
+            let link = remote.link;
+            self.send(link, None);
+        }
+    }
+
+    /// Has the packets of a connection, and the death of its peer, come to this id.
+    fn attach(&mut self, id: Handle, link: ConnectionId) -> Result<()> {
+        find(&mut self.ids, id)?.remote = Some(Remote { link, was_told_end: false });
+        if self.connections.range(all_with(link.peer)).next().is_none() {
+            self.network.watch(link.peer, true);
+        }
+        self.connections.insert(link, id);
+        Ok(())
+    }
+
+    /// Tells the id's peer, if it has one, that the connection is over, and hears no more of it.
+    pub fn detach(&mut self, id: Handle) {
+        self.end_sending(id);
+        if let Some(Remote { link, .. }) = self.ids.get_mut(&id).and_then(|end| end.remote.take()) {
+            self.connections.remove(&link);
+            if self.connections.range(all_with(link.peer)).next().is_none() {
+                self.network.watch(link.peer, false);
+            }
+        }
+    }
+
+    /// Deals with whatever has arrived.
+    pub fn take_arrivals(&mut self) {
+        for arrival in self.network.arrivals.take() {
+            // It fails only for an id that has gone, which needs nothing more.
+            let _ = match arrival {
+                Arrival::Packet(packet) => match self.connections.get(&packet.connection()) {
+                    Some(&id) => self.hear(id, &packet),
+                    None => self.take_request(&packet),
+                },
+                Arrival::Death(process) => self.lose(process),
+            };
+        }
+    }
+
+    /// Turns the first packet of a connection into a request to the application.
+    fn take_request(&mut self, packet: &Packet) -> Result<()> {
+        let link = packet.connection();
+        let (terms, datagram, source, destination) = match packet.message(false) {
+            Some(Ok(Message::Request { terms, datagram, source, destination }))
+                if !link.is_active =>
+            {
+                (terms, datagram, source, destination)
+            }
+            Some(Err(fault)) => {
+                complain(fault);
+                self.send(link, None);
+                return Ok(());
+            }
+            // It is for a connection that this end has left.
+            _ => return Ok(()),
+        };
+        let listener = self.ids.get(&packet.listener);
+        let Some(listener) =
+            listener.filter(|it| matches!(it.role, Role::Listening) && it.datagram == datagram)
+        else {
+            self.send(link, Some(&Message::Rejection(Reject::NoListener, PrivateData::new())));
+            return Ok(());
+        };
+        let (queue, uid, timeout) = (listener.queue.clone(), listener.cookie, listener.timeout);
+        let (connection, event) =
+            Connection::requested(terms, datagram, matches!(destination, Address::Ip(_)));
+        let callee = self.create(0, queue.clone(), listener.space, datagram);
+        (callee.source, callee.destination) = (Some(destination.or_loopback()), Some(source));
+        (callee.role, callee.timeout) = (Role::Connected(connection.into()), timeout);
+        let id = callee.handle;
+        queue.raise(packet.listener.into(), rdma_ucm_event_resp { uid, id, ..event });
+        self.attach(id, link)
+    }
+
+    fn hear(&mut self, id: Handle, packet: &Packet) -> Result<()> {
+        let message = packet.message(find(&mut self.ids, id)?.datagram);
+        self.change(id, |connection| {
+            let heard = match message {
+                Some(message) => message.and_then(|message| connection.hear(message)),
+                None => Ok(connection.hear_end()),
+            };
+            Ok(Effect::raise(heard.unwrap_or_else(|fault| {
+                complain(fault);
+                let event = connection.hear_end();
+                connection.disconnect();
+                event
+            })))
+        })
+    }
+
+    fn lose(&mut self, process: ProcessId) -> Result<()> {
+        for (_, id) in Vec::from_iter(self.connections.extract_if(all_with(process), |_, _| true)) {
+            find(&mut self.ids, id)?.remote = None;
+            self.change(id, |connection| Ok(Effect::raise(connection.hear_end())))?;
+        }
+        Ok(())
+    }
+}
+
+fn all_with(peer: ProcessId) -> RangeInclusive<ConnectionId> {
+    let first = ConnectionId { peer, is_active: false, caller: Handle::MIN };
+    first..=ConnectionId { peer, is_active: true, caller: Handle::MAX }
+}
+
+fn complain(fault: &str) {
+    log::warn(format_args!("a connection on shm0 is ended, for a message from its peer: {fault}"));
+}

@@ -1,0 +1,262 @@
+//! Packets between processes, and the news of their deaths.
+//!
+//! A process reads one FIFO, however many connections it has. Writing never waits: what a stopped
+//! peer's FIFO has no room for is kept here, apart from every other peer's. A FIFO that has lost its
+//! reader reports an error, which is how a death is noticed.
+//!
+//! All the descriptors are in the keeper's table, and so is the thread that sleeps on them.
+
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    os::fd::{AsFd, AsRawFd},
+    sync::{Arc, Mutex},
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use ibvrs_core::{Keeper, Kept, PrivateFd, Result, lock, spawn};
+use rustix::{
+    event::{
+        EventfdFlags,
+        epoll::{self, EventData, EventFlags},
+        eventfd,
+    },
+    io::{Errno, read, write},
+    process::{Resource, getrlimit},
+};
+use zerocopy::IntoBytes;
+
+use super::{
+    arrivals::{Arrival, Arrivals},
+    folder::{Folder, ProcessId},
+    packet::Packet,
+};
+use crate::os::{Trying, epoll_wait};
+
+/// How often a peer is looked at when `RLIMIT_NOFILE` leaves no descriptor to keep for it.
+const POLLING: Duration = Duration::from_millis(100);
+
+/// This process's place among the others. Dropping it is, to them, its death.
+pub struct Network {
+    pub own: ProcessId,
+    pub arrivals: Arc<Arrivals>,
+    inner: Kept<Arc<Inner>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Inner {
+    folder: Folder,
+    arrivals: Arc<Arrivals>,
+    fifo: PrivateFd,
+    /// Each peer's FIFO is there under the peer's id, and `fifo` and `wakeup` under this process's.
+    epoll: PrivateFd,
+    wakeup: PrivateFd,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    peers: HashMap<ProcessId, Peer>,
+    /// The peers that have no descriptor.
+    polled: HashSet<ProcessId>,
+    /// The start of a packet that the last read cut.
+    partial: Vec<u8>,
+    is_stopped: bool,
+}
+
+#[derive(Default)]
+struct Peer {
+    fifo: Option<PrivateFd>,
+    unsent: VecDeque<Packet>,
+    /// Whether `epoll` is to report room in the FIFO.
+    awaits_room: bool,
+    /// Whether its death is of interest. If not, it is forgotten once all has been sent.
+    is_watched: bool,
+}
+
+impl Network {
+    pub fn start(folder: Folder, keeper: &Arc<Keeper>) -> Result<Self> {
+        let (own, arrivals) = (folder.own, Arc::<Arrivals>::default());
+        let inner = keeper.keep(|| Inner::new(folder, arrivals.clone()).map(Arc::new))?;
+        let thread = inner.with(|inner| {
+            let inner = inner.clone();
+            spawn("shm0-cm-io", move || inner.run())
+        })?;
+        Ok(Self { own, arrivals, inner, thread: Some(thread) })
+    }
+
+    /// Unless the peer's FIFO is full, the packet is there when this returns, so the process may exit.
+    pub fn send(&self, to: ProcessId, packet: Packet) {
+        match to == self.own {
+            true => self.arrivals.add(Arrival::Packet(packet.into())),
+            false => self.change(to, |peer| peer.unsent.push_back(packet)),
+        }
+    }
+
+    /// Says whether the death of a process is to be reported.
+    pub fn watch(&self, process: ProcessId, is_watched: bool) {
+        if process != self.own {
+            self.change(process, |peer| peer.is_watched = is_watched);
+        }
+    }
+
+    /// Makes all that has been sent to this process arrive now.
+    pub fn receive(&self) {
+        self.inner.with(|inner| inner.receive(&mut lock(&inner.state)));
+    }
+
+    fn change(&self, process: ProcessId, change: impl FnOnce(&mut Peer) + Send) {
+        self.inner.with(|inner| {
+            let state = &mut *lock(&inner.state);
+            change(state.peers.entry(process).or_default());
+            let was_polling = !state.polled.is_empty();
+            inner.serve(state, process);
+            if !was_polling && !state.polled.is_empty() {
+                inner.wake();
+            }
+        });
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.inner.with(|inner| {
+            lock(&inner.state).is_stopped = true;
+            inner.wake();
+        });
+        // If it panicked, that has been reported.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Inner {
+    fn new(folder: Folder, arrivals: Arc<Arrivals>) -> Result<Self> {
+        folder.sweep();
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).trying("make an epoll")?.into();
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        let wakeup = eventfd(0, flags).trying("make an eventfd")?.into();
+        let fifo = folder.create_fifo()?;
+        let inner = Self { folder, arrivals, fifo, epoll, wakeup, state: Mutex::default() };
+        for fd in [&inner.fifo, &inner.wakeup] {
+            let own = EventData::new_u64(inner.folder.own.0);
+            epoll::add(&inner.epoll, fd, own, EventFlags::IN).trying("watch a descriptor")?;
+        }
+        Ok(inner)
+    }
+
+    fn wake(&self) {
+        // An eventfd has room for all the calls there can be.
+        let _ = write(&self.wakeup, &1u64.to_ne_bytes());
+    }
+
+    fn run(&self) {
+        let mut next_poll = None::<Instant>;
+        loop {
+            let left = next_poll.map(|due| due.saturating_duration_since(Instant::now()));
+            let events = epoll_wait(&self.epoll, 64, left);
+            // Before the state is looked at, so that a later change wakes the thread again.
+            let _ = read(&self.wakeup, &mut [0; 8]);
+            let state = &mut *lock(&self.state);
+            if state.is_stopped {
+                return;
+            }
+            for event in events {
+                match ProcessId(event.u64) {
+                    own if own == self.folder.own => self.receive(state),
+                    peer if event.events & EventFlags::ERR.bits() != 0 => self.lose(state, peer),
+                    peer => self.serve(state, peer),
+                }
+            }
+            if next_poll.take_if(|due| *due <= Instant::now()).is_some() {
+                state.polled.clone().into_iter().for_each(|peer| self.serve(state, peer));
+            }
+            if !state.polled.is_empty() {
+                next_poll.get_or_insert_with(|| Instant::now() + POLLING);
+            }
+        }
+    }
+
+    fn receive(&self, state: &mut State) {
+        let mut piece = [0; 4096];
+        while let Ok(length) = read(&self.fifo, &mut piece) {
+            state.partial.extend(&piece[..length]);
+            if length < piece.len() {
+                break;
+            }
+        }
+        for packet in Packet::extract(&mut state.partial) {
+            self.arrivals.add(Arrival::Packet(packet.into()));
+        }
+    }
+
+    /// Sends a peer what it has room for, and arranges to hear of more room or of its death.
+    fn serve(&self, state: &mut State, process: ProcessId) {
+        let Some(peer) = state.peers.get_mut(&process) else { return };
+        if !self.flush(process, peer) {
+            return self.lose(state, process);
+        }
+        let is_needed = peer.is_watched || !peer.unsent.is_empty();
+        if is_needed && peer.fifo.is_none() {
+            state.polled.insert(process);
+        } else {
+            state.polled.remove(&process);
+        }
+        if !is_needed {
+            state.peers.remove(&process);
+        }
+    }
+
+    /// Returns `false` if the peer has died. Any other failure leaves it without a descriptor.
+    fn flush(&self, process: ProcessId, peer: &mut Peer) -> bool {
+        let is_new = peer.fifo.is_none();
+        let fifo = match peer
+            .fifo
+            .take()
+            .map_or_else(|| self.folder.open_fifo(process), |it| Ok(Some(it)))
+        {
+            Ok(Some(fifo)) => fifo,
+            Ok(None) => return false,
+            Err(_) => return true,
+        };
+        while let Some(packet) = peer.unsent.front() {
+            // The `SIGPIPE` is for this thread, which blocks it for good.
+            match write(&fifo, packet.as_bytes()) {
+                Ok(_) => _ = peer.unsent.pop_front(),
+                Err(Errno::PIPE) => return false,
+                Err(_) => break,
+            }
+        }
+        let awaits_room = !peer.unsent.is_empty();
+        let flags = if awaits_room { EventFlags::OUT } else { EventFlags::empty() };
+        let data = EventData::new_u64(process.0);
+        let is_kept = match is_new {
+            true => may_keep(&fifo) && epoll::add(&self.epoll, &fifo, data, flags).is_ok(),
+            false if awaits_room == peer.awaits_room => true,
+            false => epoll::modify(&self.epoll, &fifo, data, flags).is_ok(),
+        };
+        (peer.fifo, peer.awaits_room) = (is_kept.then_some(fifo), awaits_room);
+        true
+    }
+
+    fn lose(&self, state: &mut State, process: ProcessId) {
+        state.polled.remove(&process);
+        if state.peers.remove(&process).is_some() {
+            self.receive(state);
+            self.arrivals.add(Arrival::Death(process));
+            self.folder.remove(process);
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.folder.remove(self.folder.own);
+    }
+}
+
+/// `RLIMIT_NOFILE` binds the keeper's table too. Half of it is left for what is open only a moment.
+fn may_keep(fd: &PrivateFd) -> bool {
+    getrlimit(Resource::Nofile)
+        .current
+        .is_none_or(|most| (fd.as_fd().as_raw_fd() as u64) < most / 2)
+}

@@ -1,0 +1,105 @@
+//! What processes write to each other's FIFOs: a message, and the connection that it belongs to.
+
+use ibvrs_core::log;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::{
+    folder::ProcessId,
+    message::{Message, Wire},
+};
+use crate::transport::Handle;
+
+/// Starts every packet, so that stray bytes in a FIFO cost no packet but their own.
+const MAGIC: [u8; 8] = *b"ibvrs cm";
+
+/// A connection, as one of its ends names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConnectionId {
+    pub peer: ProcessId,
+    /// Whether this end sent the request.
+    pub is_active: bool,
+    /// The id that did.
+    pub caller: Handle,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, Default)]
+#[repr(C)]
+pub struct Packet {
+    magic: [u8; 8],
+    sender: u64,
+    caller: Handle,
+    /// The id that a request is for.
+    pub listener: Handle,
+    from_active: u32,
+    is_end: u32,
+    message: Wire,
+}
+
+// Only then is a write whole, or not made at all, among those of other processes.
+const _: () = assert!(size_of::<Packet>() <= libc::PIPE_BUF);
+
+impl Packet {
+    /// Without a message it is the sender's last on the connection.
+    pub fn new(sender: ProcessId, connection: ConnectionId, message: Option<&Message>) -> Self {
+        Self {
+            magic: MAGIC,
+            sender: sender.0,
+            caller: connection.caller,
+            listener: 0,
+            from_active: connection.is_active.into(),
+            is_end: message.is_none().into(),
+            message: message.map(Message::encode).unwrap_or_default(),
+        }
+    }
+
+    /// As the receiver names it.
+    pub fn connection(&self) -> ConnectionId {
+        let (peer, is_active) = (ProcessId(self.sender), self.from_active == 0);
+        ConnectionId { peer, is_active, caller: self.caller }
+    }
+
+    /// Its message to an id of this kind, or what is wrong with that.
+    pub fn message(&self, to_datagram: bool) -> Option<Result<Message, &'static str>> {
+        (self.is_end == 0).then(|| Message::parse(self.message.as_bytes(), to_datagram))
+    }
+
+    /// Takes the whole packets out of `bytes`, and leaves what may be the start of another.
+    pub fn extract(bytes: &mut Vec<u8>) -> Vec<Self> {
+        let (mut packets, mut rest) = (Vec::new(), &bytes[..]);
+        while let Ok((packet, after)) = Self::read_from_prefix(rest) {
+            if packet.magic == MAGIC {
+                packets.push(packet);
+                rest = after;
+            } else {
+                rest = &rest[1..];
+            }
+        }
+        let used = bytes.len() - rest.len();
+        if used != size_of_val(&packets[..]) {
+            log::warn(format_args!("shm0's connection manager ignores bytes that are no message"));
+        }
+        bytes.drain(..used);
+        packets
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packets_are_found_among_stray_bytes_and_across_reads() {
+        let packet = |caller| {
+            let connection = ConnectionId { peer: ProcessId(2), is_active: true, caller };
+            Packet::new(ProcessId(1), connection, Some(&Message::Ready)).as_bytes().to_vec()
+        };
+        let stream =
+            [b"stray".to_vec(), packet(1), vec![0xff; 1000], packet(2), packet(3)].concat();
+        let (mut bytes, mut callers) = (Vec::new(), Vec::new());
+        for piece in stream.chunks(100) {
+            bytes.extend(piece);
+            callers.extend(Packet::extract(&mut bytes).iter().map(|it| it.connection().caller));
+        }
+        assert_eq!((callers, bytes), (vec![1, 2, 3], vec![]));
+    }
+}
