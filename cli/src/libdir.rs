@@ -11,6 +11,7 @@ use std::process::Command;
 use std::{env, iter};
 
 use anyhow::{Result, bail, ensure};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 use tempfile::NamedTempFile;
@@ -80,6 +81,11 @@ impl Library {
 
     /// Writes the image under a temporary name, so that no reader meets a part of it.
     fn stage(&self, folder: &Path) -> io::Result<NamedTempFile> {
+        // Writing past the limit would end this process with `SIGXFSZ`, and no word of why.
+        if getrlimit(Resource::RLIMIT_FSIZE)?.0 < self.image.len() as u64 {
+            let cause = format!("{} is larger than `ulimit -f` allows", self.soname);
+            return Err(io::Error::new(ErrorKind::FileTooLarge, cause));
+        }
         let mut file = NamedTempFile::new_in(folder)?;
         file.write_all(self.image)?;
         file.as_file().set_permissions(Permissions::from_mode(0o444))?;

@@ -9,6 +9,7 @@ mod doctor;
 mod events;
 mod fault;
 mod info;
+mod inherited;
 mod libdir;
 mod listing;
 mod private_folder;

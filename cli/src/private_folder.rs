@@ -5,7 +5,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::stat::Mode;
+use nix::sys::stat::{Mode, umask};
 use nix::unistd::geteuid;
 
 const SHARED: u32 = Mode::S_IWGRP.union(Mode::S_IWOTH).bits();
@@ -18,7 +18,11 @@ pub fn create(folder: &Path) -> Result<PathBuf> {
     let existing = folder.ancestors().find(|path| path.exists()).context("no root folder")?;
     check_ancestry(&existing.canonicalize()?)?;
 
-    DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+    // A umask such as 0177 would leave folders that cannot be entered. The command has one thread.
+    let inherited = umask(Mode::empty());
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+    umask(inherited);
+    created?;
     let folder = folder.canonicalize()?;
     check_ancestry(&folder)?;
     ensure!(folder.metadata()?.mode() & SHARED == 0, "others can write to {}", folder.display());

@@ -11,7 +11,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Error, Result};
 
-use crate::{libdir, shm};
+use crate::{inherited, libdir, shm};
 
 /// The program could not be started.
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +29,7 @@ pub fn run(shm: Option<bool>, explain: bool, command: &[OsString]) -> Result<Inf
     let mut command = Command::new(program);
     command.args(arguments).env(shm::VARIABLE, if shm { "1" } else { "0" });
     libdir::unpack()?.apply_to(&mut command, shm);
+    inherited::pass_on(&mut command);
     if explain {
         command.env("IBVRS_LOG", "warn");
     }

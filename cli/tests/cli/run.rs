@@ -4,13 +4,14 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::sandbox::{Sandbox, assert_fails, output, stdout};
+use crate::sandbox::{IBVRS, Sandbox, assert_fails, output, stdout};
 
 /// Prints the name of each device, and is linked against the distribution's library.
 const LIST_DEVICES: &str = r#"
@@ -54,6 +55,39 @@ fn the_program_has_our_process_id_and_gets_our_signals() {
     kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGUSR1).unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(7));
     assert_eq!(line, child.id().to_string());
+}
+
+#[test]
+fn signals_descriptors_and_the_umask_are_passed_on_as_env_does() {
+    let status = "grep -E '^(Sig[BI]|Umask)' /proc/self/status";
+    let open = "sh -c 'for fd in 0 1 2; do test -e /proc/$$/fd/$fd && open=$open$fd; done; \
+                echo open: $open >&3' 3>&1";
+    for (setting, program) in [
+        ("env --ignore-signal=PIPE,HUP --block-signal=USR1,PIPE", status.to_owned()),
+        ("env --default-signal", status.to_owned()),
+        ("umask 0177;", status.to_owned()),
+        ("", format!("{open} <&- >&- 2>&-")),
+        ("", format!("{open} >&-")),
+    ] {
+        let sandbox = Sandbox::new();
+        let [ours, envs] = [format!("{IBVRS} run --"), "env".to_owned()].map(|launcher| {
+            stdout(sandbox.command("sh").arg("-c").arg(format!("{setting} {launcher} {program}")))
+        });
+        assert_eq!(ours, envs, "{setting} {program}");
+        let cache = fs::metadata(sandbox.path("home/.cache")).unwrap();
+        assert_eq!(cache.mode() & 0o777, 0o700);
+    }
+}
+
+#[test]
+fn a_file_size_limit_that_keeps_the_libraries_out_is_named() {
+    let sandbox = Sandbox::new();
+    let script = format!("ulimit -f 1; exec {IBVRS} run true");
+    assert_fails(
+        sandbox.command("sh").args(["-c", &script]),
+        125,
+        "larger than `ulimit -f` allows",
+    );
 }
 
 #[test]
