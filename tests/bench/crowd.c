@@ -5,22 +5,17 @@
 // Each of the two processes has that many. The idle QPs share the busy one's PD and CQ, and each
 // has carried a message in both directions.
 #define _GNU_SOURCE
-#include <infiniband/verbs.h>
 #include <signal.h>
-#include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "timing.h"
+#include "shm0.h"
 
-enum { DEPTH = 4, WARM_UP = 10000 };
+enum { WARM_UP = 10000 };
 
 static int peer;
-static struct ibv_pd *pd;
-static struct ibv_cq *cq;
-static uint16_t lid;
 static struct ibv_sge incoming, outgoing;
 
 // Gives the peer a number and returns the peer's, which also makes each wait for the other.
@@ -29,18 +24,6 @@ static uint32_t swap(uint32_t mine) {
     CHECK(write(peer, &mine, sizeof mine) == sizeof mine);
     CHECK(read(peer, &theirs, sizeof theirs) == sizeof theirs);
     return theirs;
-}
-
-static void open_shm0(void) {
-    struct ibv_device **device = ibv_get_device_list(NULL);
-    CHECK(device);
-    while (*device && strcmp(ibv_get_device_name(*device), "shm0")) device++;
-    CHECK(*device);
-    struct ibv_context *context = ibv_open_device(*device);
-    struct ibv_port_attr port;
-    CHECK(context && !ibv_query_port(context, 1, &port));
-    CHECK((pd = ibv_alloc_pd(context)) && (cq = ibv_create_cq(context, 64, NULL, NULL, 0)));
-    lid = port.lid;
 }
 
 static struct ibv_sge new_region(void) {
@@ -62,21 +45,10 @@ static void post_send(struct ibv_qp *qp) {
 }
 
 static struct ibv_qp *new_connection(void) {
-    struct ibv_qp *qp = ibv_create_qp(pd, &(struct ibv_qp_init_attr){.send_cq = cq, .recv_cq = cq,
-        .cap = {DEPTH, DEPTH, 1, 1}, .qp_type = IBV_QPT_RC, .sq_sig_all = 1});
-    CHECK(qp);
-    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .path_mtu = IBV_MTU_1024,
-        .dest_qp_num = swap(qp->qp_num), .timeout = 18, .retry_cnt = 7, .rnr_retry = 7,
-        .ah_attr = {.dlid = lid, .port_num = 1}};
-    CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    struct ibv_qp *qp = new_qp();
     post_recv(qp);
     post_recv(qp);
-    attr.qp_state = IBV_QPS_RTR;
-    CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-        IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
-    attr.qp_state = IBV_QPS_RTS;
-    CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-        IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
+    connect_qp(qp, swap(qp->qp_num));
     swap(0);
     return qp;
 }

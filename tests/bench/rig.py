@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from signal import SIGKILL
@@ -72,15 +72,28 @@ class Rig:
     """Runs each program once, and returns its figure."""
 
     folder: Path
+    fabrics: Path
     cpus: list[int]
     shorten_by: int
+    libraries: Path
+
+    def on(self, libraries: Path) -> "Rig":
+        """The same on the libibverbs.so.1, or else the libibverbs.so, in that folder."""
+        names = [libraries.resolve() / name for name in ("libibverbs.so.1", "libibverbs.so")]
+        library = next(filter(Path.exists, names), None)
+        if library is None:
+            sys.exit(f"{libraries} has no libibverbs.so.1 or libibverbs.so")
+        links = Path(tempfile.mkdtemp(dir=self.folder))
+        (links / "libibverbs.so.1").symlink_to(library)
+        return replace(self, libraries=links)
 
     def on_shm0(self, direct: bool = False) -> dict[str, str]:
+        """Each build has a fabric of its own, as two versions of the layout refuse each other."""
         return {
-            "LD_LIBRARY_PATH": str(self.folder),
+            "LD_LIBRARY_PATH": str(self.libraries),
             "IBVRS_SHM": "1",
-            "IBVRS_SHM_DIRECT": str(int(direct)),
-            "IBVRS_FABRIC": str(self.folder / "fabric"),
+            "IBVRS_FABRIC": str(self.fabrics / self.libraries.name),
+            **({"IBVRS_SHM_DIRECT": "1"} if direct else {}),
         }
 
     def pair(self, tool: str, variables: Mapping[str, str]) -> str:
@@ -100,7 +113,9 @@ class Rig:
             Unit.MESSAGES: ("message_rate --noPeak", 1),
             Unit.MEBIBYTES: ("bandwidth --noPeak", 1),
         }[unit]
-        options = f"-d shm0 -F -s {size} -n {count // self.shorten_by} --output={output}"
+        options = f"-d shm0 -F -n {count // self.shorten_by} --output={output}"
+        if "atomic" not in tool:
+            options += f" -s {size}"
         return float(self.pair(f"{tool} {options}", self.on_shm0(direct))) * scale
 
     def ucx(self, test: str, unit: Unit, size: int, count: int) -> float:
@@ -125,17 +140,23 @@ class Rig:
     def crowd(self, qps: int, regions: int) -> float:
         return self.own(f"crowd {qps} {regions} {400_000 // self.shorten_by}", "latency_ns")
 
+    def register(self, size: int, count: int) -> float:
+        return self.own(f"register {size} {count // self.shorten_by}", "latency_ns")
+
 
 @contextmanager
 def prepared(libraries: Path | None, shorten_by: int = 1) -> Iterator[Rig]:
-    """A rig on the libibverbs.so in that folder, or on a release build."""
+    """A rig on the library in that folder, or on a release build."""
     libdir = ("cargo", "run", "--quiet", "--release", "-p", "ibvrs", "--", "libdir")
-    library = (libraries or Path(run(*libdir).strip())).resolve() / "libibverbs.so"
-    if not library.exists():
-        sys.exit(f"{library} does not exist")
-    with tempfile.TemporaryDirectory() as scratch:
+    libraries = libraries or Path(run(*libdir).strip())
+    # The rows that do not ask for direct mode measure the default.
+    os.environ.pop("IBVRS_SHM_DIRECT", None)
+    # A fabric holds the shared memory, so it must not be on a disk.
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tempfile.TemporaryDirectory(dir="/dev/shm") as fabrics,
+    ):
         folder = Path(scratch)
-        (folder / "libibverbs.so.1").symlink_to(library)
-        for name, flags in (("floor", []), ("crowd", ["-libverbs"])):
+        for name, flags in (("floor", []), ("crowd", ["-libverbs"]), ("register", ["-libverbs"])):
             run("cc", "-O2", BENCH / f"{name}.c", "-o", folder / name, *flags)
-        yield Rig(folder, two_cpus(), shorten_by)
+        yield Rig(folder, Path(fabrics), two_cpus(), shorten_by, libraries).on(libraries)

@@ -36,6 +36,32 @@ CASE(no_receive_is_dropped, "ud uc")
 	move(a, IBV_WR_SEND, 500, 500, 100);
 }
 
+/* Some devices complete the first receive with an error, and some keep it for the next datagram. */
+CASE(too_long_costs_only_itself, "ud ud-srq ud-2p")
+{
+	struct end *a = connected_pair((struct shape){}), *b = a->peer;
+	struct ibv_send_wr *too_long = request(a, IBV_WR_SEND, 0, 0, 512);
+	struct ibv_send_wr *wr = request(a, IBV_WR_SEND, 1000, 0, 16);
+	struct ibv_recv_wr *recv = receive(b, 0, 128);
+	struct ibv_wc wc;
+
+	post_receive(b, recv);
+	post_receive(b, recv);
+	too_long->next = wr;
+	post(a, too_long);
+	expect_done(a, too_long, IBV_WC_SUCCESS);
+	expect_done(a, wr, IBV_WC_SUCCESS);
+	if (b->here) {
+		wc = await_completion(b->recv_cq);
+		if (wc.status)
+			wc = await_completion(b->recv_cq);
+		CHECK(!wc.status && wc.byte_len == GRH_SIZE + 16);
+		CHECK(!memcmp(b->buffer + GRH_SIZE, a->shadow + 1000, 16));
+		memcpy(b->shadow, b->buffer, 128);
+	}
+	expect_state(b, IBV_QPS_RTS);
+}
+
 CASE(reply, "ud ud-ex")
 {
 	send_and_reply(connected_pair((struct shape){}));

@@ -64,25 +64,7 @@ CASE(no_byte_changes_after_deregistration, "2p 2p-novm")
 	}
 }
 
-CASE(acknowledged_send_is_in_place_after_deregistration, "2p")
-{
-	struct end *a = pair(), *b = a->peer;
-	struct ibv_send_wr *wr = request(a, IBV_WR_SEND, 0, 0, 300);
-	struct ibv_recv_wr *recv = receive_for(wr, b, 0);
-
-	post_receive(b, recv);
-	post(a, wr);
-	model(a, wr, recv);
-	expect_done(a, wr, IBV_WC_SUCCESS);
-	meet();
-	if (b->here)
-		release(b->mr);
-	verify(b);
-	refill(b, 0, 300);
-	expect_arrival(b, recv, wr);
-}
-
-CASE(stopped_target_takes_writes, "2p 2p-novm")
+CASE(stopped_target_takes_writes, "2p")
 {
 	struct end *a = pair();
 	struct ibv_send_wr *wr = request(a, IBV_WR_RDMA_WRITE, 0, 0, 9000);

@@ -1,5 +1,6 @@
 /* shm0's direct mode, in which peers map a region's pages. */
 #include "fixture/newer.h"
+#include "fixture/shm.h"
 #include "fixture/task.h"
 #include "fixture/work.h"
 
@@ -9,23 +10,10 @@
 /* Room for whole pages of any size in use. */
 enum { SIZE = 256 << 10 };
 
-static bool is_shared(const void *address)
-{
-	FILE *maps = fopen("/proc/self/maps", "r");
-	uintptr_t end;
-	char rights[5] = "";
-
-	CHECK(maps);
-	while (fscanf(maps, "%*x-%lx %4s%*[^\n]", &end, rights) == 2 && end <= (uintptr_t)address)
-		;
-	OK(fclose(maps));
-	return rights[3] == 's';
-}
-
 static struct end *pair_with(const char *setting)
 {
-	NEED(!is_kernel_device(), "needs shm0");
-	OK(setenv("IBVRS_SHM_DIRECT", setting, true));
+	need_shm0();
+	OK(setting ? setenv("IBVRS_SHM_DIRECT", setting, true) : unsetenv("IBVRS_SHM_DIRECT"));
 	return connected_pair((struct shape){ .size = SIZE });
 }
 
@@ -64,14 +52,79 @@ static void write_to(struct end *a, const struct extra *extra, uint32_t length)
 	meet();
 }
 
-static bool is_zero(const uint8_t *bytes, size_t length)
+/* A copy of each page would cost more than a few requests gain. */
+CASE(memory_that_is_used_once_stays_private, "rc rc-2p")
 {
-	return !bytes[0] && !memcmp(bytes, bytes + 1, length - 1);
+	struct end *a = pair_with(NULL);
+
+	move(a, IBV_WR_RDMA_WRITE, 0, 0, SIZE);
+	expect_quiet(a);
+	CHECK(!is_shared(a->buffer + SIZE / 2) && !is_shared(a->peer->buffer + SIZE / 2));
 }
 
-CASE(ordinary_memory_stays_private_unless_asked)
+CASE(memory_stays_private_if_told_to, "rc-2p")
 {
-	CHECK(!is_shared(pair_with("0")->buffer + SIZE / 2));
+	struct end *a = pair_with("0");
+	struct ibv_send_wr *wr = request(a, IBV_WR_RDMA_WRITE, 0, 0, SIZE);
+
+	model(a, wr, NULL);
+	RACING {
+		post(a, wr);
+		expect_done(a, wr, IBV_WC_SUCCESS);
+	}
+	CHECK(!is_shared(a->peer->buffer + SIZE / 2));
+}
+
+/* The move takes place under the requests that cause it, and loses none of them. */
+CASE(memory_is_shared_under_traffic, "rc-2p rc-2p-noroot rc-2p-novm rc-2p-nodump")
+{
+	enum { WORDS = 512 };
+	struct end *a = pair_with(NULL), *b = a->peer;
+	struct ibv_send_wr *wr = request(a, IBV_WR_ATOMIC_FETCH_AND_ADD, 0, 0, 8);
+	uint64_t *ours = (uint64_t *)(b->buffer + SIZE / 2) + WORDS;
+	uint64_t *expected = (uint64_t *)(b->shadow + SIZE / 2) + WORDS;
+	int64_t deadline = now_ms() + WAIT_MS;
+
+	for (bool shared = false; !shared; share(b->here, &shared, sizeof(shared))) {
+		CHECK(now_ms() < deadline);
+		for (int i = 0; i < WORDS; i++) {
+			aim(wr, (uintptr_t)b->buffer + SIZE / 2 + 8 * i, b->card.rkey);
+			post(a, wr);
+			model(a, wr, NULL);
+			expect_done(a, wr, IBV_WC_SUCCESS);
+			ours[i]++;
+			expected[i]++;
+		}
+		meet();
+		shared = b->here && is_shared(ours);
+	}
+}
+
+/* Whatever a program does with private memory has the same effect once that is shared. */
+CASE(shared_memory_acts_as_private, "grown discarded forked", "hot hot-noroot")
+{
+	struct end *a = pair_with(NULL), *b = a->peer;
+	uint8_t *moved = new_pages(2 * SIZE);
+	pid_t child;
+	int status;
+
+	if (variant("grown")) {
+		CHECK(mremap(b->buffer, SIZE, 2 * SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, moved) == moved);
+		CHECK(!memcmp(moved, b->shadow, SIZE) && is_filled(moved + SIZE, SIZE, 0));
+		CHECK(mremap(moved, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, b->buffer) == b->buffer);
+	} else if (variant("discarded")) {
+		OK(madvise(b->buffer, SIZE, MADV_DONTNEED));
+		memset(b->shadow, 0, SIZE);
+	} else {
+		CHECK((child = fork()) >= 0);
+		if (!child) {
+			status = memcmp(b->buffer, b->shadow, SIZE);
+			memset(b->buffer, 1, SIZE);
+			_exit(!!status);
+		}
+		CHECK(waitpid(child, &status, 0) == child && !status);
+		move(a, IBV_WR_RDMA_WRITE, 0, 0, SIZE / 2);
+	}
 }
 
 CASE(allocated_buffer_is_always_shared, "rc rc-2p")
@@ -101,9 +154,9 @@ CASE(write_spans_shared_and_private_pages, "rc rc-2p")
 		CHECK(!is_shared(pages) && is_shared(pages + SIZE / 2) && !is_shared(pages + SIZE - 1));
 		release(extra.mr);
 		CHECK(!is_shared(pages + SIZE / 2) && !memcmp(extra.bytes, a->shadow, SIZE - 200));
-		CHECK(is_zero(pages, 100) && is_zero(pages + SIZE - 100, 100));
+		CHECK(is_filled(pages, 100, 0) && is_filled(pages + SIZE - 100, 100, 0));
 		OK(madvise(pages, SIZE, MADV_DONTNEED));
-		CHECK(is_zero(pages, SIZE));
+		CHECK(is_filled(pages, SIZE, 0));
 	}
 }
 
@@ -129,7 +182,7 @@ CASE(old_key_does_not_reach_a_new_mapping, "2p")
 
 	CHECK(mmap(pages, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == pages);
 	write_to(a, &old, SIZE);
-	CHECK(is_zero(pages, SIZE));
+	CHECK(is_filled(pages, SIZE, 0));
 	new = offer(b, pages, SIZE);
 	write_to(a, &new, SIZE);
 	if (b->here) {
@@ -147,7 +200,7 @@ CASE(forked_child_has_its_own_copy, "rc rc-2p")
 
 	OK(pipe(gate));
 	if (b->here && !(child = fork())) {
-		bool as_at_the_fork = read(gate[0], &status, 1) == 1 && is_zero(extra.bytes, SIZE);
+		bool as_at_the_fork = read(gate[0], &status, 1) == 1 && is_filled(extra.bytes, SIZE, 0);
 
 		memset(extra.bytes, 1, SIZE);
 		execlp(as_at_the_fork ? "true" : "false", "verdict", NULL);

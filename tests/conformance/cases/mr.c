@@ -72,6 +72,34 @@ CASE(bad_memory, "unmapped readonly wraps")
 	CHECK(errno == (variant("wraps") ? EINVAL : EFAULT) || (variant("wraps") && errno == ENOMEM));
 }
 
+/* The kernel takes one unless it starts at a page boundary, where it would have no page. */
+CASE(no_bytes)
+{
+	struct ibv_mr *mr = OWN(ibv_reg_mr(new_pd(), new_pages(page_size()) + 16, 0, full_access()));
+
+	CHECK_EQ(mr->length, 0);
+}
+
+/* The handle is all that a kernel knows an object by. */
+CASE(unknown_handle, "pd mr mw")
+{
+	struct ibv_pd *pd = new_pd();
+	struct ibv_mr *mr = variant("mr") ? OWN(ibv_reg_mr(pd, new_pages(1), 1, 0)) : NULL;
+	struct ibv_mw *mw = NULL;
+	uint32_t *handle;
+	int error;
+
+	if (variant("mw")) {
+		NEED(dut()->attr.max_mw, "no memory windows");
+		mw = OWN(ibv_alloc_mw(pd, IBV_MW_TYPE_1));
+	}
+	handle = mr ? &mr->handle : mw ? &mw->handle : &pd->handle;
+	*handle ^= 0xdeadbeef;
+	error = mr ? ibv_dereg_mr(mr) : mw ? ibv_dealloc_mw(mw) : ibv_dealloc_pd(pd);
+	CHECK_EQ(error, ENOENT);
+	*handle ^= 0xdeadbeef;
+}
+
 CASE(locked_memory_limit)
 {
 	limit_locked_memory(64 << 10);

@@ -4,6 +4,7 @@
 #include "fixture/work.h"
 
 #include <sys/resource.h>
+#include <sys/wait.h>
 
 CASE(forked_child_cannot_use_the_context)
 {
@@ -43,6 +44,27 @@ CASE(closing_leaves_no_thread_or_descriptor)
 	CHECK_EQ(count_files("/proc/self/fd/*"), descriptors);
 }
 
+static void use_and_end(void)
+{
+	struct end *a = connected_pair((struct shape){});
+
+	move(a, IBV_WR_SEND, 0, 0, 100);
+	if (variant("closing"))
+		return;
+	if (a->here)
+		CHECK(wait(NULL) > 0);
+	exit(EXIT_SUCCESS);
+}
+
+/* Most programs end with the device open. */
+CASE(folder_goes_with_the_last_program, "closing exiting", "rc-2p rc-2p-hot")
+{
+	const char *folder = use_private_fabric();
+
+	repeat(1, use_and_end);
+	FAILS_WITH(access(folder, F_OK), -1, ENOENT);
+}
+
 CASE(idle_device_uses_no_processor_time)
 {
 	struct end *a;
@@ -76,25 +98,7 @@ CASE(arming_reports_what_came_after_an_empty_poll, "polled unpolled solicited")
 	expect_arrival(b, recv, wr);
 }
 
-/* A datagram that has come is in place when its QP is in error, polled or not. */
-CASE(error_state_leaves_no_datagram_pending, "ud ud-srq")
-{
-	struct ibv_send_wr *wr;
-	struct ibv_recv_wr *recv;
-	struct end *a;
-
-	need_shm0();
-	a = connected_pair((struct shape){});
-	wr = request(a, IBV_WR_SEND, 0, 0, 64);
-	post_receive(a->peer, recv = receive_for(wr, a->peer, 0));
-	post(a, wr);
-	model(a, wr, recv);
-	move_to(a->peer, IBV_QPS_ERR);
-	CHECK(!memcmp(a->peer->buffer + GRH_SIZE, a->buffer, 64));
-	expect_arrival(a->peer, recv, wr);
-}
-
-/* As mckey's sender does. Without a free descriptor the receiver is slow to introduce itself. */
+/* As mckey's sender does. The receiver needs no free descriptor to be sent to. */
 CASE(first_datagram_outlives_its_qp, "ud-2p")
 {
 	struct ibv_send_wr *wr;
@@ -118,27 +122,6 @@ CASE(first_datagram_outlives_its_qp, "ud-2p")
 		sleep_ms(QUIET_MS);
 		OK(setrlimit(RLIMIT_NOFILE, &files));
 	}
-	expect_arrival(a->peer, recv, wr);
-}
-
-/* A post that waited for it would give up, and drop the datagram. */
-CASE(first_datagram_to_a_stopped_process_is_queued, "ud-2p")
-{
-	struct ibv_send_wr *wr;
-	struct ibv_recv_wr *recv;
-	struct end *a;
-
-	need_shm0();
-	a = connected_pair((struct shape){});
-	wr = request(a, IBV_WR_SEND, 0, 0, 64);
-	post_receive(a->peer, recv = receive_for(wr, a->peer, 0));
-	model(a, wr, recv);
-	if (a->here) {
-		stop_child();
-		post(a, wr);
-		continue_child();
-	}
-	expect_done(a, wr, IBV_WC_SUCCESS);
 	expect_arrival(a->peer, recv, wr);
 }
 

@@ -4,8 +4,6 @@
 #include "fixture/work.h"
 
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
 /* Only the middle of each buffer is registered. */
 enum { SIZE = 256 << 10, START = 96 << 10, LENGTH = 64 << 10, ROUNDS = 100, STEPS = 6 };
@@ -140,21 +138,7 @@ static void one_round(void)
 CASE(writes_only_to_regions, "rc rc-srq uc ud", "2p")
 {
 	use_private_fabric();
-	tally = mmap(NULL, sizeof(*tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	CHECK(tally != MAP_FAILED);
-	for (int round = 0; round < ROUNDS; round++) {
-		int status;
-		pid_t child;
-
-		doing("with the seed %u", ++options.seed);
-		CHECK((child = fork()) >= 0);
-		if (!child) {
-			OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
-			one_round();
-			finish_case();
-		}
-		CHECK_EQ(waitpid(child, &status, 0), child);
-		CHECK_EQ(status, 0);
-	}
+	tally = shared_memory(sizeof(*tally));
+	repeat(ROUNDS, one_round);
 	CHECK(tally->succeeded > ROUNDS && tally->failed > ROUNDS / 10);
 }

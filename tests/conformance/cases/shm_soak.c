@@ -8,7 +8,6 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
-#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -42,8 +41,11 @@ static void signal_member(int place, int signal)
 {
 	int status;
 
-	if (signal == SIGKILL)
+	if (signal == SIGKILL) {
+		board->of[place].fatal = board->of[place].life;
 		board->of[place].life++;
+	}
+	board->of[place].stopped = signal == SIGSTOP;
 	OK(kill(members[place], signal));
 	if (signal == SIGCONT)
 		return;
@@ -68,10 +70,9 @@ static void expect_traffic(int absent, uint64_t messages)
 static void gather_crowd(void)
 {
 	fabric = use_private_fabric();
-	if (variant("direct"))
-		OK(setenv("IBVRS_SHM_DIRECT", "1", 1));
-	board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	CHECK(board != MAP_FAILED);
+	if (variant("direct") || variant("private"))
+		OK(setenv("IBVRS_SHM_DIRECT", variant("direct") ? "1" : "0", 1));
+	board = shared_memory(sizeof(*board));
 	for (int place = 0; place < CROWD; place++)
 		board->of[place].life = 1;
 	/* The survivor measures itself before it has met anyone. */
@@ -105,6 +106,26 @@ static int pick(void)
 	return random_below(4) ? board->latest : (int)random_below(CROWD);
 }
 
+/* Kills a member, and starts another. True if it died in a verb. */
+static bool replace(int victim)
+{
+	bool in_verb;
+
+	signal_member(victim, SIGKILL);
+	in_verb = atomic_exchange(&board->of[victim].in_verb, false);
+	for (int other = 0; other < CROWD; other++)
+		board->of[victim].independent[other] = false;
+	spawn(victim);
+	return in_verb;
+}
+
+static int pick_victim(void)
+{
+	int victim = pick();
+
+	return victim == SURVIVOR ? 1 + (int)random_below(CROWD - 1) : victim;
+}
+
 /* Returns how many of the kills found their victim in a verb. */
 static int soak(int kills)
 {
@@ -112,17 +133,12 @@ static int soak(int kills)
 
 	gather_crowd();
 	for (int done = 1; done <= kills; done++) {
-		int stopped = random_below(4) ? NOBODY : pick(), victim;
+		int stopped = random_below(4) ? NOBODY : pick();
 
 		doing("at kill %d", done);
 		if (stopped != NOBODY)
 			signal_member(stopped, SIGSTOP);
-		victim = pick();
-		if (victim == SURVIVOR)
-			victim = 1 + random_below(CROWD - 1);
-		signal_member(victim, SIGKILL);
-		in_verb += atomic_exchange(&board->of[victim].in_verb, false);
-		spawn(victim);
+		in_verb += replace(pick_victim());
 		if (stopped != NOBODY)
 			signal_member(stopped, SIGCONT);
 		if (done % 10 == 0)
@@ -132,13 +148,13 @@ static int soak(int kills)
 	return in_verb;
 }
 
-CASE(thousand_kills, "atomics srq-atomics ud direct-atomics")
+CASE(thousand_kills, "rc srq ud direct")
 {
 	CHECK(soak(1000) > 0);
 }
 
 /* The members all have the same process ids, so using one of those would hit the wrong process. */
-CASE(in_containers, "atomics")
+CASE(in_containers, "rc")
 {
 	need_shm0();
 	need_lab();
@@ -149,19 +165,57 @@ CASE(in_containers, "atomics")
 	soak(10);
 }
 
-/* Enough arrives meanwhile to use each shared receive twice. */
-CASE(stopped_member_holds_up_no_other, "rc srq ud")
+/* The stopped member still answers each of the others, unless that one waits for a receive. */
+static void expect_answers(int stopped)
 {
-	gather_crowd();
-	for (int in_verb = 0; in_verb < 20;) {
-		int stopped = pick();
+	for (int from = 0; from < CROWD; from++) {
+		struct notice *member = &board->of[from];
+		uint64_t before = member->succeeded[stopped];
 
-		signal_member(stopped, SIGSTOP);
-		if (board->of[stopped].in_verb) {
-			doing("at stop %d", ++in_verb);
-			expect_traffic(stopped, 2 * RECEIVES / (CROWD - 1) + 1);
-		}
-		signal_member(stopped, SIGCONT);
+		if (from != stopped)
+			EVENTUALLY(member->succeeded[stopped] > before + 1 || !member->independent[stopped]);
 	}
+}
+
+/* The others tear down their links to the stopped member, whose requests are still in flight. */
+static void expect_teardown(int stopped)
+{
+	board->of[stopped].life++;
+	for (int member = 0; member < CROWD; member++)
+		if (member != stopped)
+			EVENTUALLY(has_offered(board, member, stopped));
+}
+
+/*
+ * During each stop all the others go on, among themselves and with the stopped member. During some
+ * they also end their links to it, or meet a newcomer, who may be stopped next while it sets up.
+ */
+CASE(stops, "20 1000", "rc private direct srq xrc uc ud")
+{
+	int stops = variant("1000") ? 1000 : 20, in_verb = 0, newcomer = NOBODY;
+
+	gather_crowd();
+	for (int done = 1; done <= stops; done++) {
+		int stopped = newcomer == NOBODY ? pick() : newcomer, victim;
+
+		doing("at stop %d", done);
+		signal_member(stopped, SIGSTOP);
+		in_verb += board->of[stopped].in_verb;
+		expect_answers(stopped);
+		if (done % 10 == 3)
+			expect_teardown(stopped);
+		if (done % 10 == 6 && (victim = pick_victim()) != stopped)
+			replace(victim);
+		/* Now and then, enough to use each shared receive twice. */
+		expect_traffic(stopped, done % 10 ? 1 : 2 * RECEIVES / (CROWD - 1) + 1);
+		signal_member(stopped, SIGCONT);
+		newcomer = NOBODY;
+		if (done % 10 == 8) {
+			replace(newcomer = pick_victim());
+			usleep(random_below(3000));
+		}
+	}
+	expect_traffic(NOBODY, 1);
 	disperse_crowd();
+	CHECK(in_verb > 0);
 }

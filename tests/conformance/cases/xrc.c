@@ -3,33 +3,13 @@
 
 #include <fcntl.h>
 
-static struct ibv_xrcd *open_domain(int fd, int oflags)
-{
-	return ibv_open_xrcd(context(), &(struct ibv_xrcd_init_attr){
-		IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, .fd = fd, .oflags = oflags });
-}
-
-static struct ibv_xrcd *new_domain(int fd)
-{
-	struct ibv_xrcd *xrcd = open_domain(fd, O_CREAT);
-
-	NEED(xrcd || errno != EOPNOTSUPP, "ibv_open_xrcd: EOPNOTSUPP");
-	return OWN(xrcd);
-}
-
 /* Gives the end an SRQ, and returns its number in both processes. */
 static uint32_t add_srq(struct end *end, struct ibv_xrcd *xrcd)
 {
-	struct ibv_srq_init_attr_ex init = {
-		.attr = { 8, MAX_SGE, 0 }, .srq_type = IBV_SRQT_XRC, .pd = end->pd, .xrcd = xrcd,
-		.cq = end->recv_cq,
-		.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD |
-			     IBV_SRQ_INIT_ATTR_CQ,
-	};
 	uint32_t number = 0;
 
 	if (end->here) {
-		end->srq = OWN(ibv_create_srq_ex(context(), &init));
+		end->srq = new_xrc_srq(end->pd, xrcd, end->recv_cq, 8);
 		OK(ibv_get_srq_num(end->srq, &number));
 	}
 	share(end->here, &number, sizeof(number));
@@ -56,10 +36,7 @@ static void connect_to(struct end *a, struct ibv_xrcd *xrcd)
 	add_qp(b, (struct ibv_qp_init_attr_ex){
 		.qp_type = IBV_QPT_XRC_RECV, .xrcd = xrcd, .comp_mask = IBV_QP_INIT_ATTR_XRCD });
 	bring_up_to(b, IBV_QPS_RTR);
-	bring_up_to(a, IBV_QPS_INIT);
-	if (a->here)
-		OK(try_move_to(a, IBV_QPS_RTR, required_attributes(IBV_QPT_UC, IBV_QPS_RTR)));
-	move_to(a, IBV_QPS_RTS);
+	bring_up_to(a, IBV_QPS_RTS);
 	meet();
 }
 
@@ -72,7 +49,7 @@ static struct ibv_send_wr *through(uint32_t srq, struct ibv_send_wr *wr)
 CASE(every_operation, "send sendimm write writeimm read add swap", "1p 2p")
 {
 	struct end *a = new_pair((struct shape){}), *b = a->peer;
-	struct ibv_xrcd *xrcd = new_domain(-1);
+	struct ibv_xrcd *xrcd = new_xrc_domain(-1);
 	enum ibv_wr_opcode opcode = variant_opcode();
 	uint32_t srq = add_srq(b, xrcd);
 
@@ -90,7 +67,7 @@ CASE(each_srq_has_its_own_receives_and_keys, "1p 2p")
 {
 	int file = fileno(tmpfile());
 	struct end *a = new_pair((struct shape){}), *b = a->peer, third = *a, to_third;
-	struct ibv_xrcd *xrcd = new_domain(file);
+	struct ibv_xrcd *xrcd = new_xrc_domain(file);
 	uint32_t first = add_srq(b, xrcd), second = add_srq(&third, xrcd);
 	struct ibv_send_wr *wr;
 
@@ -114,8 +91,8 @@ CASE(each_srq_has_its_own_receives_and_keys, "1p 2p")
 CASE(srq_outside_the_domain, "other destroyed", "1p 2p")
 {
 	struct end *a = new_pair((struct shape){}), *b = a->peer;
-	struct ibv_xrcd *xrcd = new_domain(-1);
-	uint32_t srq = add_srq(b, variant("other") ? new_domain(-1) : xrcd);
+	struct ibv_xrcd *xrcd = new_xrc_domain(-1);
+	uint32_t srq = add_srq(b, variant("other") ? new_xrc_domain(-1) : xrcd);
 
 	post_receive(b, receive(b, 0, 100));
 	if (variant("destroyed") && b->here)
@@ -128,7 +105,7 @@ CASE(srq_outside_the_domain, "other destroyed", "1p 2p")
 CASE(destroyed_srq_takes_its_completions_along)
 {
 	struct end *a = new_pair((struct shape){}), *b = a->peer;
-	struct ibv_xrcd *xrcd = new_domain(-1);
+	struct ibv_xrcd *xrcd = new_xrc_domain(-1);
 	struct ibv_send_wr *wr = through(add_srq(b, xrcd), request(a, IBV_WR_SEND, 0, 0, 100));
 	struct ibv_recv_wr *first = receive_for(wr, b, 0);
 
@@ -147,11 +124,11 @@ CASE(destroyed_srq_takes_its_completions_along)
 CASE(domain_of_a_file_lasts_while_it_is_open)
 {
 	int file = fileno(tmpfile());
-	struct ibv_xrcd *first = new_domain(file), *second = OWN(open_domain(file, 0));
+	struct ibv_xrcd *first = new_xrc_domain(file), *second = OWN(open_xrc_domain(file, 0));
 
-	FAILS_WITH(open_domain(file, O_CREAT | O_EXCL), NULL, EINVAL);
+	FAILS_WITH(open_xrc_domain(file, O_CREAT | O_EXCL), NULL, EINVAL);
 	release(first);
-	release(OWN(open_domain(file, 0)));
+	release(OWN(open_xrc_domain(file, 0)));
 	release(second);
-	FAILS_WITH(open_domain(file, 0), NULL, EAGAIN);
+	FAILS_WITH(open_xrc_domain(file, 0), NULL, EAGAIN);
 }

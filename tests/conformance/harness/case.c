@@ -93,6 +93,12 @@ void run_case(const struct test_case *test, const char *variant_name, struct ver
 		refuse_rdma_netlink();
 	if (variant("novm"))
 		refuse_process_vm();
+	if (variant("nouffd"))
+		refuse_userfaultfd();
+	if (variant("noroot"))
+		give_up_root();
+	if (variant("nodump"))
+		forbid_tracing();
 	test->body();
 	finish_case();
 }

@@ -37,7 +37,8 @@ void register_case(struct test_case *test);
  *
  * Up to two lists of variants may follow the name, and the case runs once for each combination:
  * CASE(sizes, "send write", "rc uc-ex") in data.c yields data.sizes/send-rc and three more.
- * The words "noioctl", "nonetlink" and "novm" in a variant take those away first: see sandbox.h.
+ * The words "noioctl", "nonetlink", "novm", "nouffd", "noroot" and "nodump" in a variant take those
+ * away first: see sandbox.h.
  */
 #define CASE(id, ...)                                                                   \
 	static void case_##id(void);                                                    \
@@ -115,11 +116,14 @@ void *scratch(size_t size);
 
 /*
  * What should happen has WAIT_MS to do so, or PROMPT_MS if it involves no transfer. What should not
- * happen gets QUIET_MS.
+ * happen gets QUIET_MS, or RACE_MS if it takes a race.
  */
-enum { WAIT_MS = 10000, PROMPT_MS = 1000, QUIET_MS = 30 };
+enum { WAIT_MS = 10000, PROMPT_MS = 1000, QUIET_MS = 30, RACE_MS = 200 };
 int64_t now_ms(void);
 void sleep_ms(int ms);
+
+/* Repeats the statement that follows for RACE_MS. */
+#define RACING for (int64_t end_ = now_ms() + RACE_MS; now_ms() < end_;)
 
 #define EVENTUALLY(condition)                                                           \
 	for (int64_t deadline_ = now_ms() + WAIT_MS; !(condition); usleep(100))         \

@@ -144,12 +144,12 @@ impl Expected {
         rows
     }
 
-    /// The same for a run of the whole suite, in which every pattern must find a case.
+    /// The same for a run of all that suits the device. Every pattern must find one of `names`.
     #[track_caller]
-    pub fn check(&self, run: &Outcome) {
-        let rows = self.check_part(run);
+    pub fn check(&self, run: &Outcome, names: &[String]) {
+        self.check_part(run);
         for pattern in self.0.iter().flat_map(|group| &group.patterns) {
-            assert!(rows.iter().any(|row| matches(pattern, &row.case)), "no case is {pattern}");
+            assert!(names.iter().any(|name| matches(pattern, name)), "no case is {pattern}");
         }
     }
 }

@@ -9,6 +9,9 @@ use crate::suite;
 const LEFT_OUT: &str = "--exclude fork.copy_on_fork_needs_nothing";
 /// These take seconds each.
 const LONG: &str = "shm_!(soak.in_containers*)";
+/// These take a minute together, and have a short form.
+#[cfg(feature = "lab")]
+const LONGEST: &str = "shm_soak.stops/1000-*";
 
 /// Runs the suite on a fabric of its own, under the command in `wrapper`, if any.
 fn run(wrapper: &str, cases: &str) -> Outcome {
@@ -20,13 +23,18 @@ fn run(wrapper: &str, cases: &str) -> Outcome {
 
 #[test]
 fn conforms() {
-    Expected::load("shm", Library::Ours).check(&run("", &format!("{LEFT_OUT} --exclude {LONG}")));
+    let run = run("", &format!("{LEFT_OUT} --exclude {LONG}"));
+    Expected::load("shm", Library::Ours).check(&run, &suite::names(&suite::binary(), ""));
 }
 
 #[cfg(feature = "lab")]
 #[test]
 fn the_long_cases_pass() {
-    Expected::load("shm", Library::Ours).check_part(&run("", LONG));
+    let cases = match ibvrs_tests::every_case() {
+        true => format!("--time-limit 300 {LONG}"),
+        false => format!("{LONG} --exclude {LONGEST}"),
+    };
+    Expected::load("shm", Library::Ours).check_part(&run("", &cases));
 }
 
 /// The cases that move data, or take memory away from under a peer.
@@ -52,7 +60,10 @@ fn valgrind_finds_nothing() {
     let userfaultfd = "--exclude direct.thread_loses_no_store";
     // Valgrind only imitates the limit on descriptors, and hangs up on a call beyond it.
     let file_limit = "--exclude shm.first_datagram_outlives_its_qp/*";
-    let names = suite::names(&binary, &format!("{LEFT_OUT} {too_slow} {userfaultfd} {file_limit}"));
+    // These step through a process, or change the limits and mappings that Valgrind lives in.
+    let unfit = "--exclude @(contention|daemon|limits|pinning|stopped).* --exclude arrival.no_*";
+    let options = format!("{LEFT_OUT} {too_slow} {userfaultfd} {file_limit} {unfit}");
+    let names = suite::names(&binary, &options);
     let mut cases = suite::matching(&binary, ALWAYS);
     cases.extend(expected.sample(&names, 8));
     let cases = Vec::from_iter(cases);

@@ -31,7 +31,6 @@ pub fn binary() -> PathBuf {
 }
 
 /// The names of the cases that these options select.
-#[cfg(feature = "lab")]
 pub fn names(binary: &Path, options: &str) -> Vec<String> {
     let mut list = Command::new(binary);
     let output = list.arg("--list").args(options.split_whitespace()).output().expect("the suite");

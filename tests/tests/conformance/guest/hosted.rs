@@ -23,7 +23,7 @@ fn conforms(#[case] device: &str, #[case] always: &str) {
     let in_forky = ibvrs_tests::forky_tree();
     with_every_device(|| {
         let expected = Expected::load(device, Library::Hosted);
-        let names = suite::names(Path::new(BINARY), left_out(device));
+        let names = suite::names(Path::new(BINARY), &left_out(device));
         let mut cases = suite::matching(Path::new(BINARY), always);
         cases.extend(expected.marks_of_the_c_provider(&names));
         cases.extend(expected.sample(&names, 10));

@@ -50,14 +50,21 @@ fn command_for(device: &str, cases: &BTreeSet<String>) -> String {
     cases.iter().fold(command(device), |command, case| command + " " + case)
 }
 
+/// The topics that test what a device does rather than what its library does. They are there to
+/// judge shm0, and rxe is only the evidence that they are right.
+const OF_THE_DEVICE: &str =
+    "@(arrival|attribute|contention|daemon|limits|pinning|placement|refusal|stopped).*";
+
 /// Leaves out the topics of librdmacm in which siw changes nothing, and those that need an IP
 /// address, which fakehca has not.
-fn left_out(device: &str) -> &'static str {
-    match device {
+fn left_out(device: &str) -> String {
+    let of_librdmacm = match device {
+        "rxe" if every_case() => return String::new(),
         "rxe" => "",
         "siw" => "-x cm_addrinfo.* -x cm_channel.* -x explain.forgotten_cm* -x rsocket_poll.*",
         _ => "-x cm_!(*/gid) -x explain.forgotten_cm* -x rsocket_*",
-    }
+    };
+    format!("{of_librdmacm} -x {OF_THE_DEVICE}")
 }
 
 fn finish(program: Program, library: Library) -> Outcome {
@@ -80,7 +87,7 @@ fn beside_65(in_forky: &Path, library: Library, command: &str) -> Outcome {
 fn conforms(#[values("rxe", "siw", "fakehca")] device: &str) {
     with_every_device(|| {
         let run = on_ours(&format!("{} {}", command(device), left_out(device)));
-        Expected::load(device, Library::Ours).check(&run);
+        Expected::load(device, Library::Ours).check(&run, &suite::names(Path::new(BINARY), ""));
     });
 }
 
@@ -92,7 +99,7 @@ fn rdma_core_agrees(#[values("rxe", "siw", "fakehca")] device: &str) {
     with_every_device(|| {
         let expected = Expected::load(device, Library::RdmaCore);
         let on_rxe = Expected::load("rxe", Library::RdmaCore);
-        let mut names = suite::names(Path::new(BINARY), left_out(device));
+        let mut names = suite::names(Path::new(BINARY), &left_out(device));
         let marks = expected.marks_of_the_c_provider(&names);
         names.retain(|case| every_case() || device == "rxe" || on_rxe.lists(case));
         let mut cases = BTreeSet::from_iter(marks);
