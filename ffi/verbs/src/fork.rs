@@ -2,12 +2,13 @@
 //!
 //! Before Linux 5.12, a parent that writes a pinned page after `fork` gets a new copy, and the
 //! device keeps the old one. `MADV_DONTFORK` prevents that. Regions may share pages, so each page's
-//! regions are counted.
+//! regions are counted. shm0 pins nothing in the kernel, so its regions need none of this.
 
 use std::{
     collections::BTreeMap,
     ffi::c_int,
     ops::Range,
+    path::Path,
     sync::{
         Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -16,7 +17,7 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Counts, Doing, Errno, Error, Result, lock};
-use libibverbs_rs::internal::copies_on_fork;
+use libibverbs_rs::internal::{copies_on_fork, sysfs_root};
 
 use crate::args::Live;
 
@@ -34,14 +35,29 @@ struct Protection {
 
 pub fn status() -> ibv_fork_status {
     match PROTECTION.get() {
+        _ if !kernel_has_rdma() => IBV_FORK_UNNEEDED,
         Some(_) => IBV_FORK_ENABLED,
         None if copies_on_fork() => IBV_FORK_UNNEEDED,
         None => IBV_FORK_DISABLED,
     }
 }
 
+/// If it has not, no device can pin a page, and there is no netlink to say that `fork` is safe.
+fn kernel_has_rdma() -> bool {
+    static FOUND: AtomicBool = AtomicBool::new(false);
+    let look = || {
+        sysfs_root().join("class/infiniband_verbs").exists()
+            || Path::new("/dev/infiniband").exists()
+    };
+    if !FOUND.load(Relaxed) && look() {
+        FOUND.store(true, Relaxed);
+    }
+    FOUND.load(Relaxed)
+}
+
+/// It takes effect even on a kernel without RDMA, whose modules may yet be loaded.
 pub fn enable() -> Result<()> {
-    if status() == IBV_FORK_DISABLED {
+    if PROTECTION.get().is_none() && !copies_on_fork() {
         if TOO_LATE.load(Relaxed) {
             return Err(Error::invalid("fork protection must be on before memory is registered"));
         }
@@ -112,6 +128,9 @@ fn with_pages(
     length: usize,
     change: impl FnOnce(&mut Counts, Range<usize>, usize) -> Result<()>,
 ) -> Result<()> {
+    if !kernel_has_rdma() {
+        return Ok(());
+    }
     let Some(protection) = PROTECTION.get() else {
         TOO_LATE.store(true, Relaxed);
         return Ok(());

@@ -1,5 +1,6 @@
 /* Fork support. Without netlink the library cannot learn that the kernel copies pinned pages. */
 #include "fixture/newer.h"
+#include "fixture/shm.h"
 #include "fixture/work.h"
 
 #include <signal.h>
@@ -10,6 +11,7 @@ enum { PAGES = 4 };
 
 static uint8_t *protected_pages(void)
 {
+	need_kernel_device();
 	CHECK_EQ(ibv_is_fork_initialized(), IBV_FORK_DISABLED);
 	OK(ibv_fork_init());
 	CHECK_EQ(ibv_is_fork_initialized(), IBV_FORK_ENABLED);
@@ -97,6 +99,7 @@ CASE(ranges, "nonetlink")
 
 CASE(too_late, "nonetlink")
 {
+	need_kernel_device();
 	new_end((struct shape){});
 	CHECK_EQ(ibv_fork_init(), EINVAL);
 	CHECK_EQ(ibv_is_fork_initialized(), IBV_FORK_DISABLED);
@@ -105,7 +108,7 @@ CASE(too_late, "nonetlink")
 CASE(from_the_environment, "nonetlink", "rdmav ibv zero")
 {
 	OK(setenv(variant("ibv") ? "IBV_FORK_SAFE" : "RDMAV_FORK_SAFE", variant("zero") ? "0" : "1", 1));
-	find_device(options.device);
+	need_kernel_device();
 	CHECK_EQ(ibv_is_fork_initialized(), variant("zero") ? IBV_FORK_DISABLED : IBV_FORK_ENABLED);
 }
 
@@ -118,6 +121,23 @@ CASE(copy_on_fork_needs_nothing)
 	CHECK_EQ(ibv_is_fork_initialized(), IBV_FORK_UNNEEDED);
 	OWN(ibv_reg_mr(new_pd(), pages, PAGES * page_size(), IBV_ACCESS_LOCAL_WRITE));
 	CHECK_STR(inherited(pages), "yyyy");
+}
+
+/* shm0 pins nothing in the kernel, so a child has all of its parent's memory, whatever was asked. */
+CASE(shm0_withholds_nothing, "nonetlink", "call rdmav ibv late")
+{
+	uint8_t *pages = new_pages(PAGES * page_size());
+
+	if (variant("call"))
+		OK(ibv_fork_init());
+	else if (!variant("late"))
+		OK(setenv(variant("ibv") ? "IBV_FORK_SAFE" : "RDMAV_FORK_SAFE", "1", 1));
+	need_shm0();
+	OWN(ibv_reg_mr(new_pd(), pages, PAGES * page_size(), IBV_ACCESS_LOCAL_WRITE));
+	OK(ibv_fork_init());
+	CHECK_STR(inherited(pages), "yyyy");
+	if (access("/sys/class/infiniband_verbs", F_OK) && access("/dev/infiniband", F_OK))
+		CHECK_EQ(ibv_is_fork_initialized(), IBV_FORK_UNNEEDED);
 }
 
 /* The parent writes to its buffers while a child lives, and its connection outlasts the child. */

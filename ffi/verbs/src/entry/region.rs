@@ -8,15 +8,19 @@ use ibvrs_core::{Error, Keys, Pd, Region, Result};
 use super::{buffer, removal::destroyed};
 use crate::{
     args::{Handle, Live},
-    context::{Driver::*, InContext},
+    context::{
+        Driver::{self, *},
+        InContext,
+    },
     fork::Pinned,
     hosted::forward,
     native::Backend,
 };
 
-/// Protects the pages from `fork`, if the device is going to hold them.
-fn pin(region: &Region) -> Result<Pinned> {
-    match region.access.contains(IBV_ACCESS_ON_DEMAND) {
+/// Protects the pages from `fork`, if the kernel is going to hold them for the device.
+fn pin(driver: &Driver, region: &Region) -> Result<Pinned> {
+    let is_in_user_space = matches!(driver, Native(native) if native.command_fd().is_none());
+    match is_in_user_space || region.access.contains(IBV_ACCESS_ON_DEMAND) {
         true => Ok(Pinned::default()),
         false => Pinned::new(region.start as usize, region.length as usize),
     }
@@ -34,7 +38,7 @@ unsafe fn register(
     region: &Region,
     described: Option<&mut ibv_mr_init_attr>,
 ) -> Result<Live<ibv_mr>> {
-    let pinned = if dmabuf.is_some() { Pinned::default() } else { pin(region)? };
+    let pinned = if dmabuf.is_some() { Pinned::default() } else { pin(pd.driver(), region)? };
     let mr = match pd.driver() {
         // SAFETY: the caller's promise.
         Native(native) => unsafe { register_natively(&**native, pd, dmabuf, region) }?,
@@ -236,7 +240,7 @@ pub unsafe extern "C" fn ibv_rereg_mr(
             let changed = (|| {
                 stage.set(IBV_REREG_MR_ERR_DONT_FORK_NEW);
                 let may_pin = before.is_some() || change.contains(IBV_REREG_MR_CHANGE_ACCESS);
-                let after = if may_pin { pin(&region)? } else { Pinned::default() };
+                let after = if may_pin { pin(mr.driver(), &region)? } else { Pinned::default() };
                 stage.set(IBV_REREG_MR_ERR_CMD);
                 match mr.driver() {
                     Hosted(hosted) => {
