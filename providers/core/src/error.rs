@@ -38,6 +38,11 @@ impl Error {
         self.errno
     }
 
+    /// Whether the process or the host has run out of descriptors or memory.
+    pub fn is_shortage(&self) -> bool {
+        matches!(self.errno, Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)
+    }
+
     /// What people see, without the errno.
     pub fn cause(&self) -> &str {
         &self.cause

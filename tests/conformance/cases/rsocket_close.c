@@ -152,6 +152,30 @@ CASE(listener_takes_unaccepted_connections_along)
 	expect_end_or_reset(&stream.near);
 }
 
+static void fail_to_accept(void *listener)
+{
+	FAILS_WITH(raccept(*(int *)listener, NULL, NULL), -1, EINVAL);
+}
+
+/* Servers stop their accepting thread this way, since closing the socket under it would be a race. */
+CASE(shutdown_stops_a_listener, "read both")
+{
+	struct stream stream = connected_stream();
+	struct task *acceptor = start_blocked(fail_to_accept, &stream.listener);
+	struct sockaddr *address = local_name(stream.listener);
+
+	OK(rshutdown(stream.listener, variant("read") ? SHUT_RD : SHUT_RDWR));
+	finish_task_within(acceptor, NOTICE_MS);
+	fail_to_accept(&stream.listener);
+	CHECK_EQ(poll_rsocket(stream.listener, POLLIN, 0), POLLHUP);
+	FAILS_WITH(rconnect(new_rsocket(SOCK_STREAM), address, size_of(address)), -1, ECONNREFUSED);
+	check_stream(stream);
+
+	OK(rlisten(stream.listener, 1));
+	OK(rshutdown(stream.listener, SHUT_WR));
+	check_stream(stream_to(stream.listener));
+}
+
 static void use_and_close(int listener)
 {
 	struct stream stream = stream_to(listener);

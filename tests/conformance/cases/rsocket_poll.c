@@ -268,6 +268,67 @@ CASE(epoll_set_changes, "epoll")
 	OK(control(set, EPOLL_CTL_DEL, stream.near, 0, 0));
 }
 
+/* What the set reports within `ms`. After that it must have nothing more to say. */
+static uint32_t one_report(int set, int ms)
+{
+	struct epoll_event event = {}, again;
+
+	CHECK(epoll.wait(set, &event, 1, ms) >= 0);
+	if (epoll.wait(set, &again, 1, QUIET_MS))
+		FAIL("it is reported again");
+	return event.events;
+}
+
+CASE(epoll_reports_each_edge_once, "epoll")
+{
+	struct stream stream = stream_to_watch();
+	int set = own_rsocket(epoll.create(0));
+	const uint32_t both = EPOLLIN | EPOLLOUT;
+	struct epoll_event event;
+	size_t sent;
+
+	OK(control(set, EPOLL_CTL_ADD, stream.near, both | EPOLLET, 0));
+	CHECK_EQ(one_report(set, WAIT_MS), EPOLLOUT);
+	doing("with new data, whether or not the old has been read");
+	for (int i = 0; i < 2; i++) {
+		send_text(stream.far, "x");
+		CHECK_EQ(one_report(set, WAIT_MS), both);
+	}
+	OK(control(set, EPOLL_CTL_MOD, stream.near, both | EPOLLET, 0));
+	CHECK_EQ(one_report(set, 0), both);
+	expect_text(stream.near, "xx");
+	CHECK_EQ(one_report(set, 0), 0);
+
+	doing("with room that ran out and came back between two waits");
+	sent = fill(stream.near);
+	drain(stream.far, sent);
+	CHECK_EQ(one_report(set, WAIT_MS), EPOLLOUT);
+
+	doing("with the end of the data behind some that is unread");
+	OK(control(set, EPOLL_CTL_MOD, stream.near, EPOLLIN | EPOLLET, 0));
+	send_text(stream.far, "x");
+	CHECK_EQ(one_report(set, WAIT_MS), EPOLLIN);
+	OK(rshutdown(stream.far, SHUT_WR));
+	CHECK_EQ(one_report(set, WAIT_MS), EPOLLIN);
+
+	doing("with connections to accept");
+	OK(control(set, EPOLL_CTL_ADD, stream.listener, EPOLLIN | EPOLLET, 1));
+	for (int i = 0; i < 2; i++) {
+		struct sockaddr *address = local_name(stream.listener);
+
+		OK(rconnect(new_rsocket(SOCK_STREAM), address, size_of(address)));
+		CHECK_EQ(one_report(set, WAIT_MS), EPOLLIN);
+	}
+
+	doing("with EPOLLONESHOT");
+	OK(control(set, EPOLL_CTL_ADD, stream.far, both | EPOLLET | EPOLLONESHOT, 2));
+	CHECK_EQ(one_report(set, WAIT_MS), EPOLLOUT);
+	send_text(stream.near, "x");
+	CHECK_EQ(epoll.wait(set, &event, 1, QUIET_MS), 0);
+	OK(control(set, EPOLL_CTL_MOD, stream.far, EPOLLIN | EPOLLONESHOT, 2));
+	CHECK_EQ(one_report(set, WAIT_MS), EPOLLIN);
+}
+
 CASE(epoll_forgets_a_closed_socket, "epoll")
 {
 	struct stream stream = stream_to_watch();

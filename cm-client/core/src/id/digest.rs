@@ -15,18 +15,22 @@ impl<F: Face> Id<F> {
         self: Arc<Self>,
         channel: &Arc<Channel<F>>,
         raw: &rdma_ucm_event_resp,
-    ) -> Option<Event<F>> {
+    ) -> Result<Option<Event<F>>> {
         let kind = rdma_cm_event_type(raw.event);
         let detail = detail(kind, &raw.param, self.is_datagram());
         let (id, status) = (self.clone(), raw.status);
         let mut event =
             Event { id, listener: None, kind, status, detail, fault: None, group: None };
         if kind == RDMA_CM_EVENT_CONNECT_REQUEST {
-            return self.welcome(channel, raw, event).inspect_err(warn).ok();
+            return match self.welcome(channel, raw, event) {
+                // The next request would fare no better, and the listener would wait for ever.
+                Err(error) if error.is_shortage() => Err(error),
+                welcomed => Ok(welcomed.inspect_err(warn).ok()),
+            };
         }
         let mut state = self.state();
         if state.failed && matches!(kind, RDMA_CM_EVENT_REJECTED | RDMA_CM_EVENT_DISCONNECTED) {
-            return None;
+            return Ok(None);
         }
         let acted = self.act(&mut state, raw, &mut event);
         drop(state);
@@ -45,7 +49,7 @@ impl<F: Face> Id<F> {
                 event.fault = Some(error);
             }
         }
-        Some(event)
+        Ok(Some(event))
     }
 
     fn act(

@@ -1,7 +1,7 @@
 //! `epoll`, for rsockets and ordinary descriptors together.
 //!
-//! The ordinary ones are in a real `epoll`, which counts as one more member. rsockets are
-//! level-triggered, and a wait takes time in proportion to their number.
+//! The ordinary ones are in a real `epoll`, which counts as one more member. A wait takes time in
+//! proportion to the number of rsockets.
 
 use std::{
     collections::BTreeMap,
@@ -11,13 +11,15 @@ use std::{
 };
 
 use ibvrs_core::{Errno, Error, Result, lock};
-use libc::{EPOLLONESHOT, c_int, pollfd};
+use libc::{EPOLLET, EPOLLONESHOT, c_int, pollfd};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::{
     Descriptor, Object, Patience, Sockets,
     monitor::{Bell, Sleepers, Spin, readable},
+    new_epoll,
     poll::Round,
+    status::Status,
 };
 use crate::{
     os::{Trying, epoll_wait},
@@ -55,10 +57,26 @@ struct Member<D: DataPath> {
     interest: Interest,
     /// It is `EPOLLONESHOT`, and has been reported.
     spent: bool,
+    /// What was last reported, if it is `EPOLLET`.
+    reported: Status,
     socket: Weak<Descriptor<D>>,
 }
 
 impl<D: DataPath> Member<D> {
+    /// Another thread may have reported the same, or changed the interest, since the look.
+    fn report(&mut self, found: Status) -> Option<Interest> {
+        let Interest { events, data } = self.interest;
+        let answer = found.answer_since(self.reported, events as i16);
+        if answer == 0 || self.spent || !self.is_open() {
+            return None;
+        }
+        self.spent = events & EPOLLONESHOT as u32 != 0;
+        if events & EPOLLET as u32 != 0 {
+            self.reported = found;
+        }
+        Some(Interest { events: answer.cast_unsigned().into(), data })
+    }
+
     /// A closed one has left the set, and its word may point to freed memory.
     fn is_open(&self) -> bool {
         self.socket.upgrade().is_some_and(|socket| !socket.is_closed.load(Relaxed))
@@ -79,9 +97,19 @@ impl<D: DataPath> Set<D> {
         queries
     }
 
-    fn report(&mut self, kernels: &OwnedFd, answers: &[pollfd], most: usize) -> Vec<Interest> {
+    fn round<'a>(
+        &mut self,
+        all: &Sockets<D>,
+        kernels: &OwnedFd,
+        room: &'a mut Vec<pollfd>,
+    ) -> Round<'a, D> {
+        *room = self.queries(kernels);
+        Round::new(all, room, |fd| self.sockets.get(&fd).map_or(Status::NOTHING, |it| it.reported))
+    }
+
+    fn report(&mut self, kernels: &OwnedFd, round: &Round<'_, D>, most: usize) -> Vec<Interest> {
         let mut ready = Vec::new();
-        for &pollfd { fd, revents, .. } in answers.iter().filter(|answer| answer.revents != 0) {
+        for (fd, found) in round.answers() {
             if ready.len() == most {
                 break;
             } else if fd == kernels.as_raw_fd() {
@@ -89,11 +117,8 @@ impl<D: DataPath> Set<D> {
                 ready.extend(
                     events.iter().map(|event| Interest { events: event.events, data: event.u64 }),
                 );
-            } else if let Some(member) =
-                self.sockets.get_mut(&fd).filter(|member| !member.spent && member.is_open())
-            {
-                member.spent = member.interest.events & EPOLLONESHOT as u32 != 0;
-                ready.push(Interest { events: revents.cast_unsigned().into(), ..member.interest });
+            } else if let Some((member, found)) = self.sockets.get_mut(&fd).zip(found) {
+                ready.extend(member.report(found));
             }
             self.next = fd.saturating_add(1);
         }
@@ -134,7 +159,7 @@ impl<D: DataPath> Sockets<D> {
     /// `epoll_create1`.
     pub fn create_set(&self, flags: c_int) -> Result<RawFd> {
         let set = Set { sockets: BTreeMap::new(), next: 0, sleepers: Sleepers::default() };
-        let kernels = epoll::create(epoll::CreateFlags::CLOEXEC).trying("make an epoll")?;
+        let kernels = new_epoll()?;
         Ok(self.insert(kernels, Object::Epoll(Epoll(set.into())), flags))
     }
 
@@ -154,9 +179,15 @@ impl<D: DataPath> Sockets<D> {
                 return Err(Error::new(Errno::ENOENT, format!("the set does not have {fd}")));
             }
             (Change::Delete, true) => set.sockets.remove(&fd),
-            (Change::Add(interest) | Change::Modify(interest), _) => set
-                .sockets
-                .insert(fd, Member { interest, spent: false, socket: Arc::downgrade(&socket) }),
+            (Change::Add(interest) | Change::Modify(interest), _) => set.sockets.insert(
+                fd,
+                Member {
+                    interest,
+                    spent: false,
+                    reported: Status::NOTHING,
+                    socket: Arc::downgrade(&socket),
+                },
+            ),
         };
         set.sleepers.wake();
         Ok(())
@@ -170,21 +201,19 @@ impl<D: DataPath> Sockets<D> {
         patience: Patience,
     ) -> Result<Vec<Interest>> {
         let (set, kernels, mut spin) = (set.set()?, &set.fd, Spin::default());
+        let mut queries = Vec::new();
         loop {
-            let mut queries = lock(set).queries(kernels);
-            if Round::new(self, &mut queries).look().await? == 0
-                && !patience.is_over()
-                && !spin.goes_on()
-            {
+            let mut round = lock(set).round(self, kernels, &mut queries);
+            if round.look().await? == 0 && !patience.is_over() && !spin.goes_on() {
                 let bell = Bell::take()?;
                 // A change after the first of these rings the bell.
                 lock(set).sleepers.add(&bell);
-                queries = lock(set).queries(kernels);
-                let slept = Round::new(self, &mut queries).sleep(&bell, patience).await;
+                round = lock(set).round(self, kernels, &mut queries);
+                let slept = round.sleep(&bell, patience).await;
                 lock(set).sleepers.remove(&bell);
                 bell.give_back().and(slept)?;
             }
-            let ready = lock(set).report(kernels, &queries, most);
+            let ready = lock(set).report(kernels, &round, most);
             if !ready.is_empty() || patience.is_over() {
                 return Ok(ready);
             }

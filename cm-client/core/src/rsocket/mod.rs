@@ -5,6 +5,7 @@
 //!
 //! - `stream`, `datagram`: the two protocols.
 //! - `monitor`: a socket's lock, and sleeping until the socket changes. `poll`, `epoll`: many at once.
+//! - `status`: what a socket is ready for.
 //! - `buffer`: registered memory. `options`: what `setsockopt` sets.
 //!
 //! A socket's lock is taken before its id's. No thread has two sockets' locks.
@@ -16,6 +17,7 @@ mod monitor;
 pub(crate) mod options;
 mod poll;
 mod service;
+mod status;
 pub(crate) mod stream;
 
 use std::{
@@ -26,11 +28,11 @@ use std::{
     },
 };
 
-use ibvrs_core::{Errno, Error, Result, lock};
+use ibvrs_core::{Doing, Errno, Error, Result, above_standard, lock};
 use libc::{
     AF_IB, IPPROTO_TCP, IPPROTO_UDP, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_NONBLOCK, SOCK_STREAM, c_int,
 };
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, epoll::CreateFlags, eventfd};
 
 pub use self::{
     datagram::Datagram,
@@ -187,7 +189,18 @@ impl<D: DataPath> Sockets<D> {
 }
 
 fn reserve_number() -> Result<OwnedFd> {
-    eventfd(0, EventfdFlags::CLOEXEC).trying("reserve a descriptor")
+    new_eventfd("reserve a descriptor")
+}
+
+/// What a program prints to a standard descriptor that was closed would fill an eventfd, and block.
+fn new_eventfd(purpose: &str) -> Result<OwnedFd> {
+    above_standard(eventfd(0, EventfdFlags::CLOEXEC).trying(purpose)?).doing(purpose)
+}
+
+fn new_epoll() -> Result<OwnedFd> {
+    let purpose = "make an epoll";
+    above_standard(rustix::event::epoll::create(CreateFlags::CLOEXEC).trying(purpose)?)
+        .doing(purpose)
 }
 
 fn not_ours(fd: RawFd) -> Error {

@@ -18,9 +18,9 @@ use ibvrs_core::{
     Doing, Errno, Error, Result, cancellable_poll, cancellable_read, cancellation_point, lock,
 };
 use libc::{POLLIN, pollfd};
-use rustix::event::{EventfdFlags, PollFlags, eventfd};
+use rustix::event::PollFlags;
 
-use super::options::SPIN;
+use super::{new_eventfd, options::SPIN, status::Status};
 use crate::{PerProcess, os::Trying, verbs::Queues};
 
 /// How long a call may wait.
@@ -101,8 +101,7 @@ impl Bell {
         let spare = Self::spare()?.pop();
         spare.map_or_else(
             || {
-                let fd =
-                    eventfd(0, EventfdFlags::CLOEXEC).trying("make a descriptor to sleep on")?;
+                let fd = new_eventfd("make a descriptor to sleep on")?;
                 Ok(Arc::new(Self { fd, rung: false.into() }))
             },
             Ok,
@@ -200,7 +199,7 @@ pub trait Waitable {
 
     /// Deals with the completions that have arrived.
     fn progress(&mut self);
-    fn readiness(&self) -> PollFlags;
+    fn status(&self) -> Status;
     fn alarms(&mut self) -> impl Iterator<Item = &mut Alarm<Self::Queues>>;
 }
 
@@ -271,19 +270,20 @@ impl<S: Waitable> Monitor<S> {
         }
     }
 
-    pub fn readiness(&self) -> PollFlags {
+    pub fn status(&self) -> Status {
         self.with(|state| {
             state.progress();
-            state.readiness()
+            state.status()
         })
     }
 
-    /// Prepares to sleep. Whatever the readiness, [`unwatch`](Self::unwatch) must follow.
-    pub fn watch(&self, bell: &Arc<Bell>) -> (PollFlags, Vec<Watch<S::Queues>>) {
+    /// Prepares to sleep. Whatever the status, [`unwatch`](Self::unwatch) must follow.
+    pub fn watch(&self, bell: &Arc<Bell>) -> (Status, Vec<Watch<S::Queues>>) {
         let mut watched = lock(&self.0);
         let failed = if watched.arm().is_ok() { PollFlags::empty() } else { PollFlags::ERR };
         watched.state.progress();
-        (watched.state.readiness() | failed, watched.enrol(bell))
+        let status = watched.state.status();
+        (Status { flags: status.flags | failed, ..status }, watched.enrol(bell))
     }
 
     pub fn unwatch(&self, bell: &Arc<Bell>, watches: &[Watch<S::Queues>]) {

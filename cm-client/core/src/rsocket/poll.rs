@@ -1,35 +1,29 @@
 //! `poll`, for rsockets and ordinary descriptors together.
 
-use std::{os::fd::AsFd, sync::Arc};
+use std::{
+    os::fd::{AsFd, RawFd},
+    sync::Arc,
+};
 
 use ibvrs_core::Result;
-use libc::{POLLERR, POLLHUP, pollfd};
-use rustix::event::PollFlags;
+use libc::pollfd;
 
 use super::{
     Descriptor, Patience, Socket, Sockets,
     monitor::{Bell, Spin, Watch, readable},
+    status::Status,
 };
 use crate::verbs::DataPath;
 
-/// Gives a query about an rsocket its answer.
-fn answer(query: &mut pollfd, mut readiness: PollFlags) {
-    for (flag, synonym) in [(PollFlags::IN, PollFlags::RDNORM), (PollFlags::OUT, PollFlags::WRNORM)]
-    {
-        readiness.set(synonym, readiness.contains(flag));
-    }
-    query.revents = readiness.bits().cast_signed() & (query.events | POLLERR | POLLHUP);
-}
-
 impl<D: DataPath> Socket<D> {
-    fn readiness(&self) -> PollFlags {
+    fn status(&self) -> Status {
         match self {
-            Self::Stream(stream) => stream.monitor.readiness(),
-            Self::Datagram(datagram) => datagram.monitor.readiness(),
+            Self::Stream(stream) => stream.monitor.status(),
+            Self::Datagram(datagram) => datagram.monitor.status(),
         }
     }
 
-    fn watch(&self, bell: &Arc<Bell>) -> (PollFlags, Vec<Watch<D::Queues>>) {
+    fn watch(&self, bell: &Arc<Bell>) -> (Status, Vec<Watch<D::Queues>>) {
         match self {
             Self::Stream(stream) => stream.monitor.watch(bell),
             Self::Datagram(datagram) => datagram.monitor.watch(bell),
@@ -44,17 +38,38 @@ impl<D: DataPath> Socket<D> {
     }
 }
 
-/// One call's queries, sorted into the two kinds. Both lists hold indices of queries.
+/// One call's queries, sorted into the two kinds.
 pub(super) struct Round<'a, D: DataPath> {
     queries: &'a mut [pollfd],
-    ours: Vec<(usize, Arc<Descriptor<D>>)>,
+    ours: Vec<Query<D>>,
+    /// Indices of `queries`.
     kernels: Vec<usize>,
+}
+
+/// A query about an rsocket.
+struct Query<D: DataPath> {
+    index: usize,
+    descriptor: Arc<Descriptor<D>>,
+    /// What the caller knows already. Only news since then is an answer.
+    reported: Status,
+    found: Status,
+}
+
+impl<D: DataPath> Query<D> {
+    fn socket(&self) -> &Socket<D> {
+        self.descriptor.socket().expect("a query is made only for a socket")
+    }
+
+    fn answer(&mut self, found: Status, queries: &mut [pollfd]) {
+        let query = &mut queries[self.index];
+        (self.found, query.revents) = (found, found.answer_since(self.reported, query.events));
+    }
 }
 
 impl<D: DataPath> Sockets<D> {
     /// `poll`. Returns how many queries have an answer.
     pub async fn poll(&self, queries: &mut [pollfd], patience: Patience) -> Result<usize> {
-        let mut round = Round::new(self, queries);
+        let mut round = Round::new(self, queries, |_| Status::NOTHING);
         if round.ours.is_empty() {
             return patience.poll(queries).await;
         }
@@ -74,12 +89,21 @@ impl<D: DataPath> Sockets<D> {
 }
 
 impl<'a, D: DataPath> Round<'a, D> {
-    pub fn new(sockets: &Sockets<D>, queries: &'a mut [pollfd]) -> Self {
+    pub fn new(
+        sockets: &Sockets<D>,
+        queries: &'a mut [pollfd],
+        reported: impl Fn(RawFd) -> Status,
+    ) -> Self {
         let (mut ours, mut kernels) = (Vec::new(), Vec::new());
         for (index, query) in queries.iter_mut().enumerate() {
             query.revents = 0;
             match sockets.find(query.fd).filter(|found| found.socket().is_ok()) {
-                Some(descriptor) => ours.push((index, descriptor)),
+                Some(descriptor) => ours.push(Query {
+                    index,
+                    descriptor,
+                    reported: reported(query.fd),
+                    found: Status::NOTHING,
+                }),
                 None if query.fd >= 0 => kernels.push(index),
                 None => {}
             }
@@ -91,13 +115,17 @@ impl<'a, D: DataPath> Round<'a, D> {
         self.queries.iter().filter(|query| query.revents != 0).count()
     }
 
-    fn sockets(ours: &[(usize, Arc<Descriptor<D>>)]) -> impl Iterator<Item = (usize, &Socket<D>)> {
-        ours.iter().filter_map(|(index, descriptor)| Some((*index, descriptor.socket().ok()?)))
+    /// The descriptors that have an answer, in order, and the status of each that is an rsocket.
+    pub fn answers(&self) -> impl Iterator<Item = (RawFd, Option<Status>)> {
+        let mut ours = self.ours.iter().peekable();
+        self.queries.iter().enumerate().filter_map(move |(index, query)| {
+            let found = ours.next_if(|it| it.index == index).map(|it| it.found);
+            (query.revents != 0).then_some((query.fd, found))
+        })
     }
 
     fn look_at_ours(&mut self) {
-        Self::sockets(&self.ours)
-            .for_each(|(index, socket)| answer(&mut self.queries[index], socket.readiness()));
+        self.ours.iter_mut().for_each(|query| query.answer(query.socket().status(), self.queries));
     }
 
     /// Answers the queries as things are, and returns how many have an answer.
@@ -125,9 +153,9 @@ impl<'a, D: DataPath> Round<'a, D> {
     /// Answers the queries, after sleeping until something may have changed.
     pub async fn sleep(&mut self, bell: &Arc<Bell>, patience: Patience) -> Result<()> {
         let mut watches = Vec::with_capacity(self.ours.len());
-        for (index, socket) in Self::sockets(&self.ours) {
-            let (readiness, its) = socket.watch(bell);
-            answer(&mut self.queries[index], readiness);
+        for query in &mut self.ours {
+            let (status, its) = query.socket().watch(bell);
+            query.answer(status, self.queries);
             watches.push(its);
         }
         let channels = watches.iter().flatten().map(|watch| watch.queues.as_fd());
@@ -140,9 +168,7 @@ impl<'a, D: DataPath> Round<'a, D> {
         };
         let answers = slept.as_deref().unwrap_or_default();
         watches.iter_mut().flatten().zip(answers).for_each(|(watch, fd)| watch.note(fd));
-        Self::sockets(&self.ours)
-            .zip(&watches)
-            .for_each(|((_, socket), its)| socket.unwatch(bell, its));
+        self.ours.iter().zip(&watches).for_each(|(query, its)| query.socket().unwatch(bell, its));
         if !slept?.is_empty() {
             self.look_at_ours();
         }

@@ -10,13 +10,9 @@ use std::{
 
 use ibvrs_abi::{rdmacm::rdma_port_space, verbs::ibv_qp_type};
 use ibvrs_core::{Result, block_on, lock, spawn};
-use rustix::event::{
-    EventfdFlags,
-    epoll::{self, EventData, EventFlags},
-    eventfd,
-};
+use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::{Datagram, Stream};
+use super::{Datagram, Stream, new_epoll, new_eventfd};
 use crate::{
     Channel, Face,
     os::{Trying, epoll_wait},
@@ -73,8 +69,8 @@ impl<D: DataPath> Service<D> {
     pub fn start() -> Result<Arc<Self>> {
         let service = Arc::new(Self {
             channel: Channel::open()?,
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC).trying("make an epoll")?,
-            nudge: eventfd(0, EventfdFlags::CLOEXEC).trying("make an eventfd")?,
+            epoll: new_epoll()?,
+            nudge: new_eventfd("make an eventfd")?,
             datagrams: Mutex::default(),
             probes: Mutex::default(),
         });

@@ -28,6 +28,7 @@ use super::{
     monitor::{Alarm, Monitor, Waitable},
     options::{LOW_WATER, Options},
     service::Service,
+    status::Status,
 };
 use crate::{Address, verbs::DataPath};
 
@@ -47,6 +48,9 @@ pub(super) struct State<D: DataPath> {
     ports: Vec<Port<D>>,
     /// The port that is read first next time, so that a busy one starves no other.
     turn: usize,
+    /// As in [`Status`].
+    arrivals: u64,
+    stalls: u64,
     /// After the ports, so that no send is left when an address handle is destroyed.
     peers: HashMap<SocketAddr, Peer<D>>,
 }
@@ -56,10 +60,10 @@ impl<D: DataPath> Waitable for State<D> {
     const ONLY_COMPLETIONS: bool = false;
 
     fn progress(&mut self) {
-        self.ports.iter_mut().for_each(Port::progress);
+        self.arrivals += self.ports.iter_mut().map(Port::progress).sum::<u64>();
     }
 
-    fn readiness(&self) -> PollFlags {
+    fn status(&self) -> Status {
         let mut flags = PollFlags::empty();
         flags.set(
             PollFlags::IN,
@@ -67,7 +71,7 @@ impl<D: DataPath> Waitable for State<D> {
         );
         flags.set(PollFlags::OUT, self.ports.iter().all(Port::has_room));
         flags.set(PollFlags::HUP, self.udp.is_none());
-        flags
+        Status { flags, arrivals: self.arrivals, stalls: self.stalls }
     }
 
     fn alarms(&mut self) -> impl Iterator<Item = &mut Alarm<D::Queues>> {
@@ -99,6 +103,8 @@ impl<D: DataPath> Datagram<D> {
             inbox: VecDeque::new(),
             ports: Vec::new(),
             turn: 0,
+            arrivals: 0,
+            stalls: 0,
             peers: HashMap::new(),
         };
         let datagram = Arc::new(Self { monitor: Monitor::new(state), service });
@@ -162,7 +168,9 @@ impl<D: DataPath> Datagram<D> {
                 Some(Peer { qp_num, path: Path::Known { address, mtu }, .. })
                     if length <= via.capacity(*mtu) =>
                 {
-                    via.send(&mut data, address, *qp_num)
+                    let sent = via.send(&mut data, address, *qp_num)?;
+                    state.stalls += u64::from(sent.is_none());
+                    Ok(sent)
                 }
                 _ => state.send_udp(port, Some(pieces), to).map(Some),
             }

@@ -88,6 +88,7 @@ impl<D: DataPath> Datagram<D> {
             let (qp_num, data) = parse_udp(bytes)?;
             let has_room = state.inbox.len() <= state.options.receive_buffer as usize / LOW_WATER;
             state.inbox.extend(data.filter(|_| has_room).map(|data| (from, data.to_vec())));
+            state.arrivals += u64::from(data.is_some() && has_room);
             self.meet(state, from, qp_num, data.is_some())
                 .inspect_err(|error| stays_on_udp(from, error))
                 .ok()

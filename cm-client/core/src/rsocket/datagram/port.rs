@@ -87,7 +87,9 @@ impl<D: DataPath> Port<D> {
         self.alarm.queues.receive(slot as u64, self.buffer.sge(slot * SLOT, GRH + LOW_WATER))
     }
 
-    pub fn progress(&mut self) {
+    /// Returns how many datagrams have arrived.
+    pub fn progress(&mut self) -> u64 {
+        let before = self.arrivals.len();
         let mut room = [MaybeUninit::uninit(); 16];
         while let Ok(completions @ [_, ..]) = self.alarm.queues.poll(&mut room) {
             for completion in completions {
@@ -102,6 +104,7 @@ impl<D: DataPath> Port<D> {
                 }
             }
         }
+        (self.arrivals.len() - before) as u64
     }
 
     fn inspect(&self, slot: usize, completion: &ibv_wc) -> Option<Arrival> {

@@ -6,7 +6,7 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
 };
 
-use ibvrs_core::{Doing, Errno, Error, Result};
+use ibvrs_core::{Doing, Errno, Error, Result, above_standard};
 use libc::c_int;
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType,
@@ -23,7 +23,8 @@ impl Udp {
     pub fn new(any: SocketAddr) -> Result<Self> {
         let family = if any.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let fd = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
-        Ok(Self { fd: fd.trying("make a UDP socket")?, any })
+        let purpose = "make a UDP socket";
+        Ok(Self { fd: above_standard(fd.trying(purpose)?).doing(purpose)?, any })
     }
 
     pub fn bind(&self, address: SocketAddr) -> Result<()> {

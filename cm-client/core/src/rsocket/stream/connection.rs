@@ -18,6 +18,7 @@ use crate::{
         buffer::{Buffer, Gather, Scatter},
         monitor::Alarm,
         options::Options,
+        status::Status,
     },
     verbs::{DataPath, Queues},
 };
@@ -65,6 +66,9 @@ pub struct Connection<D: DataPath> {
     over: bool,
     /// Why, if that was not orderly.
     pub failure: Option<Error>,
+    /// As in [`Status`].
+    arrivals: u64,
+    stalls: u64,
 }
 
 impl<D: DataPath> Connection<D> {
@@ -124,6 +128,8 @@ impl<D: DataPath> Connection<D> {
             farewell: None,
             over: false,
             failure: None,
+            arrivals: 0,
+            stalls: 0,
         })
     }
 
@@ -198,7 +204,10 @@ impl<D: DataPath> Connection<D> {
             _ => return Err("it sent something that is no message"),
         };
         match Message::parse(word)? {
-            Message::Data(length) => self.inbound.arrive(length)?,
+            Message::Data(length) => {
+                self.inbound.arrive(length)?;
+                self.arrivals += 1;
+            }
             Message::Credit(limit) => {
                 self.outbound.credit(limit);
                 // A later message's write to the slot may be under way, so it is read only if this
@@ -357,6 +366,7 @@ impl<D: DataPath> Connection<D> {
     pub fn write(&mut self, data: &mut Gather<'_>, done: usize) -> Result<Option<usize>> {
         let ready = self.prepare_to_write()?;
         let Some(to) = self.outbound.target().filter(|_| ready && self.sender.room() > 0) else {
+            self.stalls += 1;
             return Ok(None);
         };
         let length = self.portion(data, to, done);
@@ -380,6 +390,7 @@ impl<D: DataPath> Connection<D> {
             self.progress();
         }
         if !self.prepare_to_write()? || self.sender.room() == 0 {
+            self.stalls += 1;
             return Ok(None);
         }
         let Some(to) = self.mappings.find(offset).filter(|_| data.left() > 0) else {
@@ -422,7 +433,7 @@ impl<D: DataPath> Connection<D> {
         }
     }
 
-    pub fn readiness(&self) -> PollFlags {
+    pub fn status(&self) -> Status {
         let (unread, sends) = (self.inbound.unread() > 0, self.writes && self.can_post());
         let mut flags = PollFlags::empty();
         flags.set(PollFlags::IN, unread || !self.reads);
@@ -434,7 +445,7 @@ impl<D: DataPath> Connection<D> {
         // Many programs stop at these two, so they wait until the data has been read.
         flags.set(PollFlags::HUP, !unread && !self.reads && !sends);
         flags.set(PollFlags::ERR, !unread && !self.reads && self.failure.is_some());
-        flags
+        Status { flags, arrivals: self.arrivals, stalls: self.stalls }
     }
 }
 

@@ -30,6 +30,7 @@ use super::{
     monitor::{Alarm, Monitor, Waitable},
     options::Options,
     service::{Id, Party, Service},
+    status::Status,
 };
 use crate::{Address, verbs::DataPath};
 
@@ -63,12 +64,19 @@ pub(super) struct State<D: DataPath> {
     /// Why connecting or the connection failed, until that has been reported.
     error: Option<Error>,
     hung_up: bool,
+    /// A listener's count for [`Status`].
+    arrivals: u64,
 }
 
 enum Phase<D: DataPath> {
     Fresh,
     Listening(Backlog<D>),
-    Connecting { to: Address, tries: u32 },
+    /// A listener that has been shut down. It keeps its port, and refuses requests.
+    ShutDown,
+    Connecting {
+        to: Address,
+        tries: u32,
+    },
     Accepting(Weak<Stream<D>>),
     Open,
     Failed,
@@ -114,14 +122,15 @@ impl<D: DataPath> Waitable for State<D> {
         }
     }
 
-    fn readiness(&self) -> PollFlags {
-        match (&self.phase, &self.connection) {
-            (Phase::Open, Some(connection)) => connection.readiness(),
-            (Phase::Listening(backlog), _) if !backlog.ready.is_empty() => PollFlags::IN,
+    fn status(&self) -> Status {
+        let flags = match (&self.phase, &self.connection) {
+            (Phase::Open, Some(connection)) => return connection.status(),
+            (Phase::Listening(backlog), _) if backlog.has_news() => PollFlags::IN,
             (Phase::Failed, _) => PollFlags::IN | PollFlags::OUT | PollFlags::ERR,
-            (Phase::Closed, _) => PollFlags::HUP,
+            (Phase::ShutDown | Phase::Closed, _) => PollFlags::HUP,
             _ => PollFlags::empty(),
-        }
+        };
+        Status { flags, arrivals: self.arrivals, stalls: 0 }
     }
 
     fn alarms(&mut self) -> impl Iterator<Item = &mut Alarm<D::Queues>> {
@@ -151,6 +160,7 @@ impl<D: DataPath> Stream<D> {
                 options,
                 error: None,
                 hung_up: false,
+                arrivals: 0,
             };
             Self {
                 monitor: Monitor::new(state),
@@ -170,20 +180,24 @@ impl<D: DataPath> Stream<D> {
     /// `listen`.
     pub fn listen(&self, backlog: i32) -> Result<()> {
         self.monitor.with(|state| {
-            if !matches!(state.phase, Phase::Listening(_)) {
-                if state.id.route().source.is_none() {
-                    state.id.bind(&self.any)?;
+            match state.phase {
+                Phase::Listening(_) => return Ok(()),
+                Phase::ShutDown => {}
+                _ => {
+                    if state.id.route().source.is_none() {
+                        state.id.bind(&self.any)?;
+                    }
+                    state.id.listen(backlog)?;
                 }
-                state.id.listen(backlog)?;
-                state.phase = Phase::Listening(Backlog::new(backlog));
             }
+            state.phase = Phase::Listening(Backlog::new(backlog));
             Ok(())
         })
     }
 
     pub(super) async fn accept(&self, patience: Patience) -> Result<Pending<D>> {
         let take = |state: &mut State<D>| match &mut state.phase {
-            Phase::Listening(backlog) => Ok(backlog.ready.pop_front()),
+            Phase::Listening(backlog) => backlog.take(),
             Phase::Closed => Err(closed()),
             _ => Err(state.error.take().unwrap_or(Error::invalid("the rsocket does not listen"))),
         };
@@ -196,7 +210,9 @@ impl<D: DataPath> Stream<D> {
     pub async fn connect(&self, to: &Address, patience: Patience) -> Result<()> {
         self.monitor.with(|state| match state.phase {
             Phase::Fresh => state.resolve(*to, 0),
-            Phase::Listening(_) => Err(Error::invalid("the rsocket listens")),
+            Phase::Listening(_) | Phase::ShutDown => {
+                Err(Error::invalid("the rsocket is a listener"))
+            }
             _ => Ok(()),
         })?;
         self.monitor.wait(patience, |state| Ok(state.open()?.map(drop))).await.map_err(|error| {
@@ -316,6 +332,11 @@ impl<D: DataPath> Stream<D> {
     /// `shutdown`. It waits until the peer's device has what was sent, so that the process may exit,
     /// but not for longer than it lingers without getting any further.
     pub fn shut_down(&self, reading: bool, writing: bool) -> Result<()> {
+        // The connections that a listener had not handed over end here, after its lock is released.
+        let _backlog = self.monitor.change(|state| {
+            let stops_listening = reading && matches!(state.phase, Phase::Listening(_));
+            stops_listening.then(|| std::mem::replace(&mut state.phase, Phase::ShutDown))
+        });
         let (mut left, linger) = self.monitor.change(|state| {
             let linger = state.options.linger();
             let (Phase::Open, Some(connection)) = (&state.phase, &mut state.connection) else {
@@ -349,14 +370,14 @@ impl<D: DataPath> Stream<D> {
     pub(super) fn close(self: &Arc<Self>) -> Result<()> {
         let delivered = self.shut_down(true, true);
         self.service.schedule_probe(self, None);
-        let _backlog = self.monitor.change(|state| {
+        self.monitor.change(|state| {
             if let Some(connection) = &mut state.connection {
                 connection.mappings = Mappings::new();
                 state.hang_up();
             }
             // If the transport refuses, the id ends with the process.
             let _ = state.id.end();
-            std::mem::replace(&mut state.phase, Phase::Closed)
+            state.phase = Phase::Closed;
         });
         delivered
     }

@@ -19,7 +19,7 @@ impl<D: DataPath> Stream<D> {
                 level,
                 name,
                 value,
-                !matches!(state.phase, Phase::Fresh | Phase::Listening(_)),
+                !matches!(state.phase, Phase::Fresh | Phase::Listening(_) | Phase::ShutDown),
             )?;
             let is_bound = || state.id.route().source.is_some();
             match (level, name) {
@@ -69,7 +69,7 @@ impl<D: DataPath> Stream<D> {
     /// `SO_KEEPALIVE`'s time has come.
     pub(in crate::rsocket) fn probe(self: &Arc<Self>) {
         // Earlier probes' completions must make room for this one.
-        self.monitor.readiness();
+        self.monitor.status();
         self.monitor.with(|state| {
             if let (Phase::Open, Some(connection)) = (&state.phase, &mut state.connection) {
                 connection.probe();

@@ -28,7 +28,9 @@ const IP_HEADER: usize = 36;
 pub struct Backlog<D: DataPath> {
     limit: usize,
     opening: Vec<Pending<D>>,
-    pub ready: VecDeque<Pending<D>>,
+    ready: VecDeque<Pending<D>>,
+    /// What the process lacked for a request, until `accept` has reported it.
+    shortage: Option<Error>,
 }
 
 /// A connection, and its descriptor. Were that made later, a long backlog could leave none for it.
@@ -40,6 +42,18 @@ impl<D: DataPath> Backlog<D> {
             limit: LEAST_BACKLOG.max(limit.max(0) as usize),
             opening: Vec::new(),
             ready: VecDeque::new(),
+            shortage: None,
+        }
+    }
+
+    pub fn has_news(&self) -> bool {
+        !self.ready.is_empty() || self.shortage.is_some()
+    }
+
+    pub fn take(&mut self) -> Result<Option<Pending<D>>> {
+        match self.ready.pop_front() {
+            None => self.shortage.take().map_or(Ok(None), Err),
+            ready => Ok(ready),
         }
     }
 }
@@ -51,6 +65,7 @@ impl<D: DataPath> Stream<D> {
                 log::warn(format_args!("an rsocket rejects a request: {error}"));
                 // Dropping the id would reject it too.
                 let _ = event.id.reject(Reject::Consumer, &PrivateData::new());
+                self.note_shortage(error);
             });
         }
         let (listener, is_open) = self.monitor.change(|state| {
@@ -67,14 +82,24 @@ impl<D: DataPath> Stream<D> {
         listener.iter().for_each(|listener| {
             listener.monitor.change(|state| {
                 if let Phase::Listening(Backlog { opening, ready, .. }) = &mut state.phase {
-                    ready.extend(
-                        opening
-                            .extract_if(.., |(other, _)| Arc::ptr_eq(other, self))
-                            .last()
-                            .filter(|_| is_open),
-                    );
+                    let opened =
+                        opening.extract_if(.., |(other, _)| Arc::ptr_eq(other, self)).last();
+                    ready.extend(opened.filter(|_| is_open));
+                    state.arrivals += u64::from(is_open);
                 }
             })
+        });
+    }
+
+    /// Has `accept` fail as TCP's does, if it was for lack of something that a request was rejected.
+    fn note_shortage(&self, error: Error) {
+        self.monitor.change(|state| {
+            if let Phase::Listening(backlog) = &mut state.phase
+                && error.is_shortage()
+            {
+                backlog.shortage = Some(error);
+                state.arrivals += 1;
+            }
         });
     }
 
@@ -86,7 +111,7 @@ impl<D: DataPath> Stream<D> {
             {
                 Ok(state.options.clone())
             }
-            _ => Err(Error::new(Errno::ECONNREFUSED, "the listener's backlog is full")),
+            _ => Err(Error::new(Errno::ECONNREFUSED, "the listener is full, or shut down")),
         })?;
         let number = reserve_number()?;
         let stream = Self::around(self.service.clone(), event.id.clone(), self.any, options);
@@ -148,7 +173,7 @@ impl<D: DataPath> State<D> {
                     connection.end();
                 }
             }
-            (Phase::Open | Phase::Fresh | Phase::Failed | Phase::Closed, _) => {}
+            (Phase::Open | Phase::Fresh | Phase::ShutDown | Phase::Failed | Phase::Closed, _) => {}
             (_, RDMA_CM_EVENT_DEVICE_REMOVAL) => {
                 return Err(Error::new(Errno::ENODEV, "the device has been removed"));
             }
