@@ -8,7 +8,7 @@ use std::{
 
 use ibvrs_core::{Errno, Error, Result, advance, drive, log, uncancellable};
 
-use crate::args::Live;
+use crate::{args::Live, memory::check_room};
 
 /// Begins a [`Call`], and shows it with the arguments named if calls are traced.
 #[macro_export]
@@ -41,9 +41,12 @@ impl Call {
         }
     }
 
-    /// An object, or NULL.
+    /// A new object, or NULL.
     pub fn or_null<T>(self, body: impl FnOnce() -> Result<Live<T>>) -> *mut T {
-        self.or_else(|_| std::ptr::null_mut(), || body().map(Live::as_ptr))
+        self.or_else(
+            |_| std::ptr::null_mut(),
+            || check_room().and_then(|()| body()).map(Live::as_ptr),
+        )
     }
 
     /// 0, or the errno.

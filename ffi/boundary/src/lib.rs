@@ -5,6 +5,7 @@
 pub mod args;
 pub mod call;
 mod export;
+pub mod memory;
 
 #[doc(hidden)]
 pub use ibvrs_core::log;

@@ -15,3 +15,6 @@ mod entry;
 mod exports;
 mod id;
 mod verbs;
+
+#[global_allocator]
+static ALLOCATOR: ibvrs_boundary::memory::Allocator = ibvrs_boundary::memory::Allocator;

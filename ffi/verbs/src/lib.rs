@@ -23,3 +23,6 @@ mod list;
 mod native;
 
 use ibvrs_boundary::{args, call};
+
+#[global_allocator]
+static ALLOCATOR: ibvrs_boundary::memory::Allocator = ibvrs_boundary::memory::Allocator;

@@ -3,7 +3,10 @@
 use std::{ffi::c_int, ptr::null_mut, sync::Arc};
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_boundary::args::{Handle, In, InOut, Out};
+use ibvrs_boundary::{
+    args::{Handle, In, InOut, Out},
+    memory::check_room,
+};
 use ibvrs_cm::{PrivateData, Setting, parse_paths};
 use ibvrs_core::{Error, Result, lock};
 
@@ -63,6 +66,7 @@ pub extern "C" fn rdma_create_ep(
     init: InOut<'_, ibv_qp_init_attr>,
 ) -> c_int {
     call!(rdma_create_ep(info, pd, init)).waiting(async || {
+        check_room()?;
         let info @ &rdma_addrinfo { ai_port_space: space, ai_qp_type: kind, .. } = info.get()?;
         let (room, id) =
             (id.get()?, Id::new(None, CId::new(null_mut(), space, kind), space, kind)?);
@@ -107,6 +111,7 @@ pub extern "C" fn rdma_get_request(
     id: Out<'_, *mut rdma_cm_id>,
 ) -> c_int {
     call!(rdma_get_request(listener)).waiting(async || {
+        check_room()?;
         let (room, listener) = (id.get()?, rdma_cm_id::share(&listener)?);
         let channel =
             listener.private_channel().ok_or(Error::invalid("the listener is not synchronous"))?;

@@ -10,6 +10,7 @@ use ibvrs_abi::rdmacm::*;
 use ibvrs_boundary::{
     args::{Handle, Live, Out},
     call::Call,
+    memory::check_room,
 };
 use ibvrs_cm::{Detail, PrivateData};
 use ibvrs_core::{Error, Result, convert};
@@ -96,8 +97,13 @@ pub async fn complete(id: &Id) -> Result<c_int> {
 }
 
 pub extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
-    call!(rdma_create_event_channel())
-        .or_else(|_| null_mut(), || Channel::open().map(rdma_event_channel::lend))
+    call!(rdma_create_event_channel()).or_else(
+        |_| null_mut(),
+        || {
+            check_room()?;
+            Channel::open().map(rdma_event_channel::lend)
+        },
+    )
 }
 
 /// # Safety

@@ -6,7 +6,10 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_boundary::args::{Handle, Out};
+use ibvrs_boundary::{
+    args::{Handle, Out},
+    memory::check_room,
+};
 use ibvrs_cm::{Address, Setting};
 use ibvrs_core::{Errno, Error, Result};
 use zerocopy::{FromBytes, IntoBytes};
@@ -28,6 +31,7 @@ pub extern "C" fn rdma_create_id(
     space: rdma_port_space,
 ) -> c_int {
     call!(rdma_create_id(channel, space)).or_minus_one(|| {
+        check_room()?;
         let kind =
             if matches!(space, RDMA_PS_UDP | RDMA_PS_IPOIB) { IBV_QPT_UD } else { IBV_QPT_RC };
         id.fill(|| {

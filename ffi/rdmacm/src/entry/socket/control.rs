@@ -7,6 +7,7 @@ use std::{
     sync::atomic::Ordering::Relaxed,
 };
 
+use ibvrs_boundary::memory::check_room;
 use ibvrs_cm::rsocket::Socket;
 use ibvrs_core::{Errno, Error};
 use libc::{sockaddr, socklen_t};
@@ -14,7 +15,10 @@ use libc::{sockaddr, socklen_t};
 use super::{bytes, descriptor, read_address, sockets, write_address, write_value};
 
 pub extern "C" fn rsocket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
-    call!(rsocket(family, kind, protocol)).or_negative(|| sockets()?.open(family, kind, protocol))
+    call!(rsocket(family, kind, protocol)).or_negative(|| {
+        check_room()?;
+        sockets()?.open(family, kind, protocol)
+    })
 }
 
 pub unsafe extern "C" fn rbind(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
