@@ -1,7 +1,7 @@
 //! Event channels.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::{Arc, Mutex, Weak},
 };
@@ -18,7 +18,7 @@ pub struct Channel<F: Face> {
     c: rdma_event_channel,
     pub(crate) transport: Box<dyn Transport>,
     /// An event names its id, or one of the id's groups, by a cookie that is never used again.
-    ids: Mutex<HashMap<Cookie, Weak<Id<F>>>>,
+    ids: Mutex<BTreeMap<Cookie, Weak<Id<F>>>>,
     /// Last, since it keeps shm0's folder in place for the transport.
     pub(crate) registry: Registry<F>,
 }

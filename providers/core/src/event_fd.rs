@@ -1,4 +1,4 @@
-//! The one descriptor of an event queue, which is readable while there are events.
+//! A descriptor that is made readable and unreadable at will, in a table that the program may tidy.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 
@@ -31,6 +31,7 @@ fn identify(fd: BorrowedFd<'_>) -> Result<Identity, Errno> {
 }
 
 impl EventFd {
+    /// One that is not readable.
     pub fn new() -> Result<Self, Errno> {
         uncancellable(|| {
             let socket =
@@ -47,7 +48,7 @@ impl EventFd {
     }
 
     /// Whether the number still means the socket. The program may have closed it, and opened a file.
-    fn is_open(&self) -> bool {
+    pub fn is_open(&self) -> bool {
         identify(self.as_fd()) == Ok(self.identity)
     }
 

@@ -1,7 +1,7 @@
 //! Events, queued behind a descriptor that behaves like the kernel's event files.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     os::fd::{AsFd, BorrowedFd},
     sync::Mutex,
 };
@@ -22,7 +22,7 @@ type Serial = u64;
 
 struct Queue<T> {
     unread: BTreeMap<Serial, Entry<T>>,
-    objects: HashMap<Cookie, Object>,
+    objects: BTreeMap<Cookie, Object>,
     last: Serial,
     is_readable: bool,
 }

@@ -32,6 +32,7 @@ pub use self::{
     device::*,
     error::*,
     event::*,
+    event_fd::EventFd,
     event_queue::Events,
     keeper::{Keeper, Kept},
     process::*,

@@ -26,6 +26,14 @@ CASE(closed_standard_descriptors, "ids rsockets")
 		FAILS_WITH(fcntl(fd, F_GETFD), -1, EBADF);
 }
 
+static void check_untouched(const int *files, int count)
+{
+	struct stat status;
+
+	for (int i = 0; i < count; i++)
+		CHECK(!fstat(files[i], &status) && S_ISREG(status.st_mode) && !status.st_size);
+}
+
 /* A listener and its connection to another process have no descriptor but their channel's. */
 CASE(unknown_descriptors_are_closed)
 {
@@ -50,11 +58,30 @@ CASE(unknown_descriptors_are_closed)
 		pause();
 	kill_child();
 	await(id, RDMA_CM_EVENT_DISCONNECTED);
-	for (int i = 0; i < FILES; i++) {
-		struct stat status;
+	check_untouched(files, FILES);
+}
 
-		CHECK(!fstat(files[i], &status) && S_ISREG(status.st_mode) && !status.st_size);
-	}
+/* As in rdma-core, an rsocket has more descriptors than its own. Losing them costs that rsocket alone. */
+CASE(rsockets_outlive_their_descriptors)
+{
+	enum { FILES = 16, MOST = 1024 };
+	int files[FILES], listener;
+	bool known[MOST];
+
+	need_shm0();
+	for (int fd = 0; fd < MOST; fd++)
+		known[fd] = fcntl(fd, F_GETFD) >= 0;
+	start_listening(listener = new_rsocket(SOCK_STREAM));
+	CHECK_EQ(poll_rsocket(listener, POLLIN, QUIET_MS), 0);
+	for (int fd = 0; fd < MOST; fd++)
+		if (!known[fd] && fd != listener)
+			close(fd);
+	for (int i = 0; i < FILES; i++)
+		files[i] = fileno(tmpfile());
+	FAILS_WITH(raccept(listener, NULL, NULL), -1, EBADF);
+	close_rsocket(listener);
+	check_stream(connected_stream());
+	check_untouched(files, FILES);
 }
 
 static struct link last_link;

@@ -208,3 +208,39 @@ CASE(no_thread_to_be_had, "noroot")
 	set_limit(RLIMIT_NPROC, SIZE_MAX);
 	established_link();
 }
+
+/* Each thing is made until a call fails, which must be with ENOMEM, and not by ending the process. */
+CASE(memory_runs_out, "ids pds cqs")
+{
+	enum { MOST = 1 << 20 };
+	struct rdma_event_channel *channel;
+	void **made = new_pages(MOST * sizeof(*made)), **heap = NULL, **block;
+	int count = 0;
+
+	need_shm0();
+	channel = new_channel();
+	OWN(ibv_alloc_pd(context()));
+	set_limit(RLIMIT_AS, status_bytes("VmSize"));
+	set_limit(RLIMIT_DATA, status_bytes("VmData"));
+	for (; (block = malloc(sizeof(*block))); heap = block)
+		*block = heap;
+	for (; count < MOST; count++) {
+		if (variant("ids"))
+			rdma_create_id(channel, (struct rdma_cm_id **)&made[count], NULL, RDMA_PS_TCP);
+		else if (variant("pds"))
+			made[count] = ibv_alloc_pd(context());
+		else
+			made[count] = ibv_create_cq(context(), 1, NULL, NULL, 0);
+		if (!made[count])
+			break;
+	}
+	CHECK_EQ(errno, ENOMEM);
+	while (count--)
+		OK(variant("ids") ? rdma_destroy_id(made[count]) :
+		   variant("pds") ? ibv_dealloc_pd(made[count]) : ibv_destroy_cq(made[count]));
+	set_limit(RLIMIT_AS, SIZE_MAX);
+	set_limit(RLIMIT_DATA, SIZE_MAX);
+	for (; (block = heap); free(block))
+		heap = *block;
+	established_link();
+}

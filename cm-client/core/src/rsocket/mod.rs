@@ -182,18 +182,15 @@ impl<D: DataPath> Sockets<D> {
 
     fn service(&self) -> Result<Arc<Service<D>>> {
         match &mut *lock(&self.service) {
-            Some(service) => Ok(service.clone()),
-            none => Ok(none.insert(Service::start()?).clone()),
+            Some(service) if service.check().is_ok() => Ok(service.clone()),
+            other => Ok(other.insert(Service::start()?).clone()),
         }
     }
 }
 
-fn reserve_number() -> Result<OwnedFd> {
-    new_eventfd("reserve a descriptor")
-}
-
 /// What a program prints to a standard descriptor that was closed would fill an eventfd, and block.
-fn new_eventfd(purpose: &str) -> Result<OwnedFd> {
+fn reserve_number() -> Result<OwnedFd> {
+    let purpose = "reserve a descriptor";
     above_standard(eventfd(0, EventfdFlags::CLOEXEC).trying(purpose)?).doing(purpose)
 }
 

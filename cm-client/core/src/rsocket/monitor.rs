@@ -6,7 +6,7 @@
 //! has its socket to itself rings nothing.
 
 use std::{
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::{
         Arc, Mutex, MutexGuard, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -15,13 +15,13 @@ use std::{
 };
 
 use ibvrs_core::{
-    Doing, Errno, Error, Result, cancellable_poll, cancellable_read, cancellation_point, lock,
+    Doing, Errno, Error, EventFd, Result, cancellable_poll, cancellation_point, lock,
 };
 use libc::{POLLIN, pollfd};
 use rustix::event::PollFlags;
 
-use super::{new_eventfd, options::SPIN, status::Status};
-use crate::{PerProcess, os::Trying, verbs::Queues};
+use super::{options::SPIN, status::Status};
+use crate::{PerProcess, verbs::Queues};
 
 /// How long a call may wait.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,7 +85,7 @@ impl Spin {
 
 /// What wakes one sleeping thread.
 pub struct Bell {
-    fd: OwnedFd,
+    fd: EventFd,
     /// Written under the lock of a socket that has the bell, or when none has.
     rung: AtomicBool,
 }
@@ -98,38 +98,33 @@ impl Bell {
 
     /// A silent bell.
     pub fn take() -> Result<Arc<Self>> {
-        let spare = Self::spare()?.pop();
-        spare.map_or_else(
-            || {
-                let fd = new_eventfd("make a descriptor to sleep on")?;
-                Ok(Arc::new(Self { fd, rung: false.into() }))
-            },
-            Ok,
-        )
+        // The program may have closed one that lay idle.
+        while let Some(spare) = Self::spare()?.pop() {
+            if spare.fd.is_open() {
+                return Ok(spare);
+            }
+        }
+        let fd = EventFd::new().doing("make a descriptor to sleep on")?;
+        Ok(Arc::new(Self { fd, rung: false.into() }))
     }
 
     /// Keeps it for the next sleep, once no socket has it. A cancelled thread's is just dropped.
     pub fn give_back(self: Arc<Self>) -> Result<()> {
         if self.rung.swap(false, Relaxed) {
-            rustix::io::read(&self.fd, &mut [0; 8]).trying("silence a descriptor")?;
+            self.fd.clear();
         }
         Self::spare().map(|mut spare| spare.push(self))
     }
 
     fn ring(&self) {
         if !self.rung.swap(true, Relaxed) {
-            // An eventfd that holds 0 takes a 1.
-            let _ = rustix::io::write(&self.fd, &1u64.to_ne_bytes());
+            self.fd.set(false);
         }
     }
 
     /// Waits for it to ring. Unlike `poll`, this goes on after a handler with `SA_RESTART`.
     async fn hear(&self) -> Result<()> {
-        cancellation_point(|| cancellable_read(self.fd.as_fd(), &mut [0; 8]))
-            .await
-            .doing("wait")?;
-        self.rung.store(false, Relaxed);
-        Ok(())
+        cancellation_point(|| self.fd.wait()).await.doing("wait")
     }
 }
 

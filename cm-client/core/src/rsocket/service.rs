@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    mem::ManuallyDrop,
     net::SocketAddr,
     os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
     sync::{Arc, Mutex, OnceLock, Weak},
@@ -9,10 +10,10 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::rdma_port_space, verbs::ibv_qp_type};
-use ibvrs_core::{Result, block_on, lock, spawn};
+use ibvrs_core::{Doing, Errno, Error, EventFd, Result, block_on, lock, spawn};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::{Datagram, Stream, new_epoll, new_eventfd};
+use super::{Datagram, Stream, new_epoll};
 use crate::{
     Channel, Face,
     os::{Trying, epoll_wait},
@@ -52,17 +53,20 @@ impl<D: DataPath> Face for Owner<D> {
     }
 }
 
-type Probe<D> = (Instant, Weak<Stream<D>>);
+/// When each stream with `SO_KEEPALIVE` is next probed. A stream is named by its address.
+struct Probes<D: DataPath> {
+    times: BTreeMap<usize, Instant>,
+    queue: BTreeMap<(Instant, usize), Weak<Stream<D>>>,
+}
 
 pub struct Service<D: DataPath> {
     channel: Arc<Channel<Owner<D>>>,
     epoll: OwnedFd,
-    /// Says that `probes` has changed.
-    nudge: OwnedFd,
+    /// Says that the first of `probes` is sooner than it was.
+    nudge: EventFd,
     /// By the descriptors of their UDP sockets.
     datagrams: Mutex<BTreeMap<RawFd, Weak<Datagram<D>>>>,
-    /// When each stream with `SO_KEEPALIVE` is next probed, by its address.
-    probes: Mutex<BTreeMap<usize, Probe<D>>>,
+    probes: Mutex<Probes<D>>,
 }
 
 impl<D: DataPath> Service<D> {
@@ -70,15 +74,23 @@ impl<D: DataPath> Service<D> {
         let service = Arc::new(Self {
             channel: Channel::open()?,
             epoll: new_epoll()?,
-            nudge: new_eventfd("make an eventfd")?,
+            nudge: EventFd::new().doing("make a descriptor to sleep on")?,
             datagrams: Mutex::default(),
-            probes: Mutex::default(),
+            probes: Mutex::new(Probes { times: BTreeMap::new(), queue: BTreeMap::new() }),
         });
         rustix::io::ioctl_fionbio(&service.channel, true).trying("make a channel non-blocking")?;
         service.watch(&service.channel)?;
         service.watch(&service.nudge)?;
+        // The thread ends only if the descriptors' numbers have become the program's, so it keeps them
+        // from ever being closed.
         let shared = service.clone();
-        spawn("rsockets", move || shared.run()).map(|_| service)
+        spawn("rsockets", move || ManuallyDrop::new(shared).run()).map(|_| service)
+    }
+
+    /// Fails once the program has closed the descriptors that it did not know of, as daemons do.
+    pub fn check(&self) -> Result<()> {
+        let cause = "the program has closed descriptors that this rsocket depends on";
+        self.nudge.is_open().then_some(()).ok_or(Error::new(Errno::EBADF, cause))
     }
 
     pub fn new_id(&self, space: rdma_port_space, kind: ibv_qp_type) -> Result<Arc<Id<D>>> {
@@ -93,17 +105,19 @@ impl<D: DataPath> Service<D> {
     pub fn remove_datagram(&self, udp: &OwnedFd) {
         lock(&self.datagrams).remove(&udp.as_raw_fd());
         // It fails only if it was never added.
-        let _ = epoll::delete(&self.epoll, udp);
+        let _ = self.check().map(|()| epoll::delete(&self.epoll, udp));
     }
 
     /// Has the stream probed after this long, or no more.
     pub fn schedule_probe(&self, stream: &Arc<Stream<D>>, after: Option<Duration>) {
-        let (mut probes, key) = (lock(&self.probes), Arc::as_ptr(stream).addr());
-        probes.remove(&key);
-        if let Some(after) = after {
-            probes.insert(key, (Instant::now() + after, Arc::downgrade(stream)));
-            // An eventfd has room for all the nudges there can be.
-            let _ = rustix::io::write(&self.nudge, &1u64.to_ne_bytes());
+        let (Probes { times, queue }, key) = (&mut *lock(&self.probes), Arc::as_ptr(stream).addr());
+        times.remove(&key).and_then(|due| queue.remove(&(due, key)));
+        if let Some(due) = after.map(|after| Instant::now() + after) {
+            if queue.first_key_value().is_none_or(|(&(first, _), _)| due < first) {
+                self.nudge.set(false);
+            }
+            times.insert(key, due);
+            queue.insert((due, key), Arc::downgrade(stream));
         }
     }
 
@@ -112,14 +126,14 @@ impl<D: DataPath> Service<D> {
         epoll::add(&self.epoll, fd, data, EventFlags::IN).trying("watch a descriptor")
     }
 
-    fn run(&self) -> ! {
-        let mut next_probe = None::<Instant>;
+    fn run(&self) {
         loop {
-            let left = next_probe.map(|due| due.saturating_duration_since(Instant::now()));
-            let mut nudged = false;
-            for fd in epoll_wait(&self.epoll, 16, left).iter().map(|event| event.u64 as RawFd) {
-                if fd == self.nudge.as_raw_fd() {
-                    nudged = rustix::io::read(&self.nudge, &mut [0; 8]).is_ok();
+            let left = self.probe().map(|due| due.saturating_duration_since(Instant::now()));
+            let ready = self.check().map(|()| epoll_wait(&self.epoll, 16, left));
+            let Ok(ready) = ready else { return };
+            for fd in ready.iter().map(|event| event.u64 as RawFd) {
+                if fd == self.nudge.as_fd().as_raw_fd() {
+                    self.nudge.clear();
                 } else if fd == self.channel.as_fd().as_raw_fd() {
                     block_on(self.channel.next_event()).into_iter().for_each(dispatch);
                 } else {
@@ -127,20 +141,24 @@ impl<D: DataPath> Service<D> {
                     datagram.iter().for_each(Datagram::read_udp);
                 }
             }
-            if nudged || next_probe.is_some_and(|due| due <= Instant::now()) {
-                next_probe = self.probe();
-            }
         }
     }
 
     /// Probes the streams that are due, and returns when the next is.
     fn probe(&self) -> Option<Instant> {
         let now = Instant::now();
-        let due: Vec<_> = lock(&self.probes).extract_if(.., |_, (due, _)| *due <= now).collect();
-        due.into_iter()
-            .filter_map(|(_, (_, stream))| stream.upgrade())
-            .for_each(|stream| stream.probe());
-        lock(&self.probes).values().map(|&(due, _)| due).min()
+        loop {
+            let mut probes = lock(&self.probes);
+            let first = probes.queue.first_entry()?;
+            let (due, key) = *first.key();
+            if due > now {
+                return Some(due);
+            }
+            let stream = first.remove();
+            probes.times.remove(&key);
+            drop(probes);
+            stream.upgrade().iter().for_each(Stream::probe);
+        }
     }
 }
 

@@ -179,6 +179,7 @@ impl<D: DataPath> Stream<D> {
 
     /// `listen`.
     pub fn listen(&self, backlog: i32) -> Result<()> {
+        self.service.check()?;
         self.monitor.with(|state| {
             match state.phase {
                 Phase::Listening(_) => return Ok(()),
@@ -196,6 +197,7 @@ impl<D: DataPath> Stream<D> {
     }
 
     pub(super) async fn accept(&self, patience: Patience) -> Result<Pending<D>> {
+        self.service.check()?;
         let take = |state: &mut State<D>| match &mut state.phase {
             Phase::Listening(backlog) => backlog.take(),
             Phase::Closed => Err(closed()),
@@ -208,6 +210,7 @@ impl<D: DataPath> Stream<D> {
 
     /// `connect`.
     pub async fn connect(&self, to: &Address, patience: Patience) -> Result<()> {
+        self.service.check()?;
         self.monitor.with(|state| match state.phase {
             Phase::Fresh => state.resolve(*to, 0),
             Phase::Listening(_) | Phase::ShutDown => {

@@ -1,7 +1,7 @@
 //! All of a process's ids on one fabric, and their timers.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -24,10 +24,10 @@ pub struct Hub {
     pub fabric: Fabric,
     pub ports: Ports,
     pub network: Network,
-    pub ids: HashMap<Handle, Endpoint>,
+    pub ids: BTreeMap<Handle, Endpoint>,
     /// The ids that have a peer, in the order of the peers' processes.
     pub connections: BTreeMap<ConnectionId, Handle>,
-    memberships: HashMap<Handle, Membership>,
+    memberships: BTreeMap<Handle, Membership>,
     last_handle: Handle,
     deadlines: BTreeSet<(Instant, Handle)>,
     /// When the thread wakes by itself. It is woken only to make that sooner.
@@ -35,7 +35,7 @@ pub struct Hub {
     retired: bool,
 }
 
-pub fn find(ids: &mut HashMap<Handle, Endpoint>, id: Handle) -> Result<&mut Endpoint> {
+pub fn find(ids: &mut BTreeMap<Handle, Endpoint>, id: Handle) -> Result<&mut Endpoint> {
     ids.get_mut(&id).ok_or(Error::invalid("the id has been destroyed"))
 }
 
@@ -46,9 +46,9 @@ impl Hub {
             fabric: fabric.clone(),
             network: Network::start(folder.clone(), &keeper)?,
             ports: Ports::new(folder, keeper),
-            ids: HashMap::new(),
+            ids: BTreeMap::new(),
             connections: BTreeMap::new(),
-            memberships: HashMap::new(),
+            memberships: BTreeMap::new(),
             last_handle: 0,
             deadlines: BTreeSet::new(),
             alarm: None,
