@@ -108,6 +108,13 @@ impl Keeper {
         outcome.expect("the job has run").unwrap_or_else(|panic| resume_unwind(panic))
     }
 
+    /// As [`run`](Self::run), without waiting. `body` runs before anything that is given later.
+    pub fn post(&self, body: impl FnOnce() + Send + 'static) {
+        assert!(self.is_ours(), "a forked child has used its parent's descriptors");
+        // The thread must outlive a panic, which has been reported.
+        self.queue.add(Some(Box::new(|| _ = catch_unwind(AssertUnwindSafe(body)))));
+    }
+
     /// Makes a value that owns descriptors of the private table.
     pub fn keep<T: Send>(
         self: &Arc<Self>,

@@ -9,7 +9,7 @@
 use std::{
     collections::{HashMap, HashSet, VecDeque},
     os::fd::{AsFd, AsRawFd},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
     thread::JoinHandle,
     time::{Duration, Instant},
 };
@@ -41,6 +41,8 @@ pub struct Network {
     pub own: ProcessId,
     pub arrivals: Arc<Arrivals>,
     inner: Kept<Arc<Inner>>,
+    /// For work that is not waited for.
+    weak: Weak<Inner>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -78,43 +80,38 @@ impl Network {
     pub fn start(folder: Folder, keeper: &Arc<Keeper>) -> Result<Self> {
         let (own, arrivals) = (folder.own, Arc::<Arrivals>::default());
         let inner = keeper.keep(|| Inner::new(folder, arrivals.clone()).map(Arc::new))?;
-        let thread = inner.with(|inner| {
-            let inner = inner.clone();
-            spawn("shm0-cm-io", move || inner.run())
-        })?;
-        Ok(Self { own, arrivals, inner, thread: Some(thread) })
+        let (weak, thread) = inner.with(|inner| {
+            let served = inner.clone();
+            (Arc::downgrade(inner), spawn("shm0-cm-io", move || served.run()))
+        });
+        Ok(Self { own, arrivals, inner, weak, thread: Some(thread?) })
     }
 
     /// Unless the peer's FIFO is full, the packet is there when this returns, so the process may exit.
     pub fn send(&self, to: ProcessId, packet: Packet) {
         match to == self.own {
             true => self.arrivals.add(Arrival::Packet(packet.into())),
-            false => self.change(to, |peer| peer.unsent.push_back(packet)),
+            false => {
+                self.inner.with(|inner| inner.change(to, |peer| peer.unsent.push_back(packet)))
+            }
         }
     }
 
     /// Says whether the death of a process is to be reported.
     pub fn watch(&self, process: ProcessId, is_watched: bool) {
         if process != self.own {
-            self.change(process, |peer| peer.is_watched = is_watched);
+            let weak = self.weak.clone();
+            self.inner.keeper().post(move || {
+                if let Some(inner) = weak.upgrade() {
+                    inner.change(process, |peer| peer.is_watched = is_watched);
+                }
+            });
         }
     }
 
     /// Makes all that has been sent to this process arrive now.
     pub fn receive(&self) {
         self.inner.with(|inner| inner.receive(&mut lock(&inner.state)));
-    }
-
-    fn change(&self, process: ProcessId, change: impl FnOnce(&mut Peer) + Send) {
-        self.inner.with(|inner| {
-            let state = &mut *lock(&inner.state);
-            change(state.peers.entry(process).or_default());
-            let was_polling = !state.polled.is_empty();
-            inner.serve(state, process);
-            if !was_polling && !state.polled.is_empty() {
-                inner.wake();
-            }
-        });
     }
 }
 
@@ -142,6 +139,16 @@ impl Inner {
             epoll::add(&inner.epoll, fd, own, EventFlags::IN).trying("watch a descriptor")?;
         }
         Ok(inner)
+    }
+
+    fn change(&self, process: ProcessId, change: impl FnOnce(&mut Peer)) {
+        let state = &mut *lock(&self.state);
+        change(state.peers.entry(process).or_default());
+        let was_polling = !state.polled.is_empty();
+        self.serve(state, process);
+        if !was_polling && !state.polled.is_empty() {
+            self.wake();
+        }
     }
 
     fn wake(&self) {
