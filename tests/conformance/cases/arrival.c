@@ -106,11 +106,13 @@ CASE(overrun_needs_no_poll, "rc rc-2p rc-srq-2p uc-2p ud-2p")
 			CHECK(!readable_within(context()->async_fd, 0));
 		post_receive(b, receive_for(wr, b, 0));
 		post(a, wr);
-		if (i < room)
+		/* The message that finds no room may go unacknowledged. */
+		if (i < room || a->type != IBV_QPT_RC)
 			expect_done(a, wr, IBV_WC_SUCCESS);
 		meet();
 	}
 	if (b->here) {
+		CHECK(readable_within(context()->async_fd, WAIT_MS));
 		event = expect_event(IBV_EVENT_CQ_ERR);
 		CHECK(event.element.cq == b->recv_cq);
 		ibv_ack_async_event(&event);

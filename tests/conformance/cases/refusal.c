@@ -128,6 +128,7 @@ static void refuse(void)
 	post(a, wr);
 	expect_done(a, wr, outcome.request);
 	expect_state(a, outcome.request ? IBV_QPS_ERR : IBV_QPS_RTS);
+	meet();
 	if (outcome.receive == KEPT || (outcome.receive == FLUSHED && shared))
 		expect_quiet(b);
 	else

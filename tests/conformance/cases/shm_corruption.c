@@ -12,6 +12,8 @@ static struct tally {
 	_Atomic unsigned int succeeded, failed;
 } *tally;
 
+static const char *fabric;
+
 /* The words of the segments' cache lines that hold anything. */
 static uint32_t *words[1 << 16];
 static size_t word_count;
@@ -39,12 +41,12 @@ static void note_used_lines(uint8_t *theirs, size_t length)
 static void find_words(void)
 {
 	FILE *maps = fopen("/proc/self/maps", "r");
-	struct { void *start, *end; } found[32], *next = found;
+	struct { void *start, *end; } found[64], *next = found;
 	char line[512];
 
 	CHECK(maps);
 	while (next < found + COUNT(found) && fgets(line, sizeof(line), maps))
-		if (strstr(line, "memfd:ibvrs-shm0") && strstr(line, " rw-s "))
+		if (strstr(line, fabric) && strstr(line, " rw-s "))
 			next += sscanf(line, "%p-%p", &next->start, &next->end) == 2;
 	fclose(maps);
 	while (next-- > found)
@@ -127,17 +129,11 @@ static void one_round(void)
 		memcpy(ends[i]->shadow + START, ends[i]->buffer + START, LENGTH);
 		verify(ends[i]);
 	}
-	/* A receive whose message was lost looks like one that its sender is still filling. */
-	if (variant("srq") || variant("ud")) {
-		if (!a->here)
-			pause();
-		kill_child();
-	}
 }
 
 CASE(writes_only_to_regions, "rc rc-srq uc ud", "2p")
 {
-	use_private_fabric();
+	fabric = use_private_fabric();
 	tally = shared_memory(sizeof(*tally));
 	repeat(ROUNDS, one_round);
 	CHECK(tally->succeeded > ROUNDS && tally->failed > ROUNDS / 10);
