@@ -1,4 +1,5 @@
 // The latency of one busy RC QP on shm0, among idle QPs and regions: half a round trip of 8 bytes.
+// Then the time to set up and tear down a region and a QP that is connected to itself.
 //
 //   crowd IDLE_QPS IDLE_REGIONS ROUNDS
 //
@@ -81,6 +82,17 @@ static void add_crowd(int serves, long qps, long regions) {
     while (qps--) ping_pong(new_connection(), serves, 1);
 }
 
+static double set_up_and_tear_down(long rounds) {
+    double start = now();
+    for (long round = 0; round < rounds; round++) {
+        struct ibv_mr *mr = ibv_reg_mr(pd, &peer, sizeof peer, IBV_ACCESS_LOCAL_WRITE);
+        struct ibv_qp *qp = new_qp();
+        connect_qp(qp, qp->qp_num);
+        CHECK(mr && !ibv_destroy_qp(qp) && !ibv_dereg_mr(mr));
+    }
+    return (now() - start) / rounds;
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 4);
     long qps = atol(argv[1]), regions = atol(argv[2]), rounds = atol(argv[3]);
@@ -108,6 +120,7 @@ int main(int argc, char **argv) {
     double start = now();
     ping_pong(busy, serves, rounds);
     if (!serves) printf("latency_ns %.1f\n", (now() - start) / rounds / 2 * 1e9);
+    if (!serves) printf("control_ns %.1f\n", set_up_and_tear_down(rounds / 100 + 1) * 1e9);
     swap(0);
     CHECK(serves || waitpid(child, NULL, 0) == child);
 }

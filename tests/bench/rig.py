@@ -137,8 +137,8 @@ class Rig:
         figure = "latency_ns" if unit is Unit.NANOSECONDS else "MiB_per_s"
         return self.own(f"floor {means} {figure} {size} {count // self.shorten_by}", figure)
 
-    def crowd(self, qps: int, regions: int) -> float:
-        return self.own(f"crowd {qps} {regions} {400_000 // self.shorten_by}", "latency_ns")
+    def crowd(self, qps: int, regions: int, figure: str) -> float:
+        return self.own(f"crowd {qps} {regions} {400_000 // self.shorten_by}", figure)
 
     def register(self, size: int, count: int) -> float:
         return self.own(f"register {size} {count // self.shorten_by}", "latency_ns")

@@ -70,14 +70,43 @@ CASE(receiver_takes_all_that_it_posted, "rc rc-hot rc-srq xrc uc ud ud-srq", "2p
 		expect_arrival(b, recv[i], wr[i]);
 }
 
+enum { TARGET = 8192 };
+
+static struct ibv_mw *window;
+
+/* Makes the request go through a window of the server's. */
+static void aim_at_a_window(struct end *server, struct ibv_send_wr *wr)
+{
+	uint32_t rkey = 0;
+
+	if (server->here) {
+		window = OWN(ibv_alloc_mw(server->pd, IBV_MW_TYPE_1));
+		OK(ibv_bind_mw(server->qp, window, &(struct ibv_mw_bind){ 0, IBV_SEND_SIGNALED, {
+			server->mr, (uintptr_t)server->buffer, server->size,
+			IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC } }));
+		CHECK_EQ(await_completion(server->send_cq).status, IBV_WC_SUCCESS);
+		rkey = window->rkey;
+	}
+	share(server->here, &rkey, sizeof(rkey));
+	aim(wr, (uintptr_t)server->buffer + TARGET, rkey);
+}
+
 static void take_back(void *argument)
 {
 	struct end *end = argument;
 
 	if (variant("deregister")) {
-		OK(ibv_dereg_mr(end->mr));
+		release(end->mr);
 	} else if (variant("destroy")) {
-		OK(ibv_destroy_qp(end->qp));
+		release(end->qp);
+	} else if (variant("deallocate")) {
+		release(window);
+	} else if (variant("unbind")) {
+		OK(ibv_bind_mw(end->qp, window, &(struct ibv_mw_bind){ 0, IBV_SEND_SIGNALED, { .mr = end->mr } }));
+		CHECK_EQ(await_completion(end->send_cq).status, IBV_WC_SUCCESS);
+	} else if (variant("forbid")) {
+		end->attr.qp_access_flags = 0;
+		OK(try_move_to(end, IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_ACCESS_FLAGS));
 	} else if (variant("replace")) {
 		CHECK(mmap(end->buffer, end->size, PROT_READ | PROT_WRITE,
 			   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == end->buffer);
@@ -91,9 +120,11 @@ static void take_back_from_a_stopped_requester(void)
 	struct star *star = connected_star(1, (struct shape){});
 	struct end *server = star->server, *client = server->peer;
 	enum ibv_wr_opcode opcode = variant_opcode();
-	struct ibv_send_wr *wr = request(client, opcode, 0, 8192, at_most(client, opcode, 200));
-	struct ibv_recv_wr *recv = receive_for(wr, server, 8192);
+	struct ibv_send_wr *wr = request(client, opcode, 0, TARGET, at_most(client, opcode, 200));
+	struct ibv_recv_wr *recv = receive_for(wr, server, TARGET);
 
+	if (variant("deallocate") || variant("unbind"))
+		aim_at_a_window(server, wr);
 	/* A requester that has found no receive would sleep through all the steps. */
 	for (uint32_t i = 0; recv && i < server->shape.depth; i++)
 		post_receive(server, recv);
@@ -108,8 +139,6 @@ static void take_back_from_a_stopped_requester(void)
 		step_at_random(&star->tally->succeeded[0]);
 		stop_held_child();
 		finish_task(start_task(take_back, server));
-		if (variant("deregister") || variant("destroy"))
-			disown(variant("destroy") ? (void *)server->qp : server->mr);
 		refill(server, 0, server->size);
 		star->tally->over = true;
 		continue_child();
@@ -124,6 +153,11 @@ CASE(requester_does_not_delay_teardown, "deregister error reset destroy replace"
 	repeat(4, take_back_from_a_stopped_requester);
 }
 
+CASE(requester_does_not_delay_revocation, "forbid unbind deallocate", "write-rc add-rc-hot")
+{
+	repeat(4, take_back_from_a_stopped_requester);
+}
+
 /* How many requests a process is stepped through. */
 enum { REQUESTS = 3 };
 
@@ -133,68 +167,84 @@ static bool is_time_to_interfere(void)
 	return !random_below(10);
 }
 
+/* How many of the client's messages the server has received. */
+static uint64_t received;
+
 /* Makes the request from the server's own process, while giving the server what it consumes. */
 static void compete(struct end *rival, struct ibv_send_wr *wr, struct ibv_recv_wr *recv)
 {
 	struct end *server = rival->peer;
 	struct ibv_recv_wr *bad;
-	struct ibv_wc wc;
 
 	post(rival, wr);
 	expect_done(rival, wr, IBV_WC_SUCCESS);
-	if (!recv)
-		return;
-	do {
-		wc = await_completion(server->recv_cq);
+	for (; recv; received++) {
+		struct ibv_wc wc = await_completion(server->recv_cq);
+
 		CHECK_EQ(wc.status, IBV_WC_SUCCESS);
 		OK(try_post_receive(server, recv, &bad));
-	} while (wc.byte_len != recv->sg_list->length);
+		if (wc.byte_len == recv->sg_list->length)
+			break;
+	}
 }
 
 /*
  * A client is taken through its requests one instruction at a time, and meanwhile another QP makes
- * the same request of the same word, SRQ, UD QP or CQ.
+ * the same request of the same word, SRQ, UD QP or CQ. Each of the client's takes effect once.
  */
 CASE(requester_holds_up_no_other,
      "add-rc add-rc-hot swap-xrc write-rc read-rc send-rc-srq send-rc-srq-hot send-xrc send-ud send-ud-srq")
 {
-	enum { TARGET = 8192, SHORT = 8, LONGER = 16 };
+	enum { SHORT = 8, LONGER = 16 };
 	struct star *star = connected_star(1, (struct shape){});
 	enum ibv_wr_opcode opcode = variant_opcode();
 	struct end *server = star->server, *rival;
+	_Atomic uint64_t *done = &star->tally->succeeded[0];
+	uint64_t *word = (uint64_t *)(server->buffer + TARGET), first = *word;
 	struct ibv_recv_wr *recv, *bad;
 	struct ibv_send_wr *wr;
 
 	if (star->mine) {
 		wr = request(star->mine, opcode, 0, TARGET, SHORT);
+		if (variant("add"))
+			wr->wr.atomic.compare_add = 1;
 		meet();
-		post(star->mine, wr);
-		expect_done(star->mine, wr, IBV_WC_SUCCESS);
-		await_debugger();
-		keep_posting(star, wr);
+		/* The first request is not stepped through, as it does much that later ones do not. */
+		for (; !star->tally->over; ++*done) {
+			if (*done == 1)
+				await_debugger();
+			post(star->mine, wr);
+			expect_done(star->mine, wr, IBV_WC_SUCCESS);
+		}
 		meet();
 		return;
 	}
 	rival = local_client(star);
 	wr = request(rival, opcode, 0, TARGET, at_most(rival, opcode, LONGER));
+	if (variant("add"))
+		wr->wr.atomic.compare_add = 1ull << 32;
 	recv = receive_for(wr, server, TARGET);
 	for (uint32_t i = 0; recv && i < server->shape.depth; i++)
 		OK(try_post_receive(server, recv, &bad));
 	meet();
 	hold_waiting_child();
-	for (int step = 1; step_towards(&star->tally->succeeded[0], REQUESTS); step++) {
+	for (int step = 1; step_towards(done, 1 + REQUESTS); step++) {
 		doing("at step %d", step);
 		if (is_time_to_interfere())
 			compete(rival, wr, recv);
 	}
 	doing("with its other threads stopped too");
-	step_at_random(&star->tally->succeeded[0]);
+	step_at_random(done);
 	stop_held_child();
 	compete(rival, wr, recv);
 	star->tally->over = true;
 	continue_child();
 	meet();
-	CHECK_EQ(star->tally->failed, 0);
+	compete(rival, wr, recv);
+	if (recv)
+		CHECK_EQ(received, *done);
+	if (variant("add"))
+		CHECK_EQ((uint32_t)(*word - first), *done);
 }
 
 /* One job may sit in a debugger while another, with which it shares nothing, uses the device. */
