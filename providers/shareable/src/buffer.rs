@@ -1,75 +1,99 @@
-//! Memory that is shareable from birth.
+//! Memory that is in the file from birth.
 
-use std::{io, ops::Range, sync::Arc};
+#![allow(unsafe_code)]
+
+use std::ops::Range;
 
 use ibvrs_core::{Doing, Errno, Error, Result};
-use rustix::param::page_size;
 
 use crate::{
-    memfd,
-    pages::{Pages, pointer},
-    table::{self, Table},
+    file::CAPACITY,
+    os::{self, Mapping, READ_WRITE},
+    process::Locked,
+    ranges::{EVERYTHING, RangeMap},
+    session::{Kernel, SessionRef},
+    table::Piece,
 };
 
 /// Zeroed, page-aligned memory that peers can map.
 ///
-/// Dropping it unmaps and frees the pages, as soon as no [`Share`](crate::Share) covers any of
-/// them. Until then the address is not used again, so a peer's late stores harm nothing.
-pub struct Buffer(Arc<Allocation>);
+/// Dropping it unmaps and frees each page, as soon as no [`Pin`](crate::Pin) has that. Until then the
+/// address is not used again, so a peer's late stores harm nothing.
+pub struct Buffer {
+    pages: Range<usize>,
+    /// Without one it is plain private memory.
+    session: Option<SessionRef>,
+}
 
 impl Buffer {
-    /// Allocates `size` bytes. They are plain private memory if there is no [`file`](crate::file).
+    /// Allocates `size` bytes. They are private where limits leave no room for the file.
     pub fn new(size: usize) -> Result<Self> {
-        let length = size.max(1).checked_next_multiple_of(page_size());
+        let length = size.max(1).checked_next_multiple_of(os::page_size());
         let length = length.ok_or(Error::new(Errno::ENOMEM, "the buffer is too large"))?;
-        let allocation = table::with(|table| table.allocate(length));
-        allocation.map(Self).doing(format_args!("allocate a buffer of {size} bytes"))
+        let session = SessionRef::get().ok().filter(|session| session.holds_pages);
+        let mapping = match &session {
+            Some(session) => session.with(|table, kernel| allocate(table, kernel, length)),
+            None => Mapping::anonymous(length),
+        };
+        let start = mapping.doing(format_args!("allocate a buffer of {size} bytes"))?.leak();
+        Ok(Self { pages: start..start + length, session })
     }
 
     /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
-        pointer(self.0.range().start)
+        os::pointer(self.pages.start)
     }
 }
 
-pub struct Allocation(Pages);
-
-impl Allocation {
-    pub fn range(&self) -> &Range<usize> {
-        self.0.range()
+fn allocate(table: &mut Locked<'_>, kernel: &Kernel, length: usize) -> os::Result<Mapping> {
+    table.pieces.reserve()?;
+    let room = find_room(table, length)?;
+    let pages = room.range().clone();
+    if pages.end > CAPACITY {
+        return Err(Errno::ENOMEM);
     }
+    kernel.file.punch(&pages)?;
+    // SAFETY: it replaces our own mapping.
+    unsafe { Mapping::shared(&kernel.file.descriptor, &pages)?.place(pages.start, READ_WRITE) }?;
+    table.unused.clear(&pages);
+    table.pieces.set(&pages, Piece::Buffer { is_freed: false });
+    Ok(room)
 }
 
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        table::with(|table| {
-            // A forked child's table lists none of the buffers that it inherits.
-            if let Some(memfd) = table.existing_memfd()
-                && table.buffers.remove(&self.range().start).is_some()
-            {
-                // If this fails, the pages are freed when their offsets are next used.
-                let _ = memfd.punch(self.range());
+/// Where the program has unmapped a pin's pages, peers may still be storing into the file.
+fn find_room(table: &Locked<'_>, length: usize) -> os::Result<Mapping> {
+    let mut passed_over = RangeMap::default();
+    let found = loop {
+        match passed_over.reserve().and_then(|()| Mapping::anonymous(length)) {
+            Ok(room) if !table.are_free(room.range()) => {
+                passed_over.set(room.range(), ());
+                room.leak();
             }
-        });
-    }
+            found => break found,
+        }
+    };
+    // SAFETY: they were mapped above.
+    passed_over.within(&EVERYTHING).for_each(|(pages, ())| drop(unsafe { Mapping::adopt(pages) }));
+    found
 }
 
-impl Table {
-    fn allocate(&mut self, length: usize) -> io::Result<Arc<Allocation>> {
-        let memfd = self.memfd();
-        let mut pages = Pages::anonymous(length)?;
-        // Where the program unmapped a region's pages, peers may still be storing into the file.
-        let mut passed_over = Vec::new();
-        while self.remapped.overlaps(pages.range()) {
-            passed_over.push(std::mem::replace(&mut pages, Pages::anonymous(length)?));
-        }
-        let Range { start, end } = *pages.range();
-        let Some(memfd) = memfd.ok().filter(|_| end <= memfd::LENGTH) else {
-            return Ok(Arc::new(Allocation(pages)));
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // A forked child has a private copy.
+        let Some(session) = self.session.as_ref().filter(|session| !session.is_inherited()) else {
+            // SAFETY: the mapping is ours. Pins learn that it has gone from the C library's hook.
+            unsafe { libc::munmap(self.as_ptr().cast(), self.pages.len()) };
+            return;
         };
-        pages.share(&memfd)?;
-        let allocation = Arc::new(Allocation(pages));
-        self.buffers.insert(start, (end, Arc::downgrade(&allocation)));
-        Ok(allocation)
+        session.with_mover(|mover| {
+            let mut rest = self.pages.clone();
+            while let Some((part, piece)) = mover.table.pieces.step(&mut rest) {
+                if piece == (Piece::Buffer { is_freed: false }) {
+                    mover.table.pieces.set(&part, Piece::Buffer { is_freed: true });
+                }
+            }
+            mover.table.note_unused(&self.pages);
+            mover.free_unused();
+        });
     }
 }

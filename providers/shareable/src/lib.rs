@@ -1,37 +1,38 @@
-//! Memory that shm0's peers can map: the owner's side of direct mode.
+//! What makes a registration on shm0 mean pages, as on an adapter, and not addresses.
 //!
-//! It all lives in one sparse [`file()`] per process, in which a page's offset equals its address.
-//! A [`Buffer`] is there from birth. With `IBVRS_SHM_DIRECT=1`, a [`Share`] moves the program's own
-//! pages there for as long as they are registered, if nothing can be lost on the way.
+//! A peer reaches a [`Pin`]'s pages in one of two ways. *Cold* pages are where the program put them,
+//! and are reached at the owner's address, so the pin must learn when the program gives them up.
+//! *Shared* pages have been moved into a file, which the peer maps through a [`View`]. A [`Buffer`] is
+//! in the file from birth. `docs/direct.md` describes the whole.
+//!
+//! The program's changes to its address space are learnt from the C library's system calls (`hooks`),
+//! and from a userfaultfd for those that bypass it (`monitor`). Hooks run inside `malloc` and `free`,
+//! and take the lock of the `table`. **So nothing that holds that lock may allocate or free.**
 //!
 //! Internal to libibverbs-rs; nothing here is a stable interface.
 
+mod advice;
 mod buffer;
-#[allow(unsafe_code)]
+mod file;
 mod fork;
-#[allow(unsafe_code)]
-mod freeze;
-mod memfd;
-#[allow(unsafe_code)]
-mod pages;
+mod hooks;
+mod intervals;
+mod monitor;
+mod moving;
+mod notices;
+mod os;
+mod pin;
 mod process;
-#[allow(unsafe_code)]
-mod remap;
-mod share;
+mod ranges;
+mod session;
 mod table;
-
-use std::{fs::File, sync::Arc};
-
-use ibvrs_core::Result;
+mod view;
 
 pub use self::{
     buffer::Buffer,
-    share::{Extent, Share, hold},
+    file::Locator,
+    notices::{Notice, Notices},
+    pin::{Extent, Observer, Pin, Sharing, can_share_in_background, populate, settle},
+    session::{Accessors, Membership, join},
+    view::View,
 };
-
-/// This process's file, which is made on first use. A forked child gets its own.
-///
-/// It is 2<sup>47</sup> bytes long, and sealed at that length.
-pub fn file() -> Result<Arc<File>> {
-    Ok(table::with(table::Table::memfd)?.file)
-}

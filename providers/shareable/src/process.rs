@@ -1,142 +1,168 @@
-//! What `/proc` says about this process: its mappings, its threads and its pinned memory.
+//! The state that a hook can find, which a child does not share with its parent.
 
-use std::{fs, io, ops::Range, path::PathBuf};
+#![allow(unsafe_code)]
 
-use procfs_core::{
-    FromBufRead,
-    process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps, VmFlags},
+use std::{
+    mem::ManuallyDrop,
+    ops::{Deref, DerefMut},
+    ptr,
+    sync::{
+        Arc, Mutex,
+        atomic::{
+            AtomicBool, AtomicPtr, AtomicUsize,
+            Ordering::{AcqRel, Acquire, Relaxed, SeqCst},
+        },
+    },
 };
-use rangemap::RangeMap;
-use rustix::{
-    fs::{Mode, OFlags},
-    mm::MprotectFlags,
+
+use ibvrs_core::{Doing, Result, lock};
+
+use crate::{
+    os::{self, Guard, Lock, Mapping, threads},
+    session::{Accessors, Session},
+    table::{Origin, Table},
 };
 
-use crate::memfd::Memfd;
+static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 
-/// What is behind a mapping.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backing {
-    /// Private memory, apart from the main thread's stack and hugetlb pages.
-    Anonymous,
-    /// Our file, each page at its own offset.
-    Shared,
-    /// Our file, copied on write: what is left of pages that were restored without a freeze.
-    Leftover,
-    /// Anything else.
-    Other,
+/// It is never freed, since a hook may be looking at it.
+pub struct Process {
+    /// On a page that the kernel zeroes in every child, however that was made.
+    is_current: &'static AtomicBool,
+    table: Lock<Table>,
+    /// How many events the monitor has read, or is about to, that the table does not reflect.
+    pub unapplied_events: AtomicUsize,
+    /// How many hooked calls are changing mappings that the table knows nothing of, without its lock.
+    pub unlocked_calls: AtomicUsize,
+    /// Its lock is never held around an allocation.
+    pub accessors: Mutex<Vec<Arc<dyn Accessors>>>,
+    pub session: Mutex<Option<Arc<Session>>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mapping {
-    pub backing: Backing,
-    pub protection: MprotectFlags,
-    /// Whether the calling thread's stack is in it. No thread can copy that without changing it.
-    pub is_our_stack: bool,
-}
+impl Process {
+    /// This process's state, if it has any.
+    #[inline]
+    pub fn current() -> Option<&'static Self> {
+        // SAFETY: what it points to is never freed.
+        unsafe { CURRENT.load(Acquire).as_ref() }.filter(|process| process.is_current())
+    }
 
-impl Mapping {
-    fn new(map: &MemoryMap, memfd: &Memfd) -> Self {
-        let anonymous = match &map.pathname {
-            MMapPath::Anonymous | MMapPath::Heap => true,
-            MMapPath::Other(name) => name.starts_with("[anon:"),
-            _ => false,
+    pub fn get() -> Result<&'static Self> {
+        Self::current().map(Ok).unwrap_or_else(|| Self::create().doing("map memory"))
+    }
+
+    /// It does not allocate, so a child can call it before the C library has recovered from the fork.
+    pub fn create() -> os::Result<&'static Self> {
+        let (flag, memory) = (Mapping::anonymous(1)?, Mapping::anonymous(size_of::<Self>())?);
+        // Where an emulator lacks this, only the children that we see being forked are told.
+        let _ = os::advise(flag.range(), libc::MADV_WIPEONFORK);
+        let new = os::pointer::<Self>(memory.leak());
+        // SAFETY: both mappings are large enough, aligned to a page, and never unmapped.
+        let process = unsafe {
+            new.write(Self {
+                is_current: AtomicBool::from_ptr(os::pointer(flag.leak())),
+                table: Lock::default(),
+                unapplied_events: AtomicUsize::new(0),
+                unlocked_calls: AtomicUsize::new(0),
+                accessors: Mutex::default(),
+                session: Mutex::default(),
+            });
+            &*new
         };
-        let backing = match (is_of(map, memfd), map.perms.contains(MMPermissions::SHARED)) {
-            (true, true) if map.offset == map.address.0 => Backing::Shared,
-            (true, false) => Backing::Leftover,
-            (false, false) if anonymous => Backing::Anonymous,
-            _ => Backing::Other,
-        };
-        let mut protection = MprotectFlags::empty();
-        protection.set(MprotectFlags::READ, map.perms.contains(MMPermissions::READ));
-        protection.set(MprotectFlags::WRITE, map.perms.contains(MMPermissions::WRITE));
-        protection.set(MprotectFlags::EXEC, map.perms.contains(MMPermissions::EXECUTE));
-        let is_our_stack = addresses(map).contains(&(&raw const backing).addr());
-        Self { backing, protection, is_our_stack }
-    }
-}
-
-fn addresses(map: &MemoryMap) -> Range<usize> {
-    map.address.0 as usize..map.address.1 as usize
-}
-
-fn is_of(map: &MemoryMap, memfd: &Memfd) -> bool {
-    (map.dev.0 as u32, map.dev.1 as u32, map.inode) == memfd.identity
-}
-
-fn read_maps(path: &str) -> io::Result<Vec<MemoryMap>> {
-    // The parser refuses a file's name that is not UTF-8.
-    let text = fs::read(path)?;
-    let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&text).as_bytes());
-    Ok(maps.map_err(io::Error::other)?.0)
-}
-
-/// The address space, as it was a moment ago.
-pub struct Maps {
-    mappings: RangeMap<usize, Mapping>,
-    /// How many mappings the kernel keeps, which is more than can be told apart here.
-    pub count: usize,
-}
-
-impl Maps {
-    pub fn read(memfd: &Memfd) -> io::Result<Self> {
-        let maps = read_maps("/proc/self/maps")?;
-        let mappings = maps.iter().map(|map| (addresses(map), Mapping::new(map, memfd))).collect();
-        Ok(Self { mappings, count: maps.len() })
+        process.is_current.store(true, Relaxed);
+        let _ = CURRENT.fetch_update(AcqRel, Acquire, |_| Self::current().is_none().then_some(new));
+        Ok(Self::current().unwrap_or(process))
     }
 
-    /// The mapped parts of `range`.
-    pub fn within(&self, range: &Range<usize>) -> impl Iterator<Item = (Range<usize>, Mapping)> {
-        let clip = |part: &Range<usize>| part.start.max(range.start)..part.end.min(range.end);
-        self.mappings.overlapping(range).map(move |(part, &mapping)| (clip(part), mapping))
+    #[inline]
+    pub fn is_current(&self) -> bool {
+        self.is_current.load(Relaxed)
     }
 
-    pub fn all(&self, backing: Backing) -> impl Iterator<Item = (Range<usize>, Mapping)> {
-        let found = self.mappings.iter().filter(move |(_, mapping)| mapping.backing == backing);
-        found.map(|(range, &mapping)| (range.clone(), mapping))
+    /// In a child: this is the parent's.
+    pub fn disown(&self) {
+        self.is_current.store(false, Relaxed);
     }
-}
 
-/// Remapped pages that the program has since moved with `mremap`: their addresses, their offset in
-/// the file, and their mapping. This is slow, since the kernel walks every page table for it.
-pub fn strays(memfd: &Memfd) -> io::Result<Vec<(Range<usize>, usize, Mapping)>> {
-    let maps = read_maps("/proc/self/smaps")?;
-    let marked = maps.iter().filter(|map| map.extension.vm_flags.contains(VmFlags::RR));
-    let moved = marked.filter(|map| is_of(map, memfd) && map.offset != map.address.0);
-    Ok(moved.map(|map| (addresses(map), map.offset as usize, Mapping::new(map, memfd))).collect())
-}
+    /// Whether this is a signal's handler that has interrupted the holder of the table.
+    pub fn is_reentered(&self) -> bool {
+        self.table.is_held_by_caller()
+    }
 
-/// A number from `/proc/self/status`. This allocates nothing, so it can be called during a freeze.
-fn status(field: &[u8]) -> Option<usize> {
-    let file = rustix::fs::open(c"/proc/self/status", OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let mut text = [0; 4096];
-    let length = rustix::io::read(file, &mut text).ok()?;
-    let lines = text[..length].split_inclusive(|&byte| byte == b'\n');
-    let value = lines.filter_map(|line| line.strip_prefix(field)?.strip_suffix(b"\n")).next()?;
-    str::from_utf8(value).ok()?.split_whitespace().next()?.parse().ok()
-}
+    /// Locks the table, which then reflects every change that has returned to the program.
+    pub fn table(&self) -> Locked<'_> {
+        let mut table = Locked { process: self, guard: ManuallyDrop::new(self.table.lock()) };
+        table.apply_events(Origin::Unknown);
+        table
+    }
 
-/// Whether a device may hold some of our pages, and would go on using them after a move.
-pub fn may_have_pins() -> bool {
-    status(b"VmPin:") != Some(0)
-}
-
-/// Whether every other thread is one of shm0's.
-///
-/// They are known by name, because librdmacm starts some, and shares no variable with libibverbs.
-pub fn is_alone() -> bool {
-    let is_ours = |name: &PathBuf| fs::read(name).is_ok_and(|name| name.starts_with(b"shm0-"));
-    let Ok(tasks) = fs::read_dir("/proc/self/task") else { return false };
-    let Ok(caller) = fs::read_link("/proc/thread-self") else { return false };
-    let mut ours = Vec::new();
-    for task in tasks.flatten().filter(|task| Some(&*task.file_name()) != caller.file_name()) {
-        let name = task.path().join("comm");
-        if !is_ours(&name) {
-            return false;
+    /// Applies the monitor's events, unless another thread has the table, which then does so when it
+    /// lets go. The monitor must not wait for that thread, which may be waiting for the monitor.
+    pub fn try_to_apply_events(&self) {
+        while self.has_events()
+            && let Some(mut table) = self.table.try_lock()
+        {
+            self.apply_events(&mut table, Origin::Unknown);
         }
-        ours.push(name);
     }
-    // A listing can miss a thread, but the count cannot. Ours were alive before it and after it.
-    status(b"Threads:") == Some(1 + ours.len()) && ours.iter().all(is_ours)
+
+    fn apply_events(&self, table: &mut Table, origin: Origin) {
+        while self.has_events() {
+            if table.apply_next_event(origin) {
+                self.unapplied_events.fetch_sub(1, SeqCst);
+            } else {
+                threads::give_way();
+            }
+        }
+    }
+
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        self.unapplied_events.load(SeqCst) != 0
+    }
+
+    pub fn wait_for_unlocked_calls(&self) {
+        while self.unlocked_calls.load(SeqCst) != 0 {
+            threads::give_way();
+        }
+    }
+
+    /// Waits out the cold accesses that may have missed the latest notice.
+    pub fn quiesce(&self) {
+        lock(&self.accessors).iter().for_each(|accessors| accessors.quiesce());
+    }
+}
+
+/// The locked table. Nothing may be allocated or freed until this is dropped.
+pub struct Locked<'a> {
+    pub process: &'a Process,
+    guard: ManuallyDrop<Guard<'a, Table>>,
+}
+
+impl Locked<'_> {
+    pub fn apply_events(&mut self, origin: Origin) {
+        self.process.apply_events(&mut self.guard, origin);
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Table;
+
+    fn deref(&self) -> &Table {
+        &self.guard
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Table {
+        &mut self.guard
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.guard) };
+        self.process.try_to_apply_events();
+    }
 }

@@ -1,44 +1,35 @@
-//! The file, and memory that is in it from birth.
+//! Memory that is in the file from birth.
 
 use ibvrs_core::Errno;
-use ibvrs_shareable::{Buffer, Extent::*, file, hold};
-use rustix::process::{Resource, Rlimit, setrlimit};
-use seccompiler::SeccompAction;
+use ibvrs_shareable::Buffer;
 
-use crate::support::*;
+use crate::{device::*, hosts::*, memory::*};
 
-pub fn buffer(length: usize) -> (Buffer, Memory) {
-    let buffer = Buffer::new(length).unwrap();
+pub fn buffer(count: usize) -> (Buffer, Memory) {
+    let buffer = Buffer::new(pages(count) - 1).unwrap();
     let start = buffer.as_ptr() as usize;
-    (buffer, Memory { start, length })
-}
-
-#[test]
-fn the_file_cannot_be_resized() {
-    indirect(|| {
-        let file = file().unwrap();
-        assert_eq!(file.metadata().unwrap().len(), 1 << 47);
-        assert!(file.set_len(0).is_err() && file.set_len(1 << 48).is_err());
-    });
+    (buffer, Memory { start, length: pages(count) })
 }
 
 #[test]
 fn a_buffer_is_in_the_file_until_it_is_dropped() {
-    indirect(|| {
-        let (buffer, memory) = buffer(pages(2) + 1);
+    isolated(Host::OrdinaryUser, Some(c"0"), || {
+        let (buffer, memory) = buffer(3);
+        let device = Device::open();
         assert!(memory.start.is_multiple_of(pages(1)) && memory.holds(0));
-        drop(memory.bytes(5..9).share(Everything));
-        drop(memory.bytes(5..pages(3) + 1).share(Nothing));
-        memory.peer_fills(7);
-        assert!(memory.holds(7));
+        let region = memory.bytes(5..9).register();
+        assert_eq!(region.extent().shared, memory.page(0).range());
+        assert!(region.pin.is_private() && device.peer().fills(region.key, memory.page(0), 7));
+        drop(region);
+        assert!(memory.is_shared() && memory.page(0).holds(7));
         drop(buffer);
-        assert_eq!((memory.mapping(), file_usage()), (None, 0));
+        assert!(!memory.is_mapped() && device.pages_in_file() == 0);
     });
 }
 
 #[test]
 fn an_impossible_size_is_an_error() {
-    indirect(|| {
+    on(&[Host::AsStarted], || {
         for size in [usize::MAX, 1 << 60] {
             assert_eq!(Buffer::new(size).err().unwrap().errno(), Errno::ENOMEM);
         }
@@ -46,54 +37,25 @@ fn an_impossible_size_is_an_error() {
 }
 
 #[test]
-fn a_limit_on_file_size_leaves_memory_private() {
-    direct(|| {
-        setrlimit(Resource::Fsize, Rlimit { current: Some(1 << 40), maximum: Some(1 << 40) })
-            .unwrap();
-        assert_eq!(file().unwrap_err().errno(), Errno::EFBIG);
-        let (_buffer, memory) = buffer(pages(2));
-        let _share = memory.share(Nothing);
-        assert!(memory.is_anonymous() && memory.holds(0));
-    });
-}
-
-#[test]
 fn stores_to_a_dropped_buffer_reach_no_later_one() {
-    indirect(|| {
-        let (first, old) = buffer(pages(4));
-        let share = old.share(Everything);
+    on(EVERY_HOST, || {
+        let (device, (first, old)) = (Device::open(), buffer(4));
+        let region = old.share();
         drop(first);
-        let (_second, new) = buffer(pages(4));
-        old.peer_fills(9);
-        assert!(new.holds(0));
-        drop(share);
-        assert_eq!((old.mapping(), file_usage()), (None, new.length));
+        let (_second, new) = buffer(4);
+        assert!(device.peer().fills(region.key, old, 9) && old.holds(9) && new.holds(0));
+        drop(region);
+        assert!(!old.is_mapped() && device.pages_in_file() == 4);
     });
 }
 
 #[test]
 fn stores_to_unmapped_pages_reach_no_later_buffer() {
-    direct(|| {
-        let old = Memory::new(300, 1);
-        let _share = old.share(WholePages);
+    on(EVERY_HOST, || {
+        let (device, old) = (Device::open(), Memory::new(300, 1));
+        let region = old.share();
         old.unmap();
-        let (_buffer, new) = buffer(old.length);
-        old.peer_fills(9);
-        let _new_share = new.share(Everything);
-        assert!(new.holds(0));
-    });
-}
-
-#[test]
-fn without_the_variable_sharing_makes_no_system_call() {
-    indirect(|| {
-        let ((buffer, inside), outside) = (buffer(pages(2)), Memory::new(2, 1));
-        let share_all = || {
-            drop((inside.share(Everything), outside.share(Nothing), hold(0, usize::MAX)));
-        };
-        share_all();
-        std::mem::forget(buffer);
-        filter(&[libc::SYS_exit_group], SeccompAction::Allow, SeccompAction::KillProcess);
-        share_all();
+        let (_buffer, new) = buffer(300);
+        assert!(device.peer().fills(region.key, old, 9) && new.holds(0));
     });
 }

@@ -1,11 +1,7 @@
 //! A child has its own copy of everything, and cannot harm its parent's.
 
-use std::{
-    io::{self, Read, Write},
-    os::unix::fs::MetadataExt,
-};
+use std::io::{self, Read, Write};
 
-use ibvrs_shareable::{Extent::*, file};
 use nix::{
     sys::{
         signal::Signal,
@@ -13,94 +9,144 @@ use nix::{
     },
     unistd::Pid,
 };
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use crate::{buffers::buffer, support::*};
+use crate::{buffers::buffer, device::*, hosts::*, memory::*};
 
 /// Forks, runs `parent`, and only then lets `child` run.
-fn fork_then(parent: impl FnOnce(), child: impl FnOnce()) {
+fn fork_then(fork: fn() -> i32, parent: impl FnOnce(), child: impl FnOnce()) {
     let (mut wait, mut go) = io::pipe().unwrap();
-    let child = start_child(|| {
+    let id = fork();
+    if id == 0 {
         wait.read_exact(&mut [0]).unwrap();
-        child();
-    });
+        exit_after(child);
+    }
     parent();
     go.write_all(&[0]).unwrap();
-    succeeds(child);
+    succeeds(Pid::from_raw(id));
+}
+
+fn fork() -> i32 {
+    // SAFETY: the other threads hold no lock that the child takes.
+    unsafe { libc::fork() }
+}
+
+fn clone() -> i32 {
+    // SAFETY: this is `fork` without its handlers, and the other threads are asleep.
+    unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) as i32 }
 }
 
 #[test]
 fn a_child_has_a_private_copy_as_of_the_fork() {
-    direct(|| {
-        let ((buffer, allocated), remapped) = (buffer(pages(2)), Memory::new(2, 1));
-        allocated.fill(1);
-        let mut held = Some((buffer, allocated.share(Everything), remapped.share(WholePages)));
-        let (both, inode) = ([allocated, remapped], file().unwrap().metadata().unwrap().ino());
-        fork_then(
-            || both.iter().for_each(|memory| memory.peer_fills(2)),
-            || {
-                assert_ne!(file().unwrap().metadata().unwrap().ino(), inode);
-                for memory in both {
-                    assert!(memory.is_anonymous() && memory.holds(1));
-                    memory.fill(3);
-                }
-                let _own = remapped.share(WholePages);
-                drop(held.take());
-                assert!(remapped.is_shared() && remapped.peer_sees(3));
-            },
-        );
-        assert!(both.iter().all(|memory| memory.is_shared() && memory.holds(2)));
+    for way in [fork, clone] {
+        on(EVERY_HOST, || {
+            let (device, (buffer, allocated), own) = (Device::open(), buffer(2), Memory::new(4, 1));
+            allocated.fill(1);
+            let both = [allocated, own.pages(1..3)];
+            let (regions, peer) = (both.map(Memory::share), device.peer());
+            let keys = [0, 1].map(|at| regions[at].key);
+            let mut held = Some((buffer, regions));
+            fork_then(
+                way,
+                || (0..2).for_each(|at| assert!(peer.fills(keys[at], both[at], 2))),
+                || {
+                    for memory in both {
+                        assert!(memory.is_anonymous() && memory.holds(1));
+                        memory.fill(3);
+                    }
+                    drop(held.take());
+                    assert!(own.remap(pages(9), libc::MREMAP_MAYMOVE, 0).unwrap().page(2).holds(3));
+                },
+            );
+            assert!(both.iter().all(|memory| memory.is_shared() && memory.holds(2)));
+        });
+    }
+}
+
+#[test]
+fn a_child_shares_pages_of_its_own() {
+    on(EVERY_HOST, || {
+        let (parents, memory) = (Device::open(), Memory::new(2, 1));
+        let _region = memory.share();
+        succeeds(start_child(|| {
+            let (device, region) = (Device::open(), memory.share());
+            assert_ne!(device.membership.locator(), parents.membership.locator());
+            assert!(
+                memory.holds(1) && device.peer().fills(region.key, memory, 2) && memory.holds(2)
+            );
+        }));
+        assert!(memory.holds(1));
+    });
+}
+
+#[test]
+fn a_child_gets_what_the_advice_and_the_protection_say() {
+    on(EVERY_HOST, || {
+        let (_device, memory) = (Device::open(), Memory::new(5, 1));
+        let _region = memory.share();
+        memory.pages(1..3).advise(libc::MADV_DONTFORK);
+        memory.page(2).advise(libc::MADV_DOFORK);
+        memory.page(3).advise(libc::MADV_WIPEONFORK);
+        memory.page(4).protect(libc::PROT_READ);
+        succeeds(start_child(|| {
+            assert!([0, 2, 4].iter().all(|&page| memory.page(page).holds(1)));
+            assert!(
+                memory.page(2).is_anonymous()
+                    && memory.page(3).holds(0)
+                    && memory.page(4).has("r--p")
+            );
+            assert!(!memory.page(1).is_mapped() || !memory.page(1).holds(1));
+        }));
     });
 }
 
 #[test]
 fn the_copy_of_a_sparse_buffer_is_sparse() {
-    indirect(|| {
-        let (_buffer, memory) = buffer(pages(4096));
-        let written = [7, 2000, 4095].map(|page| memory.pages(page..page + 1));
+    on(&[Host::AsStarted], || {
+        let (device, (_buffer, memory)) = (Device::open(), buffer(4096));
+        let written = [7, 2000, 4095].map(|page| memory.page(page));
         written.iter().for_each(|page| page.fill(1));
         succeeds(start_child(|| {
             assert!(written.iter().all(|page| page.holds(1)) && memory.pages(0..7).holds(0));
         }));
-        assert_eq!(file_usage(), pages(3));
+        assert_eq!(device.pages_in_file(), 3);
     });
 }
 
 #[test]
-fn a_child_does_not_see_what_its_parent_later_shares_at_a_leftover() {
-    direct(|| {
-        let memory = Memory::new(2, 1);
-        let share = memory.share(WholePages);
-        deny_userfaultfd();
+fn a_child_inherits_no_private_mapping_of_the_file() {
+    on(&[Host::NoUserfault], || {
+        let (_device, memory) = (Device::open(), Memory::new(2, 1));
+        let region = memory.share();
         start_bystander();
-        drop(share);
-        fork_then(
-            || memory.peer_fills(2),
-            || {
-                assert!(memory.holds(1));
-                memory.discard();
-                assert!(memory.holds(0));
-            },
-        );
+        drop(region);
+        assert!(memory.has("rw-p") && !memory.is_anonymous());
+        succeeds(start_child(|| assert!(memory.is_anonymous() && memory.holds(1))));
     });
 }
 
 #[test]
-fn a_raw_clone_faults_and_frees_nothing_of_its_parents() {
-    direct(|| {
-        let ((buffer, allocated), remapped) = (buffer(pages(1)), Memory::new(1, 1));
+fn forking_beside_threads_that_allocate_does_not_deadlock() {
+    on(EVERY_HOST, || {
+        let _held = (Device::open(), Memory::new(2, 1).share());
+        let allocate = || drop(std::hint::black_box([vec![1u8; 100_000], vec![1u8; 100_000]]));
+        beside(allocate, || (0..20).for_each(|_| succeeds(start_child(allocate))));
+    });
+}
+
+#[test]
+fn a_child_of_an_inline_call_faults_and_frees_nothing_of_its_parents() {
+    on(&[Host::AsStarted], || {
+        let ((buffer, allocated), own) = (buffer(1), Memory::new(1, 1));
         allocated.fill(1);
-        let share = remapped.share(WholePages);
-        // SAFETY: there is one thread, and this is `fork` without its handlers.
-        let child = unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) };
+        let region = own.share();
+        let child = inline_call(libc::SYS_clone, [libc::SIGCHLD as _, 0, 0, 0, 0, 0]);
         if child == 0 {
-            set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
-            drop((share, buffer));
-            remapped.fill(2);
-            std::process::abort();
+            nix::sys::prctl::set_dumpable(false).unwrap();
+            drop((region, buffer));
+            exit_after(|| own.fill(2));
         }
         let status = waitpid(Pid::from_raw(child as _), None).unwrap();
         assert!(matches!(status, WaitStatus::Signaled(_, Signal::SIGSEGV, _)), "{status:?}");
-        assert!(allocated.holds(1) && remapped.holds(1));
+        assert!(allocated.holds(1) && own.holds(1));
     });
 }

@@ -1,10 +1,16 @@
-//! Each hazard of moving a program's memory. Every test runs in a forked child, which has one
-//! thread, an environment of its own, and nothing shared yet.
+//! Each way in which a program could tell a pin from an adapter's. Every test runs in a forked child,
+//! which has one thread, an environment of its own, and nothing pinned yet.
 
 #![allow(unsafe_code)]
 
 mod buffers;
+mod device;
 mod fork;
-mod mappings;
-mod support;
+mod guest;
+mod hosts;
+mod memory;
+mod sharing;
+mod stopped;
+mod transparency;
+mod unmapping;
 mod writers;

@@ -1,151 +1,160 @@
-//! Whoever writes during a move loses nothing.
+//! Whoever writes or waits during a move loses nothing.
 
 use std::{
     io::{Read, Write},
     os::unix::net::UnixStream,
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
 };
 
-use ibvrs_shareable::Extent::{self, *};
-use rustix::mm::{UserfaultfdFlags, userfaultfd};
+use ibvrs_shareable::{Pin, Sharing, can_share_in_background};
 
-use crate::support::*;
+use crate::{device::*, hosts::*, memory::*};
 
-const COUNT: usize = 64;
-
-fn counter(memory: Memory, page: usize) -> &'static AtomicUsize {
-    // SAFETY: it is aligned, and stays mapped.
-    unsafe { AtomicUsize::from_ptr((memory.start + pages(page)) as _) }
-}
+const COUNT: usize = 32;
 
 fn count_on_every_page(memory: Memory) {
-    (0..COUNT).for_each(|page| _ = counter(memory, page).fetch_add(1, Relaxed));
+    (0..COUNT).for_each(|page| _ = memory.page(page).word().fetch_add(1, Relaxed));
 }
 
 fn assert_counted(memory: Memory, rounds: usize) {
-    (0..COUNT).for_each(|page| assert_eq!(counter(memory, page).load(Relaxed), rounds));
+    (0..COUNT).for_each(|page| assert_eq!(memory.page(page).word().load(Relaxed), rounds));
 }
 
-/// Repeats `round` on another thread throughout `body`, and returns how often.
-fn beside(mut round: impl FnMut() + Send, body: impl FnOnce()) -> usize {
-    let (rounds, stop) = (AtomicUsize::new(0), AtomicBool::new(false));
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            while !stop.load(Relaxed) {
-                rounds.fetch_add(1, Relaxed);
-                round();
-            }
-        });
-        while rounds.load(Relaxed) == 0 {
-            thread::yield_now();
+/// With privilege the pages move in and out many times. Without, they can only leave, once.
+fn move_beside(memory: Memory, writer: impl FnMut() + Send) -> usize {
+    let (_device, first) = (Device::open(), memory.share());
+    beside(writer, || {
+        drop(first);
+        let mut moves = 0;
+        while can_share_in_background() && moves < 50 {
+            moves += usize::from(memory.register().share() == Sharing::Finished);
         }
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
-        stop.store(true, Relaxed);
-        outcome.unwrap();
-    });
-    rounds.into_inner()
-}
-
-/// What a process with several threads gets, which depends on its privileges.
-fn with_threads() -> Extent {
-    // SAFETY: the descriptor is not used.
-    if unsafe { userfaultfd(UserfaultfdFlags::CLOEXEC) }.is_ok() { WholePages } else { Nothing }
+    })
 }
 
 #[test]
 fn another_thread_loses_no_store() {
-    direct(|| {
-        let (memory, extent) = (Memory::new(COUNT, 0), with_threads());
-        memory.discard();
-        let moves = || (0..200).for_each(|_| drop(memory.share(extent)));
-        assert_counted(memory, beside(|| count_on_every_page(memory), moves));
-        assert!(memory.is_anonymous());
+    on(EVERY_HOST, || {
+        let memory = Memory::new(COUNT, 0);
+        for _ in 0..if can_share_in_background() { 1 } else { 5 } {
+            assert_counted(memory, move_beside(memory, || count_on_every_page(memory)));
+            memory.fill(0);
+            // A thread is still counted for a moment after it is joined.
+            until(|| thread_count() == 1);
+        }
     });
 }
 
 #[test]
 fn another_threads_system_call_does_not_fail() {
-    direct(|| {
-        let (memory, extent) = (Memory::new(COUNT, 0), with_threads());
+    on(EVERY_HOST, || {
+        let memory = Memory::new(COUNT, 0);
         let ((mut near, mut far), mut byte) = (UnixStream::pair().unwrap(), 0u8);
-        let receive = || {
+        move_beside(memory, || {
             byte = byte.wrapping_add(1);
             far.write_all(&[byte; 64]).unwrap();
             // SAFETY: it is mapped, and only this thread refers to it.
             let into = unsafe { std::slice::from_raw_parts_mut(memory.start as *mut u8, 64) };
             near.read_exact(into).unwrap();
             assert_eq!(into, [byte; 64]);
+        });
+    });
+}
+
+#[test]
+fn another_threads_new_mapping_is_not_replaced() {
+    on(&[Host::AsStarted], || {
+        let (_device, memory) = (Device::open(), Memory::new(COUNT, 1));
+        let replace = || {
+            Memory::map(memory.start, memory.length, READ_WRITE, REPLACING);
+            assert!(memory.holds(0));
+            memory.fill(1);
         };
-        beside(receive, || (0..200).for_each(|_| drop(memory.share(extent))));
+        beside(replace, || (0..100).for_each(|_| _ = memory.register().share()));
     });
 }
 
 #[test]
-fn without_userfaultfd_another_thread_prevents_a_remap() {
-    direct(|| {
-        deny_userfaultfd();
-        start_bystander();
-        drop(Memory::new(1, 1).share(Nothing));
-    });
-}
-
-#[test]
-fn the_librarys_own_threads_do_not() {
-    direct(|| {
-        deny_userfaultfd();
-        ibvrs_core::spawn("shm0-test", || thread::sleep(std::time::Duration::MAX)).unwrap();
-        let memory = Memory::new(1, 1);
-        drop(memory.share(WholePages));
-        assert!(memory.is_anonymous());
-    });
-}
-
-#[test]
-fn without_userfaultfd_a_later_thread_loses_no_store_to_a_restore() {
-    direct(|| {
-        deny_userfaultfd();
-        let (memory, mut rounds) = (Memory::new(COUNT, 0), 0);
-        for _ in 0..30 {
-            // A thread is still counted for a moment after it is joined.
-            while std::fs::read_dir("/proc/self/task").unwrap().count() > 1 {
-                thread::yield_now();
+fn a_cold_peer_loses_no_write() {
+    on(EVERY_HOST, || {
+        let (device, memory, key) = (Device::open(), Memory::new(COUNT, 0), Key::new());
+        let _everything = Pin::on_demand(0, usize::MAX, Box::new(key)).unwrap();
+        let [written, stop] = shared_words();
+        let words = memory.length / 8;
+        let peer = start_child(|| {
+            let peer = device.peer();
+            for word in (0..words).take_while(|_| stop.load(Relaxed) == 0) {
+                assert!(peer.writes(key, memory.start + 8 * word, &[7; 8]));
+                written.store(word + 1, Relaxed);
             }
-            let share = memory.share(WholePages);
-            rounds += beside(|| count_on_every_page(memory), || drop(share));
-            assert_eq!(memory.mapping(), Some(("rw-p".into(), true)));
-            // A fault of the writer's that began before the hole was punched brings in a page.
-            assert!(memory.peer_sees(0) && file_usage() <= pages(1));
-            assert_counted(memory, rounds);
-        }
+        });
+        until(|| written.load(Relaxed) > 0);
+        (0..30).for_each(|_| drop(memory.share()));
+        stop.store(1, Relaxed);
+        succeeds(peer);
+        assert!(memory.bytes(0..8 * written.load(Relaxed)).holds(7));
     });
 }
 
 #[test]
-fn a_signal_handler_loses_no_store() {
+fn a_signal_handler_loses_no_store_and_may_map_memory() {
     static START: AtomicUsize = AtomicUsize::new(0);
     static ROUNDS: AtomicUsize = AtomicUsize::new(0);
     extern "C" fn handle(_: i32) {
         count_on_every_page(Memory { start: START.load(Relaxed), length: pages(COUNT) });
+        Memory::new(1, 0).unmap();
         ROUNDS.fetch_add(1, Relaxed);
     }
-    direct(|| {
-        let memory = Memory::new(COUNT, 0);
+    on(EVERY_HOST, || {
+        let (_device, memory) = (Device::open(), Memory::new(COUNT, 0));
         START.store(memory.start, Relaxed);
         let tick = |tv_usec| {
             let period = libc::timeval { tv_sec: 0, tv_usec };
             let timer = libc::itimerval { it_interval: period, it_value: period };
-            // SAFETY: the handler only uses atomics.
+            // SAFETY: the handler only uses atomics, and makes system calls.
             unsafe {
                 libc::signal(libc::SIGALRM, handle as *const () as usize);
                 libc::setitimer(libc::ITIMER_REAL, &timer, std::ptr::null_mut());
             }
         };
-        tick(200);
-        while ROUNDS.load(Relaxed) < 500 {
-            drop(memory.share(WholePages));
+        tick(500);
+        while ROUNDS.load(Relaxed) < 100 {
+            drop(memory.share());
         }
         tick(0);
         assert_counted(memory, ROUNDS.load(Relaxed));
     });
+}
+
+/// Runs `body` while a thread waits on the first word, which must then be woken.
+fn with_waiter(memory: Memory, flags: i32, body: impl FnOnce()) {
+    let futex = move |operation: i32, value| {
+        inline_call(libc::SYS_futex, [memory.start, (operation | flags) as _, value, 0, 0, 0])
+    };
+    let waiter = thread::spawn(move || futex(libc::FUTEX_WAIT, 0));
+    let waiting = format!("{} {:#x} ", libc::SYS_futex, memory.start);
+    until(|| {
+        let mut threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        threads.any(|it| {
+            std::fs::read_to_string(it.path().join("syscall"))
+                .is_ok_and(|it| it.starts_with(&waiting))
+        })
+    });
+    body();
+    assert_eq!(futex(libc::FUTEX_WAKE, 1), 1);
+    waiter.join().unwrap();
+}
+
+#[test]
+fn a_thread_that_waits_on_a_futex_is_woken() {
+    for flags in [0, libc::FUTEX_PRIVATE_FLAG] {
+        on(EVERY_HOST, || {
+            let (_device, shared, cold) = (Device::open(), Memory::new(1, 0), Memory::new(1, 0));
+            let regions = (shared.share(), cold.register());
+            with_waiter(shared, flags, || drop(regions.0));
+            with_waiter(cold, flags, || _ = regions.1.share());
+            assert_eq!(cold.is_shared(), flags != 0 && can_share_in_background());
+        });
+    }
 }

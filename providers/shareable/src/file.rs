@@ -1,0 +1,105 @@
+//! The sparse file that holds a process's shared pages. A page's offset is the address that it had when
+//! it came in, so regions need no descriptor or index each, and overlapping ones share their pages.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use ibvrs_core::Errno;
+
+use crate::os::{self, Descriptor, Mapping, Result, address_of, syscall, threads};
+
+/// Higher addresses are never shared.
+pub const CAPACITY: usize = 1 << if cfg!(target_arch = "x86_64") { 47 } else { 48 };
+
+/// What another process needs to open an owner's file: the thread whose table has it, the descriptor,
+/// the device and the inode.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Locator(pub [u64; 4]);
+
+impl Locator {
+    pub(crate) fn identity(&self) -> [u64; 2] {
+        [self.0[2], self.0[3]]
+    }
+
+    /// It needs no help from the owner.
+    pub(crate) fn open(&self) -> Result<Descriptor> {
+        // In another PID namespace, or after the owner's death, the path names something else, which
+        // must not even be opened.
+        let [thread, number, ..] = self.0;
+        let path = Descriptor::open(format_args!("/proc/{thread}/fd/{number}"), libc::O_PATH)?;
+        if path.identity()? != self.identity() {
+            return Err(Errno::ESRCH);
+        }
+        // It may get the number of a closed standard descriptor. What the program then prints is an
+        // append, which the seals refuse.
+        let flags = libc::O_RDWR | libc::O_APPEND;
+        let file = Descriptor::open(format_args!("/proc/thread-self/fd/{}", path.number()), flags)?;
+        if file.identity()? == self.identity() { Ok(file) } else { Err(Errno::ESRCH) }
+    }
+}
+
+/// It lives in the keeper's table.
+pub struct File {
+    pub descriptor: Descriptor,
+    pub locator: Locator,
+    /// Otherwise it has only the page of notices.
+    pub holds_pages: bool,
+}
+
+impl File {
+    pub fn create() -> Result<Self> {
+        let flags = (libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING) as usize;
+        let name = address_of(c"ibvrs-shareable".as_ptr());
+        // SAFETY: the name ends with a NUL.
+        let descriptor = unsafe { Descriptor::from_call(libc::SYS_memfd_create, [name, flags]) }?;
+        let (number, [device, inode]) = (descriptor.number(), descriptor.identity()?);
+        let thread = threads::id_in_proc().unwrap_or(0);
+        let locator = Locator([thread as u64, number as u64, device, inode]);
+
+        // Going over the limit would raise SIGXFSZ.
+        let limit = os::limit(libc::RLIMIT_FSIZE as _).unwrap_or(u64::MAX);
+        let holds_pages = limit >= CAPACITY as u64 && locator.open().is_ok();
+        let length = if holds_pages { CAPACITY } else { os::page_size() };
+        if limit < length as u64 {
+            return Err(Errno::EFBIG);
+        }
+        let seals = (libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL) as usize;
+        // SAFETY: neither takes a pointer.
+        unsafe {
+            syscall(libc::SYS_ftruncate, [number, length])?;
+            syscall(libc::SYS_fcntl, [number, libc::F_ADD_SEALS as usize, seals])?;
+        }
+        Ok(Self { descriptor, locator, holds_pages })
+    }
+
+    /// Frees these pages, which then read as zeros.
+    pub fn punch(&self, offsets: &Range<usize>) -> Result<()> {
+        let mode = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE) as usize;
+        let arguments = [self.descriptor.number(), mode, offsets.start, offsets.len()];
+        // SAFETY: it takes no pointer, and no reference is ever made to the file's pages.
+        unsafe { syscall(libc::SYS_fallocate, arguments) }.map(drop)
+    }
+}
+
+/// A private copy of part of a file. Holes are stepped over, so they stay free on both sides.
+pub fn copy(file: &Descriptor, offsets: &Range<usize>) -> Result<Mapping> {
+    let mut copy = Mapping::anonymous(offsets.len())?;
+    // SAFETY: it is new.
+    let bytes = unsafe { copy.bytes() };
+    let mut at = offsets.start;
+    while at < offsets.end {
+        at = match file.seek(at, libc::SEEK_DATA) {
+            Err(Errno::ENXIO) => break,
+            found => found?,
+        };
+        if at >= offsets.end {
+            break;
+        }
+        let end = file.seek(at, libc::SEEK_HOLE)?.min(offsets.end);
+        while at < end {
+            at += file.read_at(&mut bytes[at - offsets.start..end - offsets.start], at)?;
+        }
+    }
+    Ok(copy)
+}

@@ -1,0 +1,181 @@
+//! Moving the program's pages into the file and out again, under its feet.
+//!
+//! Four kinds of writer must be kept off the pages between the copy and the exchange:
+//!
+//! | writer | kept off by |
+//! |---|---|
+//! | a cold accessor | the notices, in [`Mover::exchange`] |
+//! | the program's threads | a [`freeze`], or there being only one, which is waiting for us |
+//! | the program's changes to the mappings | the table's lock, which the hooks take |
+//! | a device | leaving pinned pages alone |
+
+#![allow(unsafe_code)]
+
+mod freeze;
+mod restore;
+mod share;
+
+use std::{fmt, ops::Range};
+
+use ibvrs_core::Errno;
+
+use crate::{
+    hooks,
+    notices::Change,
+    os::{
+        Maps,
+        threads::{self, Threads},
+    },
+    pin::Sharing,
+    process::Locked,
+    session::{Kernel, Session},
+    table::Table,
+};
+
+/// The most that is moved at once. Accesses to it wait for as long as it takes to copy.
+const STEP: usize = 4 << 20;
+
+/// The thread that asked for a move, which is asleep with its signals blocked.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    is_the_librarys: bool,
+    stack: usize,
+}
+
+impl Caller {
+    pub fn new() -> Self {
+        let is_the_librarys = threads::caller_is_the_librarys();
+        Self { is_the_librarys, stack: (&raw const is_the_librarys).addr() }
+    }
+}
+
+/// Why pages stay where they are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Refusal {
+    Kind,
+    Settings,
+    Futex,
+    Threads,
+    ProgramThread,
+    Pinned,
+    OffsetsInUse,
+    TooManyPieces,
+    Kernel(Errno),
+}
+
+impl Refusal {
+    pub fn prospect(self) -> Sharing {
+        match self {
+            Self::Kind | Self::Settings | Self::Futex => Sharing::Finished,
+            Self::ProgramThread => Sharing::NeedsProgramThread,
+            _ => Sharing::Later,
+        }
+    }
+}
+
+impl From<Errno> for Refusal {
+    fn from(errno: Errno) -> Self {
+        Self::Kernel(errno)
+    }
+}
+
+/// It follows "because".
+impl fmt::Display for Refusal {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Kind => "they are a stack, or not private, writable and anonymous",
+            Self::Settings => "they are locked, or have advice or a policy",
+            Self::Futex => "a thread waits on a process-shared futex in them",
+            Self::Threads | Self::ProgramThread => {
+                "other threads may be writing, and userfaultfd cannot stop them"
+            }
+            Self::Pinned => "a device may have pinned them",
+            Self::OffsetsInUse => "a region still has the pages that were there before",
+            Self::TooManyPieces => "too many ranges have been shared already",
+            Self::Kernel(errno) => return write!(out, "the kernel refused: {}", errno.desc()),
+        })
+    }
+}
+
+type Result<T> = std::result::Result<T, Refusal>;
+
+/// What a move needs. It is used on the keeper's thread.
+pub struct Mover<'a, 'table> {
+    pub table: &'a mut Locked<'table>,
+    pub kernel: &'a Kernel,
+    pub session: &'a Session,
+    pub caller: Caller,
+}
+
+impl<'a> Mover<'a, '_> {
+    fn maps(&self) -> Result<&'a Maps> {
+        Ok(self.kernel.maps.as_ref().ok_or(Errno::ENOENT)?)
+    }
+
+    /// Whether no thread of the program's is running.
+    fn is_alone(&self, threads: &Threads) -> Result<()> {
+        match threads.of_the_program() {
+            Some(0) => Ok(()),
+            Some(_) if self.caller.is_the_librarys => Err(Refusal::ProgramThread),
+            Some(_) => Ok(()),
+            None => Err(Refusal::Threads),
+        }
+    }
+
+    /// Runs `body`, which replaces the mapping of `pages`, while no cold access to them is in progress.
+    ///
+    /// `has_accessors` is false if there can be none.
+    fn exchange(
+        &mut self,
+        pages: &Range<usize>,
+        has_accessors: bool,
+        mut body: impl FnMut(&mut Table) -> Result<()>,
+    ) -> Result<()> {
+        self.table.pieces.reserve()?;
+        // A mapping can have only one userfaultfd. And our own change must raise no event, since the
+        // monitor may be stopped.
+        let is_watched = self.table.watched.all(pages, |watched| watched.has_userfault);
+        let watcher = self.kernel.monitor.as_ref().filter(|_| is_watched).map(|it| &it.watcher);
+        watcher.inspect(|watcher| watcher.unwatch(pages));
+        let events = self.table.next_event;
+        self.kernel.catch_up(self.table);
+        let outcome = if self.table.next_event != events {
+            Err(Errno::EAGAIN.into())
+        } else if has_accessors {
+            self.exclude_accessors(pages, &mut body)
+        } else {
+            body(self.table)
+        };
+        if watcher.is_some_and(|watcher| watcher.watch(pages).is_err()) {
+            self.table
+                .watched
+                .set(pages, crate::table::Watched { is_private: true, has_userfault: false });
+        }
+        outcome
+    }
+
+    /// Peers wait while `body` runs, so it must end even if this process is stopped. Until it begins, a
+    /// peer that finds us stopped calls the move off, and we start again when we are continued.
+    fn exclude_accessors(
+        &mut self,
+        pages: &Range<usize>,
+        body: &mut impl FnMut(&mut Table) -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            let announcement = self.session.notices.announce(Change::Preparing, [pages, &(0..0)]);
+            self.table.process.quiesce();
+            let mut outcome = Some(Err(Errno::ECHILD.into()));
+            let mut run = || {
+                outcome = announcement.commit().then(|| body(self.table));
+                announcement.end();
+            };
+            // Valgrind would fork. Without a child, a stop in the next millisecond delays the peers.
+            if hooks::is_under_valgrind() || threads::run_unstoppable(&mut run).is_err() {
+                run();
+            }
+            if let Some(outcome) = outcome {
+                return outcome;
+            }
+        }
+    }
+}

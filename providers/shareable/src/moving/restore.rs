@@ -1,0 +1,136 @@
+//! Out of the file.
+
+use std::ops::Range;
+
+use ibvrs_core::Errno;
+
+use super::{Mover, Refusal, Result, STEP, freeze::Frozen};
+use crate::{
+    advice::Placement,
+    file,
+    os::{
+        self, Mapping, READ_WRITE, Vma,
+        threads::{self, Threads},
+    },
+    ranges::{EVERYTHING, shifted},
+    table::Piece,
+};
+
+impl Mover<'_, '_> {
+    /// Makes the pages that no pin needs private again, and frees their offsets. Says whether that is
+    /// all done. Any that are left are tried again by the next call.
+    pub fn free_unused(&mut self) -> bool {
+        let mut rest = EVERYTHING;
+        while let Some((offsets, ())) = self.table.unused.step(&mut rest) {
+            if self.vacate(&offsets).is_ok() && self.kernel.file.punch(&offsets).is_ok() {
+                self.table.unused.clear(&offsets);
+            }
+        }
+        self.table.unused.len() == 0
+    }
+
+    /// Replaces every mapping through which the program sees these offsets.
+    fn vacate(&mut self, offsets: &Range<usize>) -> Result<()> {
+        let is_shared = |it: &(_, Piece)| !matches!(it.1, Piece::CopyOnWrite { .. });
+        while let Some((pages, piece)) = { self.table.pieces_showing(offsets).find(is_shared) } {
+            self.table.pieces.reserve()?;
+            let Piece::Shared { distance } = piece else {
+                self.table.unmapped(&pages);
+                self.table.advice.unmapped(&pages);
+                // SAFETY: it is a buffer that has been freed, and that no pin has.
+                drop(unsafe { Mapping::adopt(pages) });
+                continue;
+            };
+            // Only the kernel knows for certain that it is still our mapping.
+            let is_ours = |vma: &Vma| vma.identity == self.kernel.file.locator.identity();
+            let found = self.maps()?.within(&pages).find(|(_, vma)| is_ours(vma));
+            let Some((part, vma)) = found else {
+                self.table.unmapped(&pages);
+                continue;
+            };
+            match self.move_out(&(part.start..part.end.min(part.start + STEP)), distance, &vma) {
+                Ok(()) | Err(Refusal::Kernel(Errno::EAGAIN)) => {}
+                Err(refusal) => return Err(refusal),
+            }
+        }
+        // Once a private mapping has copied each of its pages, the file's can go. One that has since
+        // lost the right to write had done so already.
+        for (pages, _) in self.table.pieces_showing(offsets) {
+            let writable =
+                self.maps()?.within(&pages).filter(|it| it.1.protection & libc::PROT_WRITE != 0);
+            for (part, _) in writable {
+                os::advise(&part, libc::MADV_POPULATE_WRITE)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn move_out(&mut self, pages: &Range<usize>, distance: usize, vma: &Vma) -> Result<()> {
+        // A device that pinned them while they were shared would go on using the file's.
+        if threads::status("VmPin:") != Some(0) {
+            return Err(Refusal::Pinned);
+        }
+        let threads = Threads::open()?;
+        let is_alone = self.is_alone(&threads).is_ok();
+        let (kernel, protection) = (self.kernel, vma.protection);
+        let is_writable = protection & libc::PROT_WRITE != 0;
+        // No thread can copy its own stack, or wait for a freeze of it to end.
+        let is_in_use = vma.range.contains(&self.caller.stack);
+        let freezer = kernel
+            .freezer
+            .as_ref()
+            .filter(|it| is_writable && !is_in_use && (is_alone || it.holds_system_calls));
+        let (offsets, placement) = (shifted(pages, distance.wrapping_neg()), Placement::of(pages));
+        if !is_alone && threads.any_waits_in(pages) {
+            return Err(Refusal::Futex);
+        }
+        self.exchange(pages, self.has_accessors(pages), |table| {
+            let frozen = freezer.and_then(|freezer| Frozen::in_place(freezer, pages).ok());
+            let (new, piece) = if frozen.is_some() || !is_writable || is_alone && !is_in_use {
+                (file::copy(&kernel.file.descriptor, &offsets)?, Piece::Restored)
+            } else {
+                let new = Mapping::copy_on_write(&kernel.file.descriptor, &offsets)?;
+                (new, Piece::CopyOnWrite { distance })
+            };
+            // SAFETY: either nothing writes until the copy is in place, or both mappings show the same
+            // pages, so that no write falls between them.
+            let place = || unsafe { new.place(pages.start, protection) };
+            match frozen {
+                Some(_) if !is_alone && threads.any_waits_in(pages) => return Err(Refusal::Futex),
+                Some(frozen) => frozen.replace(place)?,
+                None => place()?,
+            }
+            table.pieces.set(pages, piece);
+            table.advice.replay(pages, protection);
+            placement.apply(pages);
+            Ok(())
+        })
+    }
+
+    /// Replaces a private mapping of the file, so that its offsets can be used again. The program's
+    /// threads can be frozen, or none is running.
+    pub(super) fn make_anonymous(&mut self, pages: &Range<usize>, threads: &Threads) -> Result<()> {
+        if threads::status("VmPin:") != Some(0) {
+            return Err(Refusal::Pinned);
+        }
+        let (freezer, is_alone) = (self.kernel.freezer.as_ref(), self.is_alone(threads).is_ok());
+        self.exchange(pages, true, |table| {
+            let mut copy = Mapping::anonymous(pages.len())?;
+            let frozen = freezer.and_then(|freezer| Frozen::in_place(freezer, pages).ok());
+            if frozen.is_none() && !is_alone {
+                return Err(Refusal::Threads);
+            }
+            // SAFETY: the copy is exact, since nothing writes until it is in place.
+            unsafe {
+                copy.fill_from(pages.start);
+                copy.place(pages.start, READ_WRITE)?;
+            }
+            table.pieces.set(pages, Piece::Restored);
+            Ok(())
+        })
+    }
+
+    fn has_accessors(&self, pages: &Range<usize>) -> bool {
+        self.table.on_demand.overlaps(pages) || self.table.pins.overlaps(pages)
+    }
+}

@@ -1,0 +1,150 @@
+//! Into the file.
+
+use std::ops::Range;
+
+use super::{Mover, Refusal, Result, STEP, freeze::Frozen};
+use crate::{
+    file::CAPACITY,
+    intervals::Id,
+    os::{
+        self, Mapping, READ_WRITE, Vma,
+        threads::{self, Threads},
+    },
+    pin::Sharing,
+    ranges::common,
+    session::Policy,
+    table::Piece,
+};
+
+/// Each piece costs up to two of the 65,530 mappings that a process may have by default.
+const MAX_PIECES: usize = 4096;
+
+impl Mover<'_, '_> {
+    /// Moves the next few of a pin's pages. `is_published` says whether peers may be using the pin.
+    pub fn share(&mut self, id: Id, is_published: bool) -> Result<Sharing> {
+        self.table.adopt(id);
+        if self.table.pins[id].is_finished() {
+            return Ok(Sharing::Finished);
+        }
+        let (pages, vma) = self.next_pages(id)?;
+        let threads = Threads::open()?;
+        let is_alone = self.is_alone(&threads);
+        if !self.can_freeze_threads() {
+            is_alone?;
+        }
+        if self.table.pieces.len() >= MAX_PIECES
+            && !self.table.pieces.overlaps(&(pages.start - 1..pages.end + 1))
+        {
+            return Err(Refusal::TooManyPieces);
+        }
+        if os::is_locked(&pages) || !self.is_forced() && !self.table.advice.is_plain(&pages) {
+            return Err(Refusal::Settings);
+        }
+        if is_alone.is_err() && threads.any_waits_in(&pages) {
+            return Err(Refusal::Futex);
+        }
+        if !vma.is_anonymous {
+            return self.make_anonymous(&pages, &threads).map(|()| Sharing::Done);
+        }
+        if !self.table.are_free(&pages) {
+            return Err(Refusal::OffsetsInUse);
+        }
+        let has_accessors = self.table.on_demand.overlaps(&pages)
+            || self.table.pins.overlapping(&pages).any(|other| is_published || other != id);
+        let outcome = self.move_in(&pages, has_accessors, is_alone.is_err().then_some(&threads));
+        if outcome.is_err() {
+            let _ = self.kernel.file.punch(&pages);
+        }
+        outcome.map(|()| Sharing::Done)
+    }
+
+    fn is_forced(&self) -> bool {
+        self.session.policy == Policy::Always
+    }
+
+    /// Merely protecting pages would not reveal another thread's direct I/O, so that must be asked for.
+    fn can_freeze_threads(&self) -> bool {
+        let freezer = self.kernel.freezer.as_ref();
+        freezer.is_some_and(|it| it.holds_system_calls && (it.can_take || self.is_forced()))
+    }
+
+    /// Pages of one mapping, next to those that the pin has in the file if it has any.
+    fn next_pages(&self, id: Id) -> Result<(Range<usize>, Vma)> {
+        let (maps, entry) = (self.maps()?, &self.table.pins[id]);
+        // The first page of the file has the notices.
+        let whole = common(&os::pages_inside(&entry.bytes), &(os::page_size()..CAPACITY));
+        let (whole, shared) = (whole.ok_or(Refusal::Kind)?, &entry.extent.shared);
+        let is_movable = |(pages, vma): &(Range<usize>, Vma)| {
+            let is_copy_on_write = |piece| matches!(piece, Piece::CopyOnWrite { .. });
+            (vma.is_anonymous || self.table.pieces.all(pages, is_copy_on_write))
+                && vma.protection == READ_WRITE
+                && ![entry.stack, self.caller.stack].iter().any(|stack| vma.range.contains(stack))
+        };
+        let beside = |address: usize, reach: Range<usize>| {
+            let vma = whole.contains(&address).then(|| maps.at(address))??;
+            Some((common(&common(&reach, &whole)?, &vma.range)?, vma)).filter(is_movable)
+        };
+        let found = if shared.is_empty() {
+            let first = maps.within(&whole).find(is_movable);
+            first.map(|(pages, vma)| (pages.start..pages.end.min(pages.start + STEP), vma))
+        } else {
+            beside(shared.end, shared.end..shared.end + STEP).or_else(|| {
+                beside(shared.start - 1, shared.start.saturating_sub(STEP)..shared.start)
+            })
+        };
+        found.ok_or(Refusal::Kind)
+    }
+
+    /// `running` has the program's threads, if any may be running.
+    fn move_in(
+        &mut self,
+        pages: &Range<usize>,
+        has_accessors: bool,
+        running: Option<&Threads>,
+    ) -> Result<()> {
+        let freezer = self.kernel.freezer.as_ref();
+        if !freezer.is_some_and(|freezer| freezer.can_take) && self.may_have_pins()? {
+            return Err(Refusal::Pinned);
+        }
+        // All that can be done beforehand is, so that the freeze lasts no longer than the copy. The
+        // kernel takes only pages that are present and that no child has too.
+        os::fault_in(pages, true)?;
+        let shared = Mapping::shared(&self.kernel.file.descriptor, pages)?;
+        os::fault_in(shared.range(), true)?;
+        let mut shared = Some(shared);
+        self.exchange(pages, has_accessors, |table| {
+            let frozen = match freezer {
+                Some(freezer) if freezer.can_take => Some(Frozen::aside(freezer, pages)?),
+                // Even with one thread, ours could be using freed memory that is still registered.
+                Some(freezer) if running.is_none() => Frozen::in_place(freezer, pages).ok(),
+                Some(freezer) => Some(Frozen::in_place(freezer, pages)?),
+                None => None,
+            };
+            // Only now is it certain that no thread is about to begin a wait.
+            if running.is_some_and(|threads| threads.any_waits_in(pages)) {
+                return Err(Refusal::Futex);
+            }
+            let mut shared = shared.take().expect("an exchange is made once");
+            // SAFETY: the copy is exact, since nothing writes until it is in place.
+            unsafe {
+                shared.fill_from(frozen.as_ref().map_or(pages.start, Frozen::contents));
+                let place = || shared.place(pages.start, READ_WRITE);
+                match frozen {
+                    Some(frozen) => frozen.replace(place)?,
+                    None => place()?,
+                }
+            }
+            table.pieces.set(pages, Piece::Shared { distance: 0 });
+            table.publish(pages);
+            Ok(())
+        })
+    }
+
+    /// For a kernel that cannot say which pages are pinned. VFIO counts its pins as locked memory, and
+    /// asynchronous direct I/O does not count them at all.
+    fn may_have_pins(&self) -> Result<bool> {
+        Ok(threads::status("VmPin:") != Some(0)
+            || !self.is_forced()
+                && (threads::status("VmLck:") != Some(0) || self.maps()?.has_asynchronous_io()))
+    }
+}

@@ -1,0 +1,90 @@
+//! The kernel's interfaces, in a form that is fit for use inside `malloc`.
+//!
+//! Nothing here allocates, sets `errno`, is a cancellation point, or passes
+//! through the C library, where our own hooks and UCX's would take it for an act of the program's.
+
+#![allow(unsafe_code)]
+
+mod descriptor;
+mod lock;
+mod mapping;
+mod maps;
+mod slab;
+pub mod threads;
+pub mod userfault;
+
+use std::{ffi::c_long, ops::Range};
+
+use ibvrs_core::{Errno, errno_of};
+
+pub use self::{
+    descriptor::Descriptor,
+    lock::{Guard, Lock},
+    mapping::{Mapping, READ_WRITE, advise, fault_in, is_locked, pointer},
+    maps::{Maps, Vma},
+    slab::Slab,
+};
+
+pub type Result<T, E = Errno> = std::result::Result<T, E>;
+
+/// Makes a system call. The arguments that are left out are 0.
+///
+/// # Safety
+///
+/// The call's own conditions hold.
+pub unsafe fn syscall<const N: usize>(number: c_long, arguments: [usize; N]) -> Result<usize> {
+    let [a, b, c, d, e, f] = std::array::from_fn(|at| arguments.get(at).copied().unwrap_or(0));
+    let status: isize;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: these are the kernel's registers, and the caller answers for the effects.
+    unsafe {
+        std::arch::asm!("syscall", inlateout("rax") number as isize => status, in("rdi") a,
+            in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f, lateout("rcx") _,
+            lateout("r11") _, options(nostack));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: these are the kernel's registers, and the caller answers for the effects.
+    unsafe {
+        std::arch::asm!("svc 0", in("x8") number, inlateout("x0") a as isize => status, in("x1") b,
+            in("x2") c, in("x3") d, in("x4") e, in("x5") f, options(nostack));
+    }
+    match status {
+        -4095..0 => Err(errno_of(-status as i32)),
+        _ => Ok(status as usize),
+    }
+}
+
+/// The address of a value that the kernel is to read or fill.
+pub fn address_of<T: ?Sized>(value: *const T) -> usize {
+    value.cast::<u8>().expose_provenance()
+}
+
+#[inline]
+pub fn page_size() -> usize {
+    if cfg!(target_arch = "x86_64") {
+        return 4096;
+    }
+    // SAFETY: it only reads a constant of the process.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
+/// The pages that hold any of these bytes.
+pub fn pages_touching(start: usize, length: usize) -> Range<usize> {
+    let mask = page_size() - 1;
+    start & !mask..start.saturating_add(length).saturating_add(mask) & !mask
+}
+
+/// The pages that lie wholly inside these bytes.
+pub fn pages_inside(bytes: &Range<usize>) -> Range<usize> {
+    let mask = page_size() - 1;
+    bytes.start.saturating_add(mask) & !mask..bytes.end & !mask
+}
+
+/// The soft value of a resource limit, if there is one.
+pub fn limit(resource: u32) -> Option<u64> {
+    let mut limits = [u64::MAX; 2];
+    let arguments = [0, resource as usize, 0, address_of(&raw mut limits)];
+    // SAFETY: the kernel fills two words.
+    let _ = unsafe { syscall(libc::SYS_prlimit64, arguments) };
+    Some(limits[0]).filter(|&limit| limit != u64::MAX)
+}

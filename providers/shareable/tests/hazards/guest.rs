@@ -1,0 +1,148 @@
+//! The process's limits, descriptors and threads are the program's.
+
+use std::fs;
+
+use ibvrs_core::Errno;
+use ibvrs_shareable::{Extent, Locator, Pin, Sharing, View};
+use nix::sys::resource::{Resource, setrlimit};
+use seccompiler::SeccompAction;
+
+use crate::{buffers::buffer, device::*, hosts::*, memory::*};
+
+fn limit(resource: Resource, value: u64) {
+    setrlimit(resource, value, value).unwrap();
+}
+
+#[test]
+fn it_has_no_descriptor_of_the_programs_and_leaves_no_thread() {
+    on(EVERY_HOST, || {
+        let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
+        let before = descriptors();
+        for _ in 0..2 {
+            let (device, memory) = (Device::open(), Memory::new(1, 1));
+            let (region, peer) = (memory.share(), device.peer());
+            assert!(peer.fills(region.key, memory, 2));
+            assert_eq!(descriptors(), before);
+            drop((device, region, peer));
+            until(|| thread_count() == 1);
+            assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("ibvrs-shareable"));
+        }
+    });
+}
+
+#[test]
+fn limits_on_size_leave_memory_cold() {
+    for (resource, value) in [(Resource::RLIMIT_FSIZE, 1 << 20), (Resource::RLIMIT_AS, 1 << 36)] {
+        on(&[Host::OrdinaryUser], || {
+            limit(resource, value);
+            let (device, own, (buffer, allocated)) = (Device::open(), Memory::new(2, 1), buffer(2));
+            let regions = [own, allocated].map(Memory::register);
+            assert_eq!(
+                (regions[0].share(), regions[0].extent()),
+                (Sharing::Finished, Extent::default())
+            );
+            for (region, memory) in regions.iter().zip([own, allocated]) {
+                assert!(device.peer().fills(region.key, memory, 2) && memory.holds(2));
+            }
+            drop(buffer);
+            assert_eq!(regions[1].extent().lost.is_empty(), resource == Resource::RLIMIT_AS);
+        });
+    }
+}
+
+#[test]
+fn it_works_with_no_task_and_no_descriptor_to_spare() {
+    on(&[Host::OrdinaryUser], || {
+        let (_device, memory) = (Device::open(), Memory::new(2, 1));
+        limit(Resource::RLIMIT_NPROC, 0);
+        limit(Resource::RLIMIT_NOFILE, 32);
+        let _all: Vec<_> = std::iter::from_fn(|| fs::File::open("/").ok()).collect();
+        let region = memory.share();
+        memory.page(0).advise(libc::MADV_DONTNEED);
+        drop(region);
+        assert!(memory.page(0).holds(0) && memory.page(1).holds(1));
+    });
+}
+
+#[test]
+fn a_view_is_not_filled_under_mlockall() {
+    on(&[Host::OrdinaryUser], || {
+        let (device, memory) = (Device::open(), Memory::new(1, 1));
+        let (region, peer) = (memory.register(), device.peer());
+        // SAFETY: it changes no byte.
+        assert_eq!(unsafe { libc::mlockall(libc::MCL_FUTURE) }, 0);
+        assert_eq!(region.share(), Sharing::Finished);
+        assert!(peer.fills(region.key, memory, 2) && memory.is_shared() && memory.holds(2));
+        assert_eq!(device.pages_in_file(), 1);
+    });
+}
+
+#[test]
+fn only_the_owner_views_a_process_that_is_not_dumpable() {
+    on(&[Host::OrdinaryUser], || {
+        nix::sys::prctl::set_dumpable(false).unwrap();
+        let (device, (_buffer, memory)) = (Device::open(), buffer(1));
+        let (region, locator) = (memory.share(), device.membership.locator());
+        assert!(device.peer().fills(region.key, memory, 2) && memory.holds(2));
+        succeeds(start_child(|| {
+            assert_eq!(View::open(locator).err().unwrap().errno(), Errno::EACCES)
+        }));
+    });
+}
+
+#[test]
+fn a_stale_locator_opens_nothing() {
+    on(&[Host::AsStarted], || {
+        let stale = Device::open().membership.locator();
+        let device = Device::open();
+        let Locator([thread, number, ..]) = device.membership.locator();
+        assert!(View::open(stale).is_err());
+        assert!(View::open(Locator([thread, number, stale.0[2], stale.0[3]])).is_err());
+        assert!(device.peer().view.window(usize::MAX).is_none());
+    });
+}
+
+#[test]
+fn registering_watched_memory_makes_one_system_call() {
+    on(EVERY_HOST, || {
+        let (device, memory, key) = (Device::open(), Memory::new(8, 1), Key::new());
+        let register = |page| {
+            drop(Pin::new(memory.page(page).start, 99, true, Box::new(key)).unwrap());
+        };
+        register(0);
+        std::mem::forget(device);
+        filter(
+            &[libc::SYS_madvise, libc::SYS_exit_group],
+            SeccompAction::Allow,
+            SeccompAction::KillProcess,
+        );
+        (0..8).for_each(register);
+    });
+}
+
+#[test]
+fn with_no_way_to_watch_registration_fails() {
+    on(&[Host::NoUserfault], || {
+        let memory = Memory::new(1, 1);
+        // As where policy forbids writable code.
+        nix::errno::Errno::result(
+            // SAFETY: it takes no pointer.
+            unsafe {
+                libc::prctl(
+                    libc::PR_SET_MDWE,
+                    libc::PR_MDWE_REFUSE_EXEC_GAIN as u64,
+                    0u64,
+                    0u64,
+                    0u64,
+                )
+            },
+        )
+        .unwrap();
+        let refused = Pin::new(memory.start, 1, true, Box::new(Key::new())).err().unwrap();
+        assert_eq!(refused.errno(), Errno::EOPNOTSUPP);
+        let (_buffer, allocated) = buffer(1);
+        allocated.fill(1);
+        let _region = allocated.share();
+        succeeds(start_child(|| assert!(allocated.is_anonymous() && allocated.holds(1))));
+    });
+}
