@@ -12,44 +12,43 @@ use ibvrs_core::{
     rules,
 };
 
-use crate::{Fabric, fabric::Greeter, limits::*, node::Node, os, progress::Progress};
+use crate::{Fabric, context::Context, limits::*, os, progress::Progress};
 
-/// An open shm0: a member of a fabric.
+/// An open shm0: an endpoint of a fabric.
 ///
 /// It belongs to the process that opened it. In a forked child its verbs fail, and destroying its
 /// objects only frees the child's copies.
 pub struct Shm {
-    pub(crate) node: Arc<Node>,
-    threads: Option<(Progress, Greeter)>,
+    pub(crate) context: Arc<Context>,
+    progress: Option<Progress>,
 }
 
 impl Shm {
-    /// Joins `fabric`, which comes into being if this is its first member.
+    /// Joins `fabric`, which comes into being if this is its first endpoint.
     pub fn open(fabric: &Fabric) -> Result<Self> {
-        let node = Arc::new(Node::new(fabric)?);
-        let greeter = Greeter::start(&node.member, node.segment.clone())?;
-        Ok(Self { threads: Some((Progress::start(node.clone())?, greeter)), node })
+        let context = Arc::new(Context::new(fabric)?);
+        Ok(Self { progress: Some(Progress::start(context.clone())?), context })
     }
 
-    /// The node, in the process that it belongs to.
+    /// The context, in the process that it belongs to.
     #[inline(always)]
-    pub(crate) fn node(&self) -> Result<&Node, WorkError> {
-        self.node.home.is_here().then_some(&*self.node).ok_or(WorkError::Forked)
+    pub(crate) fn context(&self) -> Result<&Context, WorkError> {
+        self.context.home.is_here().then_some(&*self.context).ok_or(WorkError::Forked)
     }
 
-    /// The node, for a call that needs the device to be there too.
-    pub(crate) fn present(&self) -> Result<&Node> {
+    /// The context, for a call that needs the device to be there too.
+    pub(crate) fn present(&self) -> Result<&Context> {
         let removed = || Error::new(Errno::EIO, "the device has been removed");
-        Some(self.node()?).filter(|node| !node.is_removed()).ok_or_else(removed)
+        Some(self.context()?).filter(|context| !context.is_removed()).ok_or_else(removed)
     }
 
     /// Ends an object, unless it is a forked child's copy.
-    pub(crate) fn end<T: Default>(&self, end: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
-        self.node().map_or(Ok(T::default()), end)
+    pub(crate) fn end<T: Default>(&self, end: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
+        self.context().map_or(Ok(T::default()), end)
     }
 
     pub(crate) fn limits(&self) -> ibv_device_attr {
-        let guid = self.node.member.fabric().guid().to_be();
+        let guid = self.context.endpoint.fabric().guid().to_be();
         ibv_device_attr {
             fw_ver: c_text(format!("{VERSION}.0.0").as_bytes()),
             node_guid: guid,
@@ -95,17 +94,17 @@ impl Shm {
 
 impl Drop for Shm {
     fn drop(&mut self) {
-        let threads = self.threads.take();
-        let Ok(node) = self.node() else {
-            // The threads, the socket and the membership are the parent's.
-            let _ = ManuallyDrop::new((threads, self.node.clone()));
+        let progress = self.progress.take();
+        let Ok(context) = self.context() else {
+            // The thread and the endpoint are the parent's.
+            let _ = ManuallyDrop::new((progress, self.context.clone()));
             return;
         };
         // Peers reach memory only through QPs and SRQs, so after this they touch none.
-        let qps: Vec<_> = node.tables().qps.values().cloned().collect();
-        qps.iter().for_each(|qp| _ = qp.destroy(node));
-        let srqs: Vec<_> = node.tables().srqs.values().cloned().collect();
-        srqs.iter().for_each(|srq| _ = srq.destroy(node));
+        let qps: Vec<_> = context.tables().qps.values().cloned().collect();
+        qps.iter().for_each(|qp| _ = qp.destroy(context));
+        let srqs: Vec<_> = context.tables().srqs.values().cloned().collect();
+        srqs.iter().for_each(|srq| _ = srq.destroy(context));
     }
 }
 
@@ -136,7 +135,7 @@ impl Queries for Shm {
     fn query_port(&self, port: u8) -> Result<ibv_port_attr> {
         rules::check_port(port.into(), 1)?;
         // The physical states are "link up" and "polling".
-        let (state, phys_state) = if self.present()?.member.port().is_up() {
+        let (state, phys_state) = if self.present()?.endpoint.port().is_up() {
             (IBV_PORT_ACTIVE, 5)
         } else {
             (IBV_PORT_DOWN, 2)
@@ -163,8 +162,9 @@ impl Queries for Shm {
     fn query_gid(&self, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
         rules::check_port(port, 1)?;
         rules::at_most("the GID index", index, TABLE_LENGTH as u32 - 1)?;
-        let member = &self.present()?.member;
-        let gid = member.port().gid(index, member.fabric().gid()).filter(|gid| gid.raw != [0; 16]);
+        let endpoint = &self.present()?.endpoint;
+        let gid =
+            endpoint.port().gid(index, endpoint.fabric().gid()).filter(|gid| gid.raw != [0; 16]);
         let entry = ibv_gid_entry {
             gid_index: index,
             port_num: port,
@@ -179,7 +179,7 @@ impl Queries for Shm {
     }
 
     fn query_pkey(&self, port: u8, index: u32) -> Result<u16> {
-        let pkey = self.present()?.member.port().pkey(index).filter(|_| port == 1);
+        let pkey = self.present()?.endpoint.port().pkey(index).filter(|_| port == 1);
         pkey.ok_or_else(|| {
             Error::new(Errno::ENOENT, format!("port {port} has no P_Key index {index}"))
         })
@@ -193,11 +193,11 @@ impl Device for Shm {
     }
 
     fn async_fd(&self) -> BorrowedFd<'_> {
-        self.node.events.as_fd()
+        self.context.events.as_fd()
     }
 
     fn async_event(&self) -> Result<AsyncEvent> {
-        let (element, kind) = self.node()?.events.next()?;
+        let (element, kind) = self.context()?.events.next()?;
         Ok(AsyncEvent { kind, element })
     }
 
@@ -218,7 +218,7 @@ impl Device for Shm {
     }
 
     fn close_xrcd(&self, xrcd: Xrcd) -> Result<()> {
-        self.end(|node| node.close_domain(xrcd))
+        self.end(|context| context.close_domain(xrcd))
     }
 
     fn alloc_pd(&self) -> Result<Pd> {
@@ -229,8 +229,8 @@ impl Device for Shm {
     }
 
     fn dealloc_pd(&self, pd: Pd) -> Result<()> {
-        self.end(|node| {
-            let mut tables = node.tables();
+        self.end(|context| {
+            let mut tables = context.tables();
             if let users @ 1.. = *tables.users(pd)? {
                 return Err(Error::new(Errno::EBUSY, format!("{users} objects still use the PD")));
             }
@@ -241,8 +241,7 @@ impl Device for Shm {
     }
 
     unsafe fn reg_mr(&self, pd: Pd, region: &Region) -> Result<Keys> {
-        // SAFETY: the caller's promise.
-        unsafe { self.present()?.register(&self.limits(), pd, region) }
+        self.present()?.register(&self.limits(), pd, region)
     }
 
     unsafe fn rereg_mr(
@@ -252,8 +251,7 @@ impl Device for Shm {
         pd: Pd,
         region: &Region,
     ) -> Result<Keys> {
-        // SAFETY: the caller's promise.
-        unsafe { self.present()?.reregister(&self.limits(), handle, change, (pd, region)) }
+        self.present()?.reregister(&self.limits(), handle, change, (pd, region))
     }
 
     fn advise_mr(&self, pd: Pd, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
@@ -261,7 +259,7 @@ impl Device for Shm {
     }
 
     fn dereg_mr(&self, handle: u32) -> Result<()> {
-        self.end(|node| node.deregister(handle))
+        self.end(|context| context.deregister(handle))
     }
 
     fn alloc_mw(&self, pd: Pd, kind: ibv_mw_type) -> Result<Keys> {
@@ -269,6 +267,6 @@ impl Device for Shm {
     }
 
     fn dealloc_mw(&self, handle: u32) -> Result<()> {
-        self.end(|node| node.dealloc_window(handle))
+        self.end(|context| context.dealloc_window(handle))
     }
 }

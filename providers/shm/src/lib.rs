@@ -1,46 +1,55 @@
 //! shm0: an RDMA device between the processes of one machine, which needs no kernel support.
 //!
-//! Internal to libibverbs-rs; nothing here is a stable interface. `docs/shm0.md` has the protocol
-//! and the reasons for it.
+//! Internal to libibverbs-rs; nothing here is a stable interface. `docs/shm0-internals.md` has the
+//! protocols and the reasons for them.
 //!
-//! Each open device is a *member* of a [`Fabric`]. It publishes its keys and receive queues in a
-//! *segment* that its peers map, so the thread that posts a request checks it and carries it out
-//! alone, and the target makes no call.
+//! Each open device is an *endpoint* of a [`Fabric`]. It publishes its keys, receive queues and CQs in a
+//! *segment* that its peers map. So the thread that posts a request also does the responder's work, and
+//! the responder's process makes no call.
 //!
-//! - `shared`: what is in a segment, and the protocols on it.
-//! - `fabric`: joining, leaving, and meeting other members.
-//! - `qp`, `srq`, `cq`: the queues, in this process. `recv`: the receiving side of the first two.
-//! - `memory`: regions and windows. `xrcd`: XRC domains.
-//! - `node`: a member's objects. `progress`: the thread that works while the application sleeps.
 //! - `device`, `provider`: the verbs. `operator`: looking at a fabric from outside, and disturbing it.
-//! - `os`: the system calls that need `unsafe`.
+//! - `context`: an endpoint's objects. `progress`: the thread that works while the program sleeps.
+//! - `qp`, `srq`, `cq`: the queues, in this process. `receive`: the receiving side of the first two.
+//! - `memory`: regions and windows. `xrcd`: XRC domains.
+//! - `responder`: checking a request and carrying it out.
+//! - `fabric`: joining, leaving, and finding other endpoints.
+//! - `shared`: what is in a segment, and the protocols on it.
+//! - `os`: the system calls and the instructions that need `unsafe`.
 //!
 //! Locks are taken in this order: a QP's `changing`, its send queue, a CQ, a receive queue, an event
-//! queue. A node's tables and a QP's attributes are never held across a wait for another thread.
+//! queue. A thread in a lane takes none of them, since their holders may be waiting for it. A context's
+//! tables and a QP's attributes are never held across a wait for a lane.
 
+mod context;
 mod cq;
 mod device;
 mod fabric;
 mod limits;
 mod memory;
-mod node;
 mod operator;
 mod os;
-mod pace;
 mod progress;
 mod provider;
 mod qp;
-mod recv;
+mod receive;
+mod responder;
 mod shared;
 mod slots;
 mod srq;
 mod xrcd;
 
-use ibvrs_core::lock;
+use ibvrs_core::{Doing, Errno, Result, lock};
 
 pub use self::{
     device::Shm,
-    fabric::{Fabric, locks},
+    fabric::Fabric,
     limits::{LID, TABLE_LENGTH, VERSION},
     operator::{Counters, Fault, MemberReport, Operator, QpReport},
 };
+
+/// An empty vector with room for a queue's entries, whose number is the program's choice.
+fn reserved<T>(entries: usize) -> Result<Vec<T>> {
+    let mut room = Vec::new();
+    let reserved = room.try_reserve_exact(entries).map_err(|_| Errno::ENOMEM);
+    reserved.doing(format_args!("allocate a queue of {entries} entries")).map(|()| room)
+}

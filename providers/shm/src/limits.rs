@@ -1,15 +1,15 @@
 //! What the device offers. The layout of shared memory follows from these.
 
-/// The version of everything that members share. Members of two versions refuse each other.
-pub const VERSION: u64 = 2;
+/// The version of everything that endpoints share. Those of two versions refuse each other.
+pub const VERSION: u64 = 3;
 
-/// A QP number is a member's slot in the fabric, above the QP's index in that member.
+/// A QP number is an endpoint's slot in the fabric, above the QP's index in that endpoint.
 pub const QP_INDEX_BITS: u32 = 14;
 pub const SLOT_BITS: u32 = 24 - QP_INDEX_BITS;
 /// The first and the last slot would give the QP numbers that the specification reserves.
 pub const SLOTS: std::ops::Range<u32> = 1..(1 << SLOT_BITS) - 1;
 
-// For each member.
+// For each endpoint.
 /// SRQs count as QPs, and windows as regions.
 pub const MAX_QP: usize = 1 << QP_INDEX_BITS;
 pub const MAX_CQ: usize = 1 << 14;
@@ -24,7 +24,7 @@ pub const MAX_CQE: u32 = (1 << 22) - 1;
 pub const MAX_MESSAGE: u32 = 1 << 30;
 pub const MAX_RD_ATOMIC: i32 = 16;
 
-/// All members share the one port, as the processes of a machine share an adapter.
+/// All endpoints share the one port, as the processes of a machine share an adapter.
 pub const LID: u16 = 1;
 /// The longest datagram.
 pub const MTU: u32 = 4096;

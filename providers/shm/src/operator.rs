@@ -1,24 +1,19 @@
 //! Looking at a fabric from outside, and giving it faults.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::sync::atomic::Ordering::Relaxed;
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, Result, rules};
 
 use crate::{
     Fabric,
-    fabric::{Dial, Member, Peer, Peers},
+    fabric::{Endpoint, open_segment},
     limits::{QP_INDEX_BITS, TABLE_LENGTH},
-    shared::{SRQ, Tally, Urgency},
+    os::{self, ThreadState},
+    shared::{SRQ, Segment, Tally},
 };
 
-/// How long a member has to answer.
-const PATIENCE: Duration = Duration::from_secs(1);
-
-/// What can be done to a fabric. It lasts until it is undone, or the last member has gone.
+/// What can be done to a fabric. It lasts until it is undone, or the last endpoint has gone.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Fault {
@@ -64,7 +59,7 @@ pub struct MemberReport {
     pub slot: u32,
     /// `None` if it is in a PID namespace that this one cannot see.
     pub pid: Option<i32>,
-    /// If not, it is stopped, and nothing more is known of it.
+    /// If not, it is stopped.
     pub answers: bool,
     pub counters: Counters,
     pub qps: Vec<QpReport>,
@@ -96,28 +91,32 @@ impl Counters {
     }
 }
 
-/// A member of a fabric that has no device open.
+/// An endpoint of a fabric that has no device open.
 pub struct Operator {
-    member: Member,
+    endpoint: Endpoint,
 }
 
 impl Operator {
     /// Fails with `ENODEV` if no process has the fabric's device open.
     pub fn attach(fabric: &Fabric) -> Result<Self> {
-        if !fabric.slots().any(|slot| fabric.knock(slot)) {
-            return Err(Error::new(Errno::ENODEV, "no process has this fabric's shm0 open"));
-        }
-        Ok(Self { member: Member::join(fabric)? })
+        let nobody = || Error::new(Errno::ENODEV, "no process has this fabric's shm0 open");
+        fabric.inspect(|_| ()).ok_or_else(nobody)?;
+        let operator = Self { endpoint: Endpoint::join(fabric)? };
+        let has_devices = operator.segments().next().is_some();
+        has_devices.then_some(operator).ok_or_else(nobody)
     }
 
-    fn reach(&self, slot: u32, dial: &mut Dial) -> Result<Arc<Peer>> {
-        Peers::default().reach(&self.member, slot, dial, PATIENCE)
+    /// Those of the open devices, by slot.
+    fn segments(&self) -> impl Iterator<Item = (u32, Segment)> {
+        let mut slots: Vec<_> = self.endpoint.fabric().slots().collect();
+        slots.sort_unstable();
+        slots.into_iter().filter_map(|slot| Some((slot, open_segment(&self.endpoint, slot).ok()?)))
     }
 
     /// Queries and requests show the fault once this returns, and its events follow.
     pub fn inject(&self, fault: Fault) -> Result<()> {
         let (port, fabric, last) =
-            (self.member.port(), self.member.fabric(), TABLE_LENGTH as u32 - 1);
+            (self.endpoint.port(), self.endpoint.fabric(), TABLE_LENGTH as u32 - 1);
         match fault {
             Fault::PortDown | Fault::PortUp => port.set_link(fault == Fault::PortUp),
             Fault::Gid { index, gid } => {
@@ -129,15 +128,11 @@ impl Operator {
                 port.set_pkey(index, pkey);
             }
             Fault::QpError { qp } => {
-                let peer = self.find_qp(qp)?;
-                if peer.segment.qp(qp).settings.state() == IBV_QPS_RESET {
-                    return Err(Error::invalid(format!(
-                        "QP {qp:#x} is in RESET, which no error leaves"
-                    )));
-                }
-                peer.segment.qp(qp).settings.fail();
-                peer.segment.announce(qp, Urgency::Solicited);
-                peer.segment.raise(qp, IBV_EVENT_QP_FATAL);
+                let segment = self.find_qp(qp)?;
+                let record = segment.qp(qp).filter(|(it, _)| it.settings.state() != IBV_QPS_RESET);
+                let in_reset =
+                    || Error::invalid(format!("QP {qp:#x} is in RESET, which no error leaves"));
+                segment.raise(record.ok_or_else(in_reset)?.0, qp, IBV_EVENT_QP_FATAL, true);
             }
             Fault::FailRequest { nth, qp, status } => {
                 if nth == 0 || !(1..=IBV_WC_GENERAL_ERR.0).contains(&status.0) {
@@ -151,50 +146,45 @@ impl Operator {
             Fault::Remove => port.remove(),
             Fault::Restore => port.restore(),
         }
-        fabric.slots().for_each(|slot| _ = fabric.knock(slot));
+        self.segments().for_each(|(_, segment)| segment.doorbell.ring());
         Ok(())
     }
 
-    /// The member that has this QP.
-    fn find_qp(&self, qp: u32) -> Result<Arc<Peer>> {
-        let (slot, missing) =
-            (qp >> QP_INDEX_BITS, || Error::new(Errno::ENOENT, format!("there is no QP {qp:#x}")));
-        let peer = self.reach(slot, &mut Dial::default()).map_err(|error| match error.errno() {
-            Errno::EAGAIN => {
-                Error::new(Errno::EAGAIN, format!("the process of QP {qp:#x} is stopped"))
-            }
-            _ => missing(),
-        })?;
-        report(slot, &peer).qps.iter().any(|it| it.number == qp).then_some(peer).ok_or_else(missing)
+    /// The segment that has this QP.
+    fn find_qp(&self, qp: u32) -> Result<Segment> {
+        let slot = qp >> QP_INDEX_BITS;
+        let has_it = |it: &Segment| count(slot, it).1.iter().any(|it| it.number == qp);
+        let segment = open_segment(&self.endpoint, slot).ok().filter(has_it);
+        segment.ok_or_else(|| Error::new(Errno::ENOENT, format!("there is no QP {qp:#x}")))
     }
 
     /// The open devices, by slot.
     pub fn members(&self) -> Vec<MemberReport> {
-        let mut slots: Vec<_> = self.member.fabric().slots().collect();
-        slots.sort_unstable();
-        let describe = |slot| {
-            let dial = &mut Dial::default();
-            match self.reach(slot, dial) {
-                Ok(peer) => Some(report(slot, &peer)),
-                Err(error) if error.errno() == Errno::EAGAIN => {
-                    let (pid, (counters, qps)) =
-                        (dial.process().filter(|&pid| pid != 0), Default::default());
-                    Some(MemberReport { slot, pid, answers: false, counters, qps })
-                }
-                Err(_) => None,
-            }
+        let describe = |(slot, segment): (u32, Segment)| {
+            let (identity, (counters, qps)) = (&segment.identity, count(slot, &segment));
+            let (namespace, process) =
+                (identity.pid_namespace.load(Relaxed), identity.process.load(Relaxed));
+            let pid = match namespace == os::pid_namespace() {
+                true => Some(process.cast_signed()),
+                false => os::find_process(namespace, process),
+            };
+            let is_stopped =
+                |pid: i32| os::thread_state(None, pid.cast_unsigned()) == ThreadState::Stopped;
+            MemberReport { slot, pid, answers: !pid.is_some_and(is_stopped), counters, qps }
         };
-        slots.into_iter().filter_map(describe).collect()
+        self.segments().map(describe).collect()
     }
 }
 
-fn report(slot: u32, peer: &Peer) -> MemberReport {
+/// An endpoint's totals, and its QPs.
+fn count(slot: u32, segment: &Segment) -> (Counters, Vec<QpReport>) {
     let (mut total, mut qps) = (Counters::default(), Vec::new());
-    total.add(&peer.segment.departed[0], &peer.segment.departed[1]);
-    for index in peer.segment.existing.iter() {
-        let (record, mut counters) = (peer.segment.qp(index), Counters::default());
+    total.add(&segment.departed[0], &segment.departed[1]);
+    for (index, (record, _)) in segment.existing.iter().filter_map(|it| Some((it, segment.qp(it)?)))
+    {
+        let mut counters = Counters::default();
         for sum in [&mut total, &mut counters] {
-            sum.add(&record.own.sent, &record.placement.received);
+            sum.add(&record.sending.tally, &record.receiving.tally);
         }
         let (kind, state) = (record.settings.kind(), record.settings.state());
         let is_connected = kind != IBV_QPT_UD && state != IBV_QPS_RESET;
@@ -210,11 +200,5 @@ fn report(slot: u32, peer: &Peer) -> MemberReport {
             });
         }
     }
-    MemberReport {
-        slot,
-        pid: Some(peer.process).filter(|&pid| pid != 0),
-        answers: true,
-        counters: total,
-        qps,
-    }
+    (total, qps)
 }

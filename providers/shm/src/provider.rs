@@ -13,7 +13,7 @@ use crate::{
     cq::{Channel, Cq},
     limits::MAX_INLINE,
     qp::{Ah, QpHandle, Sends, operations},
-    recv::Recvs,
+    receive::Recvs,
     shared::Urgency,
     srq::Srq,
 };
@@ -30,7 +30,7 @@ impl Shm {
         let srq = Srq::create(self.present()?, pd, attr, xrc, cookie)?;
         // The limit is not an attribute of creation.
         let granted = ibv_srq_attr { srq_limit: attr.srq_limit, ..srq.query() };
-        Ok(Created { handle: srq.receiver.number, granted, object: srq })
+        Ok(Created { handle: srq.queue.number, granted, object: srq })
     }
 }
 
@@ -49,17 +49,17 @@ impl Provider for Shm {
     }
 
     fn cq_event(&self, channel: &Channel) -> Result<Cookie> {
-        self.node()?;
+        self.context()?;
         Ok(channel.next()?.0)
     }
 
     fn create_cq(&self, spec: &CqSpec<'_, Channel>) -> Result<Created<Arc<Cq>, u32>> {
-        let node = self.present()?;
+        let context = self.present()?;
         rules::check_cq(&self.limits(), spec.entries)?;
         rules::check_vector(spec.vector, self.completion_vectors())?;
-        let handle = node.tables().cq_slots.take()?;
-        let (cq, granted) =
-            Cq::new(handle, spec).inspect_err(|_| node.tables().cq_slots.free(handle))?;
+        let handle = context.tables().cq_slots.take()?;
+        let (cq, granted) = Cq::new(&context.heap, handle, spec)
+            .inspect_err(|_| context.tables().cq_slots.free(handle))?;
         Ok(Created { object: Arc::new(cq), handle, granted })
     }
 
@@ -69,13 +69,13 @@ impl Provider for Shm {
     }
 
     fn arm_cq(&self, cq: &Arc<Cq>, solicited_only: bool) -> Result<(), WorkError> {
-        cq.arm(self.node()?, if solicited_only { Urgency::Solicited } else { Urgency::Ordinary });
+        cq.arm(self.context()?, Urgency::of(solicited_only));
         Ok(())
     }
 
     #[inline(always)]
     fn poll_cq(&self, cq: &Arc<Cq>, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
-        cq.poll(self.node()?, out, drop)
+        cq.poll(self.context()?, out, drop)
     }
 
     fn stamp_cq(&self, cq: &Arc<Cq>) -> Result<()> {
@@ -89,12 +89,12 @@ impl Provider for Shm {
         out: &mut MaybeUninit<ibv_wc>,
     ) -> Result<Option<u64>, WorkError> {
         let mut stamp = None;
-        cq.poll(self.node()?, std::slice::from_mut(out), |time| stamp = Some(time))?;
+        cq.poll(self.context()?, std::slice::from_mut(out), |time| stamp = Some(time))?;
         Ok(stamp)
     }
 
     fn destroy_cq(&self, cq: &Arc<Cq>) -> Result<EventCounts> {
-        self.end(|node| cq.close(node).inspect(|_| node.tables().cq_slots.free(cq.index)))
+        self.end(|context| cq.close(context).inspect(|_| context.tables().cq_slots.free(cq.index)))
     }
 
     fn send_operations(&self, kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags {
@@ -115,8 +115,10 @@ impl Provider for Shm {
         )?;
         rules::at_most("max_inline_data", spec.cap.max_inline_data, MAX_INLINE)?;
         let object = QpHandle::create(self.present()?, spec)?;
-        let (handle, granted) =
-            (object.qp.receiver.index(), QpGrant { number: object.qp.number, cap: object.qp.cap });
+        let (handle, granted) = (
+            object.qp.receiver.record.index(),
+            QpGrant { number: object.qp.number, cap: object.qp.cap },
+        );
         Ok(Created { object, handle, granted })
     }
 
@@ -127,7 +129,7 @@ impl Provider for Shm {
         cookie: Cookie,
     ) -> Result<Created<QpHandle, u32>> {
         let object = QpHandle::target(self.present()?, xrcd, number, cookie)?;
-        Ok(Created { handle: object.qp.receiver.index(), granted: object.qp.number, object })
+        Ok(Created { handle: object.qp.receiver.record.index(), granted: object.qp.number, object })
     }
 
     fn modify_qp(
@@ -152,22 +154,22 @@ impl Provider for Shm {
     ) -> Result<()> {
         match member {
             true => handle.qp.set_multicast(self.present()?, gid, lid, true),
-            false => self.end(|node| handle.qp.set_multicast(node, gid, lid, false)),
+            false => self.end(|context| handle.qp.set_multicast(context, gid, lid, false)),
         }
     }
 
     #[inline(always)]
     fn begin_sends<'a>(&'a self, handle: &'a QpHandle) -> Sends<'a> {
-        Sends::begin(&self.node, &handle.qp)
+        Sends::begin(&self.context, &handle.qp)
     }
 
     #[inline(always)]
     fn begin_recvs<'a>(&'a self, handle: &'a QpHandle) -> Result<Recvs<'a>, WorkError> {
-        Ok(Recvs::begin(&self.node, &handle.qp.receiver))
+        Ok(Recvs::of_qp(&self.context, &handle.qp))
     }
 
     fn destroy_qp(&self, handle: &QpHandle) -> Result<EventCounts> {
-        self.end(|node| handle.destroy(node))
+        self.end(|context| handle.destroy(context))
     }
 
     fn create_srq(
@@ -195,8 +197,7 @@ impl Provider for Shm {
         attr: &ibv_srq_attr,
         mask: ibv_srq_attr_mask,
     ) -> Result<()> {
-        self.present()?;
-        srq.modify(&self.limits(), attr, mask)
+        srq.modify(self.present()?, &self.limits(), attr, mask)
     }
 
     fn query_srq(&self, srq: &Arc<Srq>) -> Result<ibv_srq_attr> {
@@ -205,11 +206,11 @@ impl Provider for Shm {
 
     #[inline(always)]
     fn begin_srq_recvs<'a>(&'a self, srq: &'a Arc<Srq>) -> Recvs<'a> {
-        Recvs::begin(&self.node, &srq.receiver)
+        Recvs::of_srq(&self.context, &srq.queue)
     }
 
     fn destroy_srq(&self, srq: &Arc<Srq>) -> Result<EventCounts> {
-        self.end(|node| srq.destroy(node))
+        self.end(|context| srq.destroy(context))
     }
 
     fn create_ah(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Created<Ah>> {
@@ -219,6 +220,6 @@ impl Provider for Shm {
     }
 
     fn destroy_ah(&self, ah: &Ah) -> Result<()> {
-        self.end(|node| node.tables().users(ah.pd).map(|users| *users -= 1))
+        self.end(|context| context.tables().users(ah.pd).map(|users| *users -= 1))
     }
 }

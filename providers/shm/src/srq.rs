@@ -9,18 +9,17 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{Cookie, Errno, Error, EventCounts, Pd, Result, Subject, Xrcd, rules};
 
 use crate::{
+    context::Context,
     cq::Cq,
-    limits::MAX_WR,
     lock,
-    node::Node,
-    recv::{Pooled, Queue, Receiver},
-    shared::{SRQ, Shape, Waiter},
+    receive::{Queue, Receiver, Record, SharedQueue},
+    shared::SRQ,
 };
 
 pub struct Srq {
     pub(crate) pd: Pd,
-    pub(crate) pooled: Arc<Pooled>,
-    /// Only one of XRC gets messages itself, and has a domain and a CQ.
+    pub(crate) queue: Arc<SharedQueue>,
+    /// Only one of XRC gets requests itself, and has a domain and a CQ.
     pub(crate) receiver: Arc<Receiver>,
     xrcd: Option<Xrcd>,
     cq: Arc<Cq>,
@@ -33,35 +32,29 @@ pub struct Srq {
 impl Srq {
     /// Makes an SRQ of attributes that are within the device's limits.
     pub(crate) fn create(
-        node: &Node,
+        context: &Context,
         pd: Pd,
         attr: &ibv_srq_attr,
         xrc: Option<(Xrcd, &Arc<Cq>)>,
         cookie: Cookie,
     ) -> Result<Arc<Self>> {
-        // The pool is as deep as any can be, so that a resize only changes how much of it is used.
-        let (record, shape) =
-            (node.lease_record()?, Shape { depth: MAX_WR, max_sge: attr.max_sge.max(1) });
-        let pooled = Arc::new(Pooled::new(node, record.1, shape, attr.max_wr)?);
-        let receiver = Receiver::new(record, pd.0, Queue::Mailbox(pooled.clone()));
-        let (xrcd, cq) = xrc.map_or((None, &node.no_cq), |(xrcd, cq)| (Some(xrcd), cq));
+        let record = Record::new(context)?;
+        let queue = Arc::new(SharedQueue::new(context, &record, attr.max_wr, attr.max_sge.max(1))?);
+        let receiver = Arc::new(Receiver { record, queue: Queue::Shared(queue.clone()) });
+        let (xrcd, cq) = xrc.map_or((None, &context.no_cq), |(xrcd, cq)| (Some(xrcd), cq));
         let (cq, cookie) = (cq.clone(), Some(cookie).into());
-        let srq = Arc::new(Self { pd, pooled, receiver, xrcd, cq, users: 0.into(), cookie });
+        let srq = Arc::new(Self { pd, queue, receiver, xrcd, cq, users: 0.into(), cookie });
 
-        let mut tables = node.tables();
+        let (mut tables, record) = (context.tables(), &srq.receiver.record);
         tables.users(pd)?;
         let identity = xrcd.map_or(Ok(0), |xrcd| tables.join_domain(xrcd))?;
         *tables.users(pd)? += 1;
-        tables.srqs.insert(srq.receiver.index(), srq.clone());
+        tables.srqs.insert(record.index(), srq.clone());
         drop(tables);
-        let record = srq.receiver.record(node);
-        record.own.xrcd.store(identity, Relaxed);
-        record.settings.pd.store(pd.0, Relaxed);
-        record.settings.source.store(srq.receiver.number, Relaxed);
-        record.settings.describe(SRQ, shape);
-        srq.cq.attach(node, Some(&srq.receiver));
-        record.settings.set_state(IBV_QPS_RTS);
-        node.segment.existing.insert(srq.receiver.number);
+        record.shared.settings.srq.store(0, Relaxed);
+        record.describe(context, SRQ, pd.0, identity, srq.cq.place);
+        srq.cq.attach(Some(&srq.receiver));
+        record.shared.settings.set_state(IBV_QPS_RTS);
         Ok(srq)
     }
 
@@ -70,12 +63,14 @@ impl Srq {
     }
 
     pub(crate) fn query(&self) -> ibv_srq_attr {
-        let (max_wr, pool) = (self.pooled.capacity(), &self.pooled.pool);
-        ibv_srq_attr { max_wr, max_sge: pool.shape().max_sge, srq_limit: pool.limit().load(SeqCst) }
+        let ((max_wr, max_sge), limit) =
+            (self.queue.size(), &self.receiver.record.shared.requests.limit);
+        ibv_srq_attr { max_wr, max_sge, srq_limit: limit.load(SeqCst) as u32 }
     }
 
     pub(crate) fn modify(
         &self,
+        context: &Context,
         limits: &ibv_device_attr,
         new: &ibv_srq_attr,
         mask: ibv_srq_attr_mask,
@@ -89,43 +84,38 @@ impl Srq {
             attr.srq_limit = new.srq_limit;
         }
         rules::at_most("srq_limit", attr.srq_limit, attr.max_wr)?;
-        self.pooled.resize(attr.max_wr).map_err(|posted| {
-            Error::invalid(format!("max_wr is {}, and {posted} receives are posted", attr.max_wr))
-        })?;
+        self.queue.resize(context, attr.max_wr)?;
         if mask.contains(IBV_SRQ_LIMIT) {
-            self.pooled.pool.limit().store(attr.srq_limit, SeqCst);
+            self.receiver.record.shared.requests.limit.store(attr.srq_limit.into(), SeqCst);
         }
         Ok(())
     }
 
-    pub(crate) fn harvest(&self, node: &Node) -> bool {
-        self.cq.harvest_from(node, &self.receiver)
-    }
-
     /// Does the progress thread's work for this SRQ.
-    pub(crate) fn attend(&self, node: &Node) {
-        self.pooled.reclaim(node);
-        self.harvest(node);
-        for kind in node.take_events(self.receiver.number, Subject::Srq) {
-            lock(&self.cookie).inspect(|&cookie| node.events.raise(cookie, kind));
+    pub(crate) fn attend(&self, context: &Context) {
+        let (events, has_overrun) = self.receiver.record.take_events(Subject::Srq);
+        self.cq.attend(context, has_overrun);
+        for kind in events {
+            lock(&self.cookie).inspect(|&cookie| context.events.raise(cookie, kind));
         }
     }
 
-    pub(crate) fn destroy(&self, node: &Node) -> Result<EventCounts> {
+    pub(crate) fn destroy(&self, context: &Context) -> Result<EventCounts> {
         if let users @ 1.. = self.users.load(SeqCst) {
             return Err(Error::new(Errno::EBUSY, format!("{users} QPs still use the SRQ")));
         }
         let cookie = lock(&self.cookie).take().ok_or(Error::invalid("the SRQ is destroyed"))?;
-        let waiter = &mut Waiter::new(&node.member, "destroying an SRQ");
-        self.receiver.record(node).settings.set_state(IBV_QPS_RESET);
-        self.receiver.settle(node, waiter);
-        self.receiver.reset(node, &self.cq, waiter);
+        let record = &self.receiver.record;
+        record.shared.settings.set_state(IBV_QPS_RESET);
+        // A request to one of XRC may be in the name of any QP.
+        context.segment().lanes.wait_out(|_| self.is_xrc());
+        self.cq.purge(context, &self.receiver, || self.receiver.rewind());
         self.cq.detach(Some(&self.receiver));
-        self.receiver.depart(node);
-        let mut tables = node.tables();
-        tables.srqs.remove(&self.receiver.index());
+        record.depart(context);
+        let mut tables = context.tables();
+        tables.srqs.remove(&record.index());
         self.xrcd.inspect(|&xrcd| tables.leave_domain(xrcd));
         *tables.users(self.pd)? -= 1;
-        Ok(EventCounts { completion: 0, asynchronous: node.events.forget(cookie) })
+        Ok(EventCounts { completion: 0, asynchronous: context.events.forget(cookie) })
     }
 }

@@ -1,19 +1,19 @@
 //! XRC domains. One is an identity, which its SRQs and its receiving QPs show in their records.
 
-use std::{fs::File, os::fd::BorrowedFd};
+use std::os::fd::BorrowedFd;
 
-use ibvrs_core::{Doing, Errno, Error, Result, Xrcd};
+use ibvrs_core::{Doing, Errno, Error, Kept, PrivateFd, Result, Xrcd};
 use libc::{O_CREAT, O_EXCL};
 
-use crate::node::{Node, Tables};
+use crate::context::{Context, Tables};
 
 pub struct Domain {
     /// Never zero.
     identity: u64,
     /// How many SRQs and handles of QPs are in it.
     users: usize,
-    /// For the domain of a file: what tells other members that it exists.
-    _name: Option<File>,
+    /// For the domain of a file: what tells other endpoints that it exists.
+    _name: Option<Kept<PrivateFd>>,
 }
 
 impl Tables {
@@ -33,16 +33,14 @@ impl Tables {
     }
 }
 
-impl Node {
+impl Context {
     pub fn open_domain(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Xrcd> {
         let (identity, name) = match file {
-            None => {
-                (getrandom::u64().map_err(|_| Errno::EIO).doing("get a random number")? | 1, None)
-            }
+            None => (crate::fabric::random()? | 1, None),
             Some(file) => {
                 let found = nix::sys::stat::fstat(file).doing("inspect the domain's file")?;
                 let identity = (found.st_dev.rotate_left(40) ^ found.st_ino) << 2 | 2;
-                let (name, existed) = self.member.hold_name(identity)?;
+                let (name, existed) = self.endpoint.hold_name(identity)?;
                 if !existed && oflags & O_CREAT == 0 {
                     return Err(Error::new(
                         Errno::EAGAIN,

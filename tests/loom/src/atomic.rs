@@ -30,6 +30,15 @@ macro_rules! atomic {
                 Self(plain::$name::new(0))
             }
 
+            /// # Safety
+            ///
+            /// As for the real one.
+            #[allow(unsafe_code)]
+            pub unsafe fn from_ptr<'a>(pointer: *mut $integer) -> &'a Self {
+                // SAFETY: the two have one layout.
+                unsafe { &*pointer.cast() }
+            }
+
             pub fn as_ptr(&self) -> *mut $integer {
                 self.0.as_ptr()
             }
@@ -66,6 +75,10 @@ macro_rules! atomic {
 
             pub fn fetch_add(&self, value: $integer, order: Ordering) -> $integer {
                 self.change(order, |word, order| word.fetch_add(value.into(), order))
+            }
+
+            pub fn fetch_max(&self, value: $integer, order: Ordering) -> $integer {
+                self.change(order, |word, order| word.fetch_max(value.into(), order))
             }
 
             pub fn compare_exchange(

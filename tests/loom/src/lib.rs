@@ -1,7 +1,7 @@
 //! shm0's `shared` module, unchanged, on loom's atomics. The models are in `tests/`.
 //!
-//! This crate calls itself `std`. It passes on all of the real one, apart from atomics, threads and
-//! the clock. `fabric` and `os` stand in for the little that `shared` needs of the rest of shm0.
+//! This crate calls itself `std`. It passes on all of the real one, apart from atomics. `os` stands
+//! in for the little that `shared` needs of the rest of shm0.
 
 #![cfg(not(test))]
 #![allow(missing_docs, dead_code, clippy::new_without_default, clippy::len_without_is_empty)]
@@ -12,7 +12,6 @@ extern crate std as real;
 pub use real::*;
 
 mod atomic;
-pub mod fabric;
 #[path = "../../../providers/shm/src/limits.rs"]
 pub mod limits;
 pub mod model;
@@ -28,31 +27,5 @@ pub mod sync {
         pub use real::sync::atomic::*;
 
         pub use crate::atomic::{AtomicU32, AtomicU64, fence};
-    }
-}
-
-pub mod thread {
-    pub use loom::thread::yield_now;
-
-    pub fn sleep(_: real::time::Duration) {
-        yield_now();
-    }
-}
-
-pub mod time {
-    use real::cell::Cell;
-    pub use real::time::Duration;
-
-    /// A clock that moves on each time it is read, so that a brief wait is one try.
-    pub struct Instant(Cell<Duration>);
-
-    impl Instant {
-        pub fn now() -> Self {
-            Self(Cell::default())
-        }
-
-        pub fn elapsed(&self) -> Duration {
-            self.0.replace(self.0.get() + Duration::from_millis(1))
-        }
     }
 }

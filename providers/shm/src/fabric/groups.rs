@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 use ibvrs_abi::verbs::ibv_gid;
 use ibvrs_core::{Errno, Error, Result};
 
-use super::Member;
 use crate::limits::MAX_ATTACHMENTS;
 
 /// The LIDs of groups.
@@ -31,7 +30,7 @@ crate::shared_struct! {
     }
 
     pub struct Attachment {
-        /// The id of the member that has the entry, or 0. It is taken over from one that is gone.
+        /// The id of the endpoint that has the entry, or 0. It is taken over from one that is gone.
         owner: AtomicU64,
         /// The group's LID above the QP's number, or 0. It is stored last.
         target: AtomicU64,
@@ -40,15 +39,23 @@ crate::shared_struct! {
 }
 
 impl Groups {
-    /// Returns the entry to detach with.
-    pub fn attach(&self, me: &Member, group: Group, qp: u32) -> Result<usize> {
+    /// Returns the entry to detach with. `me` is an endpoint's id, and `is_gone` judges others.
+    pub fn attach(
+        &self,
+        me: u64,
+        group: Group,
+        qp: u32,
+        is_gone: impl Fn(u64) -> bool,
+    ) -> Result<usize> {
         let take = |entry: &Attachment, from| {
-            entry.owner.compare_exchange(from, me.id(), SeqCst, SeqCst).is_ok()
+            entry.owner.compare_exchange(from, me, SeqCst, SeqCst).is_ok()
         };
-        let abandoned =
-            |entry: &Attachment| Some(entry.owner.load(SeqCst)).filter(|&id| me.is_gone(id));
-        let index = (self.entries.iter())
-            .position(|entry| take(entry, 0) || abandoned(entry).is_some_and(|id| take(entry, id)));
+        let take_over = |entry: &Attachment| {
+            let owner = entry.owner.load(SeqCst);
+            is_gone(owner) && take(entry, owner)
+        };
+        let index = self.entries.iter().position(|entry| take(entry, 0));
+        let index = index.or_else(|| self.entries.iter().position(take_over));
         let index = index.ok_or_else(|| {
             Error::new(
                 Errno::ENOMEM,
@@ -69,15 +76,24 @@ impl Groups {
         self.entries[index].owner.store(0, SeqCst);
     }
 
-    /// The QPs in a group, each with its member's id, which tells an entry that a dead one left.
-    pub fn members(&self, group: Group) -> impl Iterator<Item = (u64, u32)> {
+    /// Frees an entry if it is still that of an endpoint that is gone.
+    pub fn forget(&self, index: usize, owner: u64, me: u64) {
+        if self.entries[index].owner.compare_exchange(owner, me, SeqCst, SeqCst).is_ok() {
+            self.detach(index);
+        }
+    }
+
+    /// The first entry of a group from the index `first` on: its index, its endpoint's id and its QP.
+    pub fn member(&self, group: Group, first: usize) -> Option<(usize, u64, u32)> {
         let halves: [u64; 2] = zerocopy::transmute!(group.gid);
-        self.entries.iter().take(self.used.load(SeqCst) as usize).filter_map(move |entry| {
+        let used = self.entries.iter().enumerate().take(self.used.load(SeqCst) as usize);
+        used.skip(first).find_map(|(index, entry)| {
             let target =
                 Some(entry.target.load(SeqCst)).filter(|it| it >> 32 == group.lid.into())?;
             let (gid, owner) =
                 (entry.gid.each_ref().map(|half| half.load(SeqCst)), entry.owner.load(SeqCst));
-            (gid == halves && entry.target.load(SeqCst) == target).then_some((owner, target as u32))
+            let is_whole = gid == halves && entry.target.load(SeqCst) == target;
+            is_whole.then_some((index, owner, target as u32))
         })
     }
 }

@@ -1,45 +1,42 @@
-//! The fabric: a folder in which the members of one user find each other. There is no daemon.
+//! The fabric: a folder in which the processes of one user find each other. There is no daemon.
 //!
-//! It holds the file `members` (see [`Member`]) and a socket for each member, named by its slot.
-//! The connection manager keeps the file `ports` there, and a socket for each listener.
+//! Each open device is an [`Endpoint`] with a slot, and its segment is a file that is named by that. So
+//! a peer needs nothing from it to make contact.
 
-mod greeter;
+mod endpoint;
+mod folder;
 mod groups;
-pub mod locks;
-mod member;
+mod heap;
 mod peer;
 mod port;
 
 use std::{
     ffi::OsStr,
-    fs::{self, DirBuilder},
-    io::ErrorKind,
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{DirBuilderExt, FileTypeExt, MetadataExt},
-    },
+    fs,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
 use ibvrs_abi::verbs::ibv_gid;
-use ibvrs_core::{Doing, Errno, Error, Result, secure_env};
+use ibvrs_core::{Doing, Errno, Error, Keeper, Result, secure_env};
 use nix::unistd::geteuid;
 
+use self::folder::Folder;
+#[cfg(test)]
+pub use self::heap::heap_for_tests;
 pub use self::{
-    greeter::Greeter,
+    endpoint::{Endpoint, slot_of},
     groups::{Group, Groups, MULTICAST_LIDS},
-    member::{MEMBER_BITS, Member},
-    peer::{Dial, Peer, Peers, SharedPool},
+    heap::{Block, Heap},
+    peer::{Peer, PeerCache, Peers, open_segment},
     port::{Change, Port},
 };
+use crate::limits::VERSION;
 
 const LONGEST_NAME: usize = 64;
-/// A socket's address has 108 bytes, for the folder, a slash, a name of up to 16 and a NUL.
 const LONGEST_PATH: usize = 90;
-/// How the name of a listener's socket starts.
-const LISTENER: &str = "cm";
 
-/// Where a fabric is, whether or not it has members.
+/// Where a fabric is, whether or not it has endpoints.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fabric {
     folder: PathBuf,
@@ -98,70 +95,47 @@ impl Fabric {
         ibv_gid { raw: (0xfe80 << 112 | u128::from(self.guid())).to_be_bytes() }
     }
 
-    /// The file whose locks stand for the connection manager's ports. Like the next, it is for use
-    /// while shm0 is open, which keeps the folder in place.
-    pub fn ports(&self) -> PathBuf {
-        self.folder.join("ports")
+    /// The path of a file or a folder that goes with the fabric. It is for use while shm0 is open, which
+    /// keeps its parent in place. Numbers and `port` are taken.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.subfolder().join(name)
     }
 
-    /// The socket of the listener with this key, of 56 bits.
-    pub fn listener(&self, key: u64) -> PathBuf {
-        self.folder.join(format!("{LISTENER}{key:014x}"))
+    /// Whether it has endpoints, from which its device has been removed.
+    pub fn is_removed(&self) -> bool {
+        // Listing the devices of a fabric that is not there starts no thread.
+        self.subfolder().exists() && self.inspect(Port::is_removed) == Some(true)
     }
 
-    /// The keys of the listeners' sockets, those of dead ones too.
-    pub fn listeners(&self) -> impl Iterator<Item = u64> {
-        self.sockets().filter_map(|name| u64::from_str_radix(name.strip_prefix(LISTENER)?, 16).ok())
+    /// Looks at the port without joining. `None` if there is no endpoint.
+    pub(crate) fn inspect<T: Send>(&self, look: impl FnOnce(&Port) -> T + Send) -> Option<T> {
+        Keeper::get().ok()?.run(|| {
+            let folder = Folder::open(self).ok()??;
+            folder.has_endpoints().ok()?.then(|| look(&folder.commons.port))
+        })
     }
 
-    /// The slots that have sockets, those of dead members too.
+    /// The slots that have segments, those of dead endpoints too.
     pub(crate) fn slots(&self) -> impl Iterator<Item = u32> {
-        self.sockets().filter_map(|name| name.parse().ok())
+        let entries = fs::read_dir(self.subfolder()).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
     }
 
-    fn sockets(&self) -> impl Iterator<Item = String> {
-        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        let sockets = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket()));
-        sockets.filter_map(|entry| entry.file_name().into_string().ok())
+    fn subfolder(&self) -> PathBuf {
+        self.folder.join(format!("v{VERSION}"))
     }
+}
 
-    fn socket(&self, slot: u32) -> PathBuf {
-        self.folder.join(slot.to_string())
-    }
+pub(crate) fn random() -> Result<u64> {
+    getrandom::u64().map_err(|_| Errno::EIO).doing("get a random number")
+}
 
-    fn members(&self) -> PathBuf {
-        self.folder.join("members")
-    }
-
-    /// Makes the folder if need be, and checks that it is closed to other users. Returns `false` if
-    /// its last member removed it meanwhile.
-    fn prepare(&self) -> Result<bool> {
-        let folder = self.folder.display();
-        match DirBuilder::new().mode(0o700).create(&self.folder) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            made => made.doing(format_args!("make the fabric {folder}"))?,
-        }
-        let found = match fs::symlink_metadata(&self.folder) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
-            found => found.doing(format_args!("inspect the fabric {folder}"))?,
-        };
-        if !found.is_dir() || found.uid() != geteuid().as_raw() || found.mode() & 0o077 != 0 {
-            let cause =
-                format!("the fabric {folder} is not a folder of this user's with mode 0700");
-            return Err(Error::new(Errno::EACCES, cause));
-        }
-        Ok(true)
-    }
-
-    /// Removes what members have left, and nothing else. The caller keeps new ones out.
-    fn remove(&self) {
-        // What cannot be removed is used again by the next member.
-        self.slots()
-            .map(|slot| self.socket(slot))
-            .chain(self.listeners().map(|key| self.listener(key)))
-            .for_each(|socket| _ = fs::remove_file(socket));
-        let _ = fs::remove_file(self.ports());
-        let _ = fs::remove_file(self.members());
-        let _ = fs::remove_dir(&self.folder);
-    }
+/// The error for a file of the fabric that cannot be given this length.
+fn out_of_room(fabric: &Fabric, length: usize, errno: Errno) -> Error {
+    let why = match errno {
+        Errno::EFBIG => "that is more than RLIMIT_FSIZE (ulimit -f) allows",
+        _ => errno.desc(),
+    };
+    let folder = fabric.folder.display();
+    Error::new(errno, format!("cannot make a file of {length} bytes in {folder}: {why}"))
 }

@@ -1,4 +1,4 @@
-//! The state of the one port, which all members share and `ibvrs fault` changes.
+//! The state of the one port, which all endpoints share and `ibvrs fault` changes.
 //!
 //! All zeros is the port as it starts: up, with the fabric's GID and the P_Key 0xffff.
 
@@ -9,14 +9,14 @@ use ibvrs_abi::verbs::*;
 use crate::limits::TABLE_LENGTH;
 
 const DOWN: u32 = 1;
-pub(super) const REMOVED: u32 = 2;
+const REMOVED: u32 = 2;
 const TABLES_CHANGED: u32 = 4;
 const COUNTING_DOWN: u32 = 8;
 
 crate::shared_struct! {
     #[repr(align(64))]
     pub struct Port {
-        /// While this is zero, a request has nothing more to check here. It comes first in the file.
+        /// While this is zero, a request has nothing more to check here.
         flags: AtomicU32,
         /// How often each of [`Change`] has happened.
         changes: [AtomicU32; 4],
@@ -30,7 +30,7 @@ crate::shared_struct! {
     }
 }
 
-/// What members raise events for.
+/// What endpoints raise events for.
 #[derive(Clone, Copy)]
 pub enum Change {
     /// Down and up, by turns.

@@ -1,86 +1,91 @@
 //! Regions and windows, and taking back the memory that they gave.
 
+mod pages;
 mod region;
 mod window;
 
-use std::sync::{Arc, atomic::Ordering::SeqCst};
+use std::collections::VecDeque;
 
-use ibvrs_core::Pd;
+use ibvrs_abi::verbs::IBV_ACCESS_LOCAL_WRITE;
+use ibvrs_core::{Pd, Result};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use self::{
-    region::Registration,
-    window::{Binding, Window},
-};
+pub use self::{pages::Sharer, window::Binding};
+use self::{region::Registration, window::Window};
 use crate::{
-    node::{Node, Tables},
-    qp::Qp,
-    shared::{Standing, Waiter},
+    context::{Context, Tables},
+    limits::MAX_MR,
+    os::{Part, Span},
+    shared::KeyRecord,
+    slots::Slots,
 };
 
-/// One visit of a peer's, as it was found.
-struct Ongoing {
-    record: u32,
-    lane: usize,
-    holding: u64,
+/// The regions and windows, by the indices of their keys.
+pub struct KeyTable {
+    slots: Slots,
+    /// The tag that each index last had, and what the first ones are made from.
+    tags: Vec<u8>,
+    salt: u32,
+    regions: FxHashMap<u32, Registration>,
+    windows: FxHashMap<u32, Window>,
+    /// For each QP's number, the windows of type 2 that it was the last to bind.
+    bound: FxHashMap<u32, FxHashSet<u32>>,
+    /// The latest regions that peers can name: see [`Context::share_ahead`].
+    recent: VecDeque<u32>,
+    /// The regions whose pages wait to be shared from inside a verb.
+    for_program_thread: FxHashSet<u32>,
 }
 
-impl Node {
-    /// Ends a key of `pd`. Once this returns, nothing touches memory through it.
-    fn retire(&self, index: u32, pd: Pd, doing: &'static str) {
-        // No new request can use the key now. Those that have begun are waited for, and the messages
-        // that were accepted for it are put in place.
-        self.segment.keys.set_standing(index, Standing::Revoked);
-        let in_pd = |qp: &&Arc<Qp>| qp.uses(pd);
-        let (qps, srqs, datagram_qps): (Vec<_>, Vec<_>, Vec<_>) = {
-            let tables = self.tables();
-            let busy = self.busy(&tables);
-            let srqs = busy.iter().filter_map(|index| tables.srqs.get(index));
-            (
-                busy.iter()
-                    .filter_map(|index| tables.qps.get(index))
-                    .filter(in_pd)
-                    .cloned()
-                    .collect(),
-                srqs.filter(|srq| srq.pd == pd).cloned().collect(),
-                tables.datagram_qps.values().filter(in_pd).cloned().collect(),
-            )
-        };
-        let waiter = &mut Waiter::new(&self.member, doing);
-        qps.iter().for_each(|qp| qp.settle(self, waiter));
-        srqs.iter().for_each(|srq| srq.receiver.settle(self, waiter));
-        // Datagrams are accepted without a look at the key, and are placed by a harvest. The second
-        // waits for any that began while the key was still good.
-        datagram_qps.iter().for_each(|qp| _ = qp.harvest(self));
-        self.segment.keys.set_standing(index, Standing::Gone);
-        datagram_qps.iter().for_each(|qp| _ = qp.harvest(self));
+impl KeyTable {
+    pub fn new(salt: u32) -> Self {
+        let (tags, regions, windows, bound, recent, for_program_thread) = Default::default();
+        let slots = Slots::new("max_mr", MAX_MR, 0);
+        Self { slots, tags, salt, regions, windows, bound, recent, for_program_thread }
     }
 
-    /// The indices of the QPs and SRQs that may still be using a key that has just been revoked. The
-    /// others leave the set until they are next [noted](crate::shared::Control::note_busy).
-    fn busy(&self, tables: &Tables) -> Vec<u32> {
-        let in_use = |index| {
-            tables.qps.get(&index).is_some_and(|qp| qp.is_busy(self))
-                || tables.srqs.get(&index).is_some_and(|srq| srq.receiver.is_busy(self))
-        };
-        let stays = |&index: &u32| self.segment.stays_busy(index, || in_use(index));
-        self.segment.busy.iter().filter(stays).collect()
+    /// The next key of a free index. No tag is zero, so no key is.
+    fn take(&mut self) -> Result<u32> {
+        let index = self.slots.take()?;
+        if self.tags.len() == index as usize {
+            self.tags.push(self.salt.wrapping_add(index.wrapping_mul(101)) as u8);
+        }
+        let tag = &mut self.tags[index as usize];
+        *tag = *tag % 255 + 1;
+        Ok(index << 8 | u32::from(*tag))
     }
 
-    /// The peers' visits that are at work on memory of `pd` now.
-    fn visits_in_progress(&self, pd: Pd) -> Vec<Ongoing> {
-        let mut busy = self.busy(&self.tables());
-        busy.retain(|&record| self.segment.qp(record).settings.pd.load(SeqCst) == pd.0);
-        let visits_to = |record| {
-            let claims = self.segment.qp(record).arrivals.visits().enumerate();
-            claims.filter_map(move |(lane, it)| {
-                Some(Ongoing { record, lane, holding: it.holding()? })
-            })
-        };
-        busy.into_iter().flat_map(visits_to).collect()
+    /// Whether the region with this index has these addresses, and lets them be written if need be.
+    pub fn covers(&self, index: u32, span: Span, writes: bool) -> bool {
+        self.regions.get(&index).map(|it| it.region).is_some_and(|region| {
+            let offset = (span.address as u64).wrapping_sub(region.start);
+            (offset <= region.length && span.length as u64 <= region.length - offset)
+                && (!writes || region.access.contains(IBV_ACCESS_LOCAL_WRITE))
+        })
+    }
+}
+
+impl Context {
+    /// A key and its record, for an object that counts as a user of `pd`.
+    fn new_key(&self, tables: &mut Tables, pd: Pd) -> Result<(u32, Part<KeyRecord>)> {
+        tables.users(pd)?;
+        let key = tables.keys.take()?;
+        let record =
+            self.heap.key_record(key >> 8).inspect_err(|_| tables.keys.slots.free(key >> 8))?;
+        *tables.users(pd)? += 1;
+        Ok((key, record))
     }
 
-    fn passes_soon(&self, visit: &Ongoing) -> bool {
-        let claim = self.segment.qp(visit.record).arrivals.visits().nth(visit.lane);
-        claim.is_none_or(|claim| claim.passes_soon(visit.holding, &self.member))
+    /// Undoes [`new_key`](Self::new_key), for a key that is retired.
+    fn free_key(&self, index: u32, pd: Pd) -> Result<()> {
+        let mut tables = self.tables();
+        tables.keys.slots.free(index);
+        *tables.users(pd)? -= 1;
+        Ok(())
+    }
+
+    /// Ends a key. Once this returns, no requester touches memory through it.
+    fn retire(&self, record: &KeyRecord) {
+        record.revoke();
+        self.segment().lanes.wait_out(|_| true);
     }
 }

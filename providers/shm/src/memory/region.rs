@@ -1,138 +1,93 @@
 //! Memory regions.
 
+use std::sync::Arc;
+
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, Keys, Pd, Region, Result, rules};
-use ibvrs_shareable::{Extent, Share};
+use rustc_hash::FxHashSet;
 
+use super::pages::Pages;
 use crate::{
-    limits::SLOT_BITS,
-    node::{Node, Tables},
-    os,
-    shared::{ALL_SHARED, Grant, LOCAL, Need, PAGES_SHARED, Standing},
+    context::{Context, Tables},
+    os::Part,
+    shared::{Grant, KeyRecord, LOCAL, Need, PRIVATE},
 };
 
-pub struct Registration {
+pub(super) struct Registration {
     key: u32,
     pd: Pd,
-    region: Region,
-    share: Share,
+    pub region: Region,
+    record: Part<KeyRecord>,
+    pub pages: Arc<Pages>,
     /// The windows that have been bound to it, some of which may have been invalidated since.
-    pub(super) windows: Vec<u32>,
+    pub windows: FxHashSet<u32>,
 }
 
-impl Registration {
-    fn grant(&self) -> Grant {
-        let Region { access, iova, .. } = self.region;
-        let sharing = match self.share.extent() {
-            Extent::Nothing => ibv_access_flags::empty(),
-            Extent::WholePages => PAGES_SHARED,
-            Extent::Everything => ALL_SHARED,
-        };
-        let iova = if access.contains(IBV_ACCESS_ZERO_BASED) { 0 } else { iova };
-        let access = (access - IBV_ACCESS_OPTIONAL_RANGE) | LOCAL | sharing;
-        Grant { pd: self.pd.0, qp: 0, region: Region { access, iova, ..self.region } }
-    }
-
-    fn keys(&self) -> Keys {
-        Keys { handle: self.key >> 8, lkey: self.key, rkey: self.key }
-    }
-}
-
-/// Checks a region as pinning it would, and lets peers map it where they can.
-///
-/// # Safety
-///
-/// As for [`Device::reg_mr`](ibvrs_core::Device::reg_mr).
-#[allow(unsafe_code)]
-unsafe fn admit(limits: &ibv_device_attr, region: &Region) -> Result<Share> {
+/// Checks a region, and pins its pages.
+fn admit(limits: &ibv_device_attr, region: &Region) -> Result<Arc<Pages>> {
     let Region { start, length, access, .. } = *region;
     rules::check_region(limits, region)?;
     let lacking = access & (IBV_ACCESS_FLUSH_GLOBAL | IBV_ACCESS_FLUSH_PERSISTENT);
     if !lacking.is_empty() {
         return Err(Error::unsupported(format_args!("{lacking:?}")));
     }
-    if length == 0 {
-        return Err(Error::invalid("the region is empty"));
+    if length == 0 && (start as usize).is_multiple_of(rustix::param::page_size()) {
+        return Err(Error::invalid("the region is empty, and touches no page"));
     }
-    if access.contains(IBV_ACCESS_ON_DEMAND) {
-        return Ok(ibvrs_shareable::hold(start as usize, length as usize));
-    }
-    let writable = access.contains(IBV_ACCESS_LOCAL_WRITE);
-    os::populate(start as usize, length as usize, writable)
-        .map_err(|_| rules::unmapped(start, length, access))?;
-    // SAFETY: the caller's promise.
-    Ok(unsafe { Share::new(start as usize, length as usize, writable) })
+    Pages::pin(region)
 }
 
-#[allow(unsafe_code)]
-impl Node {
-    /// The next key of a free index, for an object that counts as a user of `pd`.
-    pub(super) fn new_key(&self, tables: &mut Tables, pd: Pd) -> Result<u32> {
-        tables.users(pd)?;
-        let index = tables.key_slots.take()?;
-        *tables.users(pd)? += 1;
-        Ok(self.segment.keys.fresh(index, (self.member.id() >> SLOT_BITS) as u32))
-    }
-
-    /// Retires a key for good, and undoes [`new_key`](Self::new_key).
-    pub(super) fn end_key(&self, index: u32, pd: Pd, doing: &'static str) -> Result<()> {
-        self.retire(index, pd, doing);
-        let mut tables = self.tables();
-        tables.key_slots.free(index);
-        *tables.users(pd)? -= 1;
-        Ok(())
-    }
-
-    fn enter(&self, tables: &mut Tables, registration: Registration) -> Keys {
-        let keys = registration.keys();
-        self.segment.keys.publish(keys.lkey, &registration.grant());
-        tables.regions.insert(keys.handle, registration);
-        keys
+impl Tables {
+    fn enter(&mut self, registration: Registration) -> Keys {
+        let Registration { key, pd, region, ref record, ref pages, .. } = registration;
+        let iova = if region.access.contains(IBV_ACCESS_ZERO_BASED) { 0 } else { region.iova };
+        let mut access = (region.access - IBV_ACCESS_OPTIONAL_RANGE) | LOCAL;
+        access.set(PRIVATE, pages.are_private());
+        pages.publish_in(record.clone());
+        let index = key >> 8;
+        record.publish(
+            key,
+            &Grant {
+                pd: pd.0,
+                qp: 0,
+                region_index: index,
+                region: Region { access, iova, ..region },
+            },
+        );
+        Context::note_recent(&mut self.keys.recent, index, &region);
+        self.keys.regions.insert(index, registration);
+        Keys { handle: index, lkey: key, rkey: key }
     }
 
     /// Takes a region out of the table, so that no window can be bound to it.
-    fn withdraw(&self, tables: &mut Tables, handle: u32) -> Result<Registration> {
-        let found = tables.regions.get(&handle).ok_or_else(missing)?;
-        let bound = found.windows.iter().filter(|index| tables.windows[index].is_bound(self));
-        match bound.count() {
-            0 => tables.regions.remove(&handle).ok_or_else(missing),
+    fn withdraw(&mut self, handle: u32) -> Result<Registration> {
+        let found = self.keys.regions.get(&handle).ok_or_else(missing)?;
+        match found.windows.iter().filter(|index| self.keys.windows[index].is_bound()).count() {
+            0 => self.keys.regions.remove(&handle).ok_or_else(missing),
             count => {
                 Err(Error::new(Errno::EBUSY, format!("{count} windows are bound to the region")))
             }
         }
     }
+}
 
-    /// # Safety
-    ///
-    /// As for [`Device::reg_mr`](ibvrs_core::Device::reg_mr).
-    pub unsafe fn register(
-        &self,
-        limits: &ibv_device_attr,
-        pd: Pd,
-        region: &Region,
-    ) -> Result<Keys> {
-        // SAFETY: the caller's promise.
-        let share = unsafe { admit(limits, region) }?;
-        let tables = &mut self.tables();
-        let key = self.new_key(tables, pd)?;
-        Ok(self
-            .enter(tables, Registration { key, pd, region: *region, share, windows: Vec::new() }))
+impl Context {
+    pub fn register(&self, limits: &ibv_device_attr, pd: Pd, region: &Region) -> Result<Keys> {
+        let (pages, tables) = (admit(limits, region)?, &mut self.tables());
+        let ((key, record), windows) = (self.new_key(tables, pd)?, FxHashSet::default());
+        Ok(tables.enter(Registration { key, pd, region: *region, record, pages, windows }))
     }
 
     /// The key stays the same. A failure leaves the region as it was.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Device::rereg_mr`](ibvrs_core::Device::rereg_mr).
-    pub unsafe fn reregister(
+    pub fn reregister(
         &self,
         limits: &ibv_device_attr,
         handle: u32,
         change: ibv_rereg_mr_flags,
         (new_pd, new): (Pd, &Region),
     ) -> Result<Keys> {
-        let (mut pd, mut region) =
-            self.tables().regions.get(&handle).map(|it| (it.pd, it.region)).ok_or_else(missing)?;
+        let found = self.tables().keys.regions.get(&handle).map(|it| (it.pd, it.region));
+        let (mut pd, mut region) = found.ok_or_else(missing)?;
         if change.contains(IBV_REREG_MR_CHANGE_PD) {
             pd = new_pd;
         }
@@ -142,26 +97,31 @@ impl Node {
         if change.contains(IBV_REREG_MR_CHANGE_ACCESS) {
             region.access = new.access;
         }
-        // SAFETY: the caller's promise.
-        let share = unsafe { admit(limits, &region) }?;
+        let pages = admit(limits, &region)?;
         let old = {
             let tables = &mut self.tables();
             tables.users(pd)?;
-            let old = self.withdraw(tables, handle)?;
+            let old = tables.withdraw(handle)?;
             *tables.users(pd)? += 1;
             old
         };
-        self.retire(handle, old.pd, "changing a region");
-        let tables = &mut self.tables();
+        self.end_use_of(&old);
+        let (tables, windows) = (&mut self.tables(), FxHashSet::default());
         *tables.users(old.pd)? -= 1;
-        Ok(self
-            .enter(tables, Registration { key: old.key, pd, region, share, windows: Vec::new() }))
+        Ok(tables.enter(Registration { pd, region, pages, windows, ..old }))
     }
 
     pub fn deregister(&self, handle: u32) -> Result<()> {
-        let registration = self.withdraw(&mut self.tables(), handle)?;
-        // Its pages stay shared until after this.
-        self.end_key(handle, registration.pd, "deregistering a region")
+        let registration = self.tables().withdraw(handle)?;
+        self.end_use_of(&registration);
+        self.free_key(handle, registration.pd)
+    }
+
+    /// Once this returns, neither a requester nor this process's own requests touch the region.
+    fn end_use_of(&self, registration: &Registration) {
+        self.retire(&registration.record);
+        self.posters.wait_out(|poster| &poster.using_keys);
+        registration.pages.unpin();
     }
 
     /// Pages in ranges of on-demand regions. That is done at once, whatever the flags say.
@@ -173,24 +133,21 @@ impl Node {
             return Err(Error::invalid("the flags have unknown bits, or there is no range"));
         }
         let writable = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
-        let access = if writable { IBV_ACCESS_LOCAL_WRITE } else { ibv_access_flags::empty() };
-        let need = Need::local(pd.0, access | IBV_ACCESS_ON_DEMAND, Standing::Valid);
+        let need = Need::local(pd.0, writable);
+        let need = Need { access: need.access | IBV_ACCESS_ON_DEMAND, ..need };
         ranges.iter().try_for_each(|range| {
-            let place =
-                self.segment.keys.translate(range.lkey, range.addr, range.length.into(), need);
-            let span = place.map_err(Error::invalid)?.span;
-            match advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT
-                || os::populate(span.address, span.length, writable).is_ok()
-            {
-                false if flags != 0 => {
-                    Err(rules::unmapped(range.addr, range.length.into(), access))
-                }
-                _ => Ok(()),
+            let found =
+                self.segment().translate((range.lkey, range.addr, range.length.into()), need);
+            let span = found.map_err(Error::invalid)?.span;
+            if advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT {
+                return Ok(());
             }
+            let paged_in = ibvrs_shareable::populate(span.address, span.length, writable);
+            if flags == 0 { Ok(()) } else { paged_in }
         })
     }
 }
 
 fn missing() -> Error {
-    Error::invalid("the region does not exist")
+    Error::new(Errno::ENOENT, "the region does not exist")
 }

@@ -18,9 +18,23 @@ crate::shared_struct! {
 
     /// Says whether a thread still runs: when it ends in any way, the kernel marks the word, and
     /// does so before its process id can be reused.
-    pub struct Pulse {
+    pub struct Liveness {
         owner: AtomicU32,
     }
+}
+
+/// Sleeps if the word has this value, until any process wakes it or the time is up.
+pub fn sleep_while(word: &AtomicU32, value: u32, limit: Option<Duration>) {
+    let limit = limit.map(TimeSpec::from_duration);
+    let limit = limit.as_ref().map_or(ptr::null(), |limit| limit.as_ref());
+    // SAFETY: the kernel reads the word and the optional `timespec`.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, limit) };
+}
+
+/// Wakes the thread that sleeps on the word.
+pub fn wake(word: &AtomicU32) {
+    // SAFETY: waking reads no memory.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 1) };
 }
 
 const QUIET: u32 = 0;
@@ -31,30 +45,20 @@ const RUNG: u32 = 2;
 impl Doorbell {
     pub fn ring(&self) {
         if self.state.fetch_or(RUNG, SeqCst) & ASLEEP != 0 {
-            self.wake();
+            wake(&self.state);
         }
     }
 
     /// Rings without believing the word, which a stray store may have cleared under the sleeper.
     pub fn insist(&self) {
         self.state.fetch_or(RUNG, SeqCst);
-        self.wake();
-    }
-
-    fn wake(&self) {
-        // SAFETY: waking reads no memory.
-        unsafe { libc::syscall(libc::SYS_futex, self.state.as_ptr(), libc::FUTEX_WAKE, 1) };
+        wake(&self.state);
     }
 
     /// Sleeps until the bell rings or the time is up, unless it rang since the last call.
     pub fn wait(&self, limit: Option<Duration>) {
         if self.state.compare_exchange(QUIET, ASLEEP, SeqCst, SeqCst).is_ok() {
-            let limit = limit.map(TimeSpec::from_duration);
-            let limit = limit.as_ref().map_or(ptr::null(), |limit| limit.as_ref());
-            // SAFETY: the kernel reads the word and the optional `timespec`.
-            unsafe {
-                libc::syscall(libc::SYS_futex, self.state.as_ptr(), libc::FUTEX_WAIT, ASLEEP, limit)
-            };
+            sleep_while(&self.state, ASLEEP, limit);
         }
         self.state.swap(QUIET, SeqCst);
     }
@@ -71,12 +75,12 @@ pub struct RobustList {
     entry: AtomicUsize,
 }
 
-impl Pulse {
-    /// Ties the pulse to the calling thread, which loses the use of robust mutexes.
+impl Liveness {
+    /// Ties the word to the calling thread, which loses the use of robust mutexes.
     ///
     /// # Safety
     ///
-    /// The pulse and `list` stay where they are until the thread has ended.
+    /// The word and `list` stay where they are until the thread has ended.
     pub unsafe fn start(&self, list: &RobustList) -> Result<(), Errno> {
         let (head, entry) = (ptr::from_ref(list) as usize, list.entry.as_ptr() as usize);
         list.first.store(entry, Relaxed);
@@ -93,12 +97,17 @@ impl Pulse {
 
     /// The thread's id in its own PID namespace. The kernel makes it 0 when the thread ends.
     #[inline(always)]
-    pub fn thread(&self) -> libc::pid_t {
-        (self.owner.load(Acquire) & libc::FUTEX_TID_MASK).cast_signed()
+    pub fn thread(&self) -> u32 {
+        self.owner.load(Acquire) & libc::FUTEX_TID_MASK
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn as_ptr(&self) -> *const u32 {
+        self.owner.as_ptr()
     }
 
     #[inline(always)]
-    pub fn beats(&self) -> bool {
+    pub fn is_alive(&self) -> bool {
         self.thread() != 0
     }
 }
@@ -110,19 +119,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pulse_stops_with_its_thread() {
-        let pulse: &Pulse = Box::leak(Box::new(Pulse { owner: 0.into() }));
+    fn a_liveness_word_ends_with_its_thread() {
+        let word: &Liveness = Box::leak(Box::new(Liveness { owner: 0.into() }));
         let (started, running) = mpsc::sync_channel(0);
         let thread = thread::spawn(move || {
             // SAFETY: both are leaked.
-            unsafe { pulse.start(Box::leak(Box::default())) }.unwrap();
+            unsafe { word.start(Box::leak(Box::default())) }.unwrap();
             (0..2).for_each(|_| started.send(()).unwrap());
         });
         running.recv().unwrap();
-        assert!(pulse.beats());
+        assert!(word.is_alive());
         running.recv().unwrap();
         thread.join().unwrap();
-        assert!(!pulse.beats());
+        assert!(!word.is_alive());
     }
 
     #[test]

@@ -1,20 +1,20 @@
 //! Views of memory that other processes change.
 
 use std::{
-    fs::File,
     marker::PhantomData,
     ops::Deref,
+    os::fd::{AsRawFd, BorrowedFd},
     sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
 use ibvrs_core::{Doing, Result};
-use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{MmapMut, MmapOptions, MmapRaw};
 
 /// A type that can be referred to while another process writes anything to it.
 ///
 /// # Safety
 ///
-/// It consists of atomic integers, `UnsafeCell`s of bytes and padding, and is aligned to no more
+/// It consists of atomic integers and padding, and is aligned to no more
 /// than a page. Declare structs with [`shared_struct!`](crate::shared_struct), which checks that.
 pub unsafe trait Shared: Sync {}
 
@@ -43,16 +43,13 @@ macro_rules! shared_struct {
     )*};
 }
 
-/// Part of a file that is never cut short, so that no access can fault.
+/// A shared mapping of the start of a file.
 pub struct Area(MmapRaw);
 
 impl Area {
-    pub fn map(file: &File, offset: u64, length: usize) -> Result<Self> {
-        let mapping = MmapOptions::new().offset(offset).len(length).map_raw(file);
-        let mapping = mapping.doing(format_args!("map {length} bytes of shared memory"))?;
-        // It is mostly holes, which a core dump would fill in.
-        mapping.advise(Advice::DontDump).doing("advise on shared memory")?;
-        Ok(Self(mapping))
+    pub fn map(file: BorrowedFd<'_>, length: usize) -> Result<Self> {
+        let mapping = MmapOptions::new().len(length).map_raw(file.as_raw_fd());
+        mapping.map(Self).doing(format_args!("map {length} bytes of shared memory"))
     }
 
     #[inline(always)]
@@ -60,39 +57,17 @@ impl Area {
         self.0.as_mut_ptr()
     }
 
-    #[inline(always)]
     pub fn len(&self) -> usize {
         self.0.len()
     }
-
-    /// Leaves the mapping out of forked children, in which it must then not be used or dropped.
-    pub fn keep_from_children(&self) -> Result<()> {
-        self.0.advise(Advice::DontFork).doing("advise on shared memory")
-    }
-
-    /// Zeroes it in every process, and frees its pages.
-    pub fn clear(&self) {
-        // SAFETY: it is all atomics and raw bytes, which may change at any time.
-        unsafe {
-            // On a `memfd` this fails only if the pages are locked.
-            if self.0.unchecked_advise(UncheckedAdvice::Remove).is_err() {
-                self.start().write_bytes(0, self.len());
-            }
-        }
-    }
 }
 
-/// A `T` at the start of a shared file.
+/// A `T` at the start of a shared file, which is as long and is never cut short.
 pub struct Mapped<T>(Area, PhantomData<T>);
 
 impl<T: Shared> Mapped<T> {
-    pub fn new(file: &File) -> Result<Self> {
-        Ok(Self(Area::map(file, 0, size_of::<T>())?, PhantomData))
-    }
-
-    /// See [`Area::keep_from_children`].
-    pub fn keep_from_children(&self) -> Result<()> {
-        self.0.keep_from_children()
+    pub fn new(file: BorrowedFd<'_>) -> Result<Self> {
+        Ok(Self(Area::map(file, size_of::<T>())?, PhantomData))
     }
 }
 

@@ -1,15 +1,23 @@
-//! The system calls that need `unsafe`, each behind a small type.
+//! What needs `unsafe` or the kernel, each behind a small type.
 
 #![allow(unsafe_code)]
 
+mod backoff;
+mod file;
 mod futex;
+mod growing;
+mod guard;
 mod mapping;
 mod memory;
-mod view;
+mod posters;
+mod procfs;
 
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence, fence};
 
-pub use self::{futex::*, mapping::*, memory::*, view::View};
+pub use self::{
+    backoff::Backoff, file::*, futex::*, growing::*, guard::*, mapping::*, memory::*, posters::*,
+    procfs::*,
+};
 
 /// The nanoseconds of `CLOCK_MONOTONIC`, which all processes agree on.
 pub fn clock() -> u64 {

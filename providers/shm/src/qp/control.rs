@@ -5,22 +5,19 @@ use std::{sync::atomic::Ordering::*, time::Duration};
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, EventCounts, Queries, Result, log, rules};
 
-use super::{Qp, QpHandle, link::Route};
-use crate::{fabric::Group, lock, node::Node, shared::Waiter};
-
-/// How long becoming ready to receive waits to meet the peer. The first send tries again.
-const INTRODUCTION: Duration = Duration::from_millis(200);
+use super::{Qp, QpHandle, route::Route};
+use crate::{context::Context, fabric::Group, lock, shared::Sequence};
 
 impl Qp {
     pub(crate) fn modify(
         &self,
-        node: &Node,
+        context: &Context,
         device: &dyn Queries,
         new: &ibv_qp_attr,
         mask: ibv_qp_attr_mask,
     ) -> Result<()> {
         let _changing = lock(&self.changing);
-        let (old, record) = (lock(&self.books).attributes, self.record(node));
+        let (old, record) = (lock(&self.control).attributes, self.record());
         let from = record.settings.state();
         let to = rules::check_transition(self.kind, from, new, mask)?;
         rules::check_attributes(device, old.port_num, new, mask)?;
@@ -32,73 +29,79 @@ impl Qp {
             return Err(Error::unsupported("alternate paths"));
         }
         if to == IBV_QPS_RESET {
-            self.reset(node, "resetting a QP");
-            let mut books = lock(&self.books);
-            (books.attributes, books.said_last_wqe) = Default::default();
+            self.reset(context);
+            let mut control = lock(&self.control);
+            (control.attributes, control.said_last_wqe) = Default::default();
             return Ok(());
         }
 
         let attr = &rules::merge_attributes(old, new, mask);
-        lock(&self.books).attributes = *attr;
+        let route = Route::new(context, self.number, self.kind, attr);
+        self.send.lock().requester.set_route(route, mask);
+        if to == IBV_QPS_RTR && self.kind != IBV_QPT_UD {
+            self.connect(context)?;
+        }
+        lock(&self.control).attributes = *attr;
         let settings = &record.settings;
-        settings.access.store(attr.qp_access_flags.0, SeqCst);
-        settings.peer.store(attr.dest_qp_num & 0xff_ffff, Relaxed);
-        settings.rnr_timer.store(attr.min_rnr_timer.into(), Relaxed);
+        settings.access.store(attr.qp_access_flags.0, Relaxed);
+        settings.peer.store(route.to, Relaxed);
+        settings.min_rnr_timer.store(attr.min_rnr_timer.into(), Relaxed);
+        settings.max_dest_rd_atomic.store(attr.max_dest_rd_atomic.into(), Relaxed);
+        settings.mtu.store(route.mtu(), Relaxed);
         settings.pkey_index.store(attr.pkey_index.into(), Relaxed);
         settings.qkey.store(attr.qkey, Relaxed);
         if mask.contains(IBV_QP_RQ_PSN) {
-            record.arrivals.psn.store(attr.rq_psn & 0xff_ffff, Relaxed);
+            let sequence = Sequence { psn: attr.rq_psn & 0xff_ffff, ..Sequence::default() };
+            record.requests.sequence.store(sequence.pack(), Relaxed);
         }
-        self.send.lock().link.set_route(Route::new(node, self.number, self.kind, attr), mask);
         match to {
             IBV_QPS_ERR => settings.set_state(to),
             // If a request has failed the QP meanwhile, that happened after this change.
-            _ => _ = settings.change_state(from, to),
+            _ => settings.change_state(from, to),
         }
         // What the change takes away is out of use when it returns.
-        if to == IBV_QPS_ERR || !attr.qp_access_flags.contains(old.qp_access_flags) {
-            self.settle(node, &mut Waiter::new(&node.member, "changing a QP"));
+        if !attr.qp_access_flags.contains(old.qp_access_flags) {
+            self.wait_out_requesters(context);
         }
         let mut queue = self.send.lock();
-        match to {
-            IBV_QPS_RTR if self.kind != IBV_QPT_UD && self.kind != IBV_QPT_XRC_RECV => {
-                if let Err(error) = queue.link.connect(node, INTRODUCTION) {
-                    log::warn(format_args!("QP {:#x} has no peer yet: {error}", self.number));
-                }
-            }
-            IBV_QPS_ERR => {
-                self.receiver.fail(node);
-                // Datagrams are placed only by this.
-                self.harvest(node);
-            }
-            // No request is half done while we have the queue, so it is drained already.
-            IBV_QPS_SQD if new.en_sqd_async_notify != 0 => self.raise(node, IBV_EVENT_SQ_DRAINED),
-            _ => {}
+        // No request is half done while we have the queue, so it is drained already.
+        if to == IBV_QPS_SQD && new.en_sqd_async_notify != 0 {
+            self.raise(context, IBV_EVENT_SQ_DRAINED);
         }
-        queue.advance(node, self);
+        queue.advance(context, self, Duration::ZERO);
+        self.flush(context);
         Ok(())
     }
 
-    pub(crate) fn query(&self, node: &Node) -> Result<(ibv_qp_attr, bool)> {
-        let (attr, record) = (lock(&self.books).attributes, self.record(node));
-        let state = record.settings.state();
-        if state == IBV_QPS_ERR {
-            // The caller may now take the QP's buffers to be at rest.
-            self.harvest(node);
+    /// Maps the peer's endpoint now, when a lack of resources can still be an error that says so.
+    fn connect(&self, context: &Context) -> Result<()> {
+        context.share_ahead();
+        if self.kind == IBV_QPT_XRC_RECV {
+            return Ok(());
         }
-        let attr = ibv_qp_attr {
-            qp_state: state,
-            cur_qp_state: state,
-            cap: self.cap,
-            rq_psn: record.arrivals.psn.load(Relaxed),
-            ..attr
-        };
+        match self.send.lock().requester.connect(context) {
+            // An adapter does not look. The first request tries again.
+            Err(error) if error.errno() == Errno::ENOENT => {
+                log::warn(format_args!("QP {:#x} has no peer yet: {error}", self.number));
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) fn query(&self, context: &Context) -> Result<(ibv_qp_attr, bool)> {
+        let (attr, state) = (lock(&self.control).attributes, self.state());
+        // A caller that sees the error state may take the QP's buffers to be at rest.
+        self.flush_quietly(context);
+        let rq_psn = self.record().requests.sequence().psn;
+        let attr =
+            ibv_qp_attr { qp_state: state, cur_qp_state: state, cap: self.cap, rq_psn, ..attr };
         Ok((attr, self.signal_all))
     }
 
     pub(crate) fn set_multicast(
         &self,
-        node: &Node,
+        context: &Context,
         gid: &ibv_gid,
         lid: u16,
         member: bool,
@@ -106,9 +109,11 @@ impl Qp {
         let group = Group::new(gid, lid).filter(|_| self.kind == IBV_QPT_UD);
         let group =
             group.ok_or(Error::invalid("it takes a UD QP, a multicast GID and a multicast LID"))?;
-        let (groups, table) = (&mut lock(&self.books).groups, node.member.groups());
+        let (groups, table) = (&mut lock(&self.control).groups, &context.endpoint.commons().groups);
+        let attach =
+            || table.attach(context.endpoint.id(), group, self.number, |id| context.is_gone(id));
         match (groups.iter().position(|joined| joined.0 == group), member) {
-            (None, true) => groups.push((group, table.attach(&node.member, group, self.number)?)),
+            (None, true) => groups.push((group, attach()?)),
             (Some(_), true) => {}
             (Some(at), false) => table.detach(groups.swap_remove(at).1),
             (None, false) => return Err(Error::invalid("the QP is not attached to that group")),
@@ -117,47 +122,45 @@ impl Qp {
     }
 
     /// Discards all its work. Afterwards nothing touches a buffer through this QP.
-    fn reset(&self, node: &Node, doing: &'static str) {
-        let (record, waiter) = (self.record(node), &mut Waiter::new(&node.member, doing));
-        record.settings.set_state(IBV_QPS_RESET);
-        record.arrivals.visit.wait_out(waiter);
+    fn reset(&self, context: &Context) {
+        self.record().settings.set_state(IBV_QPS_RESET);
+        self.wait_out_requesters(context);
         self.send.lock().clear();
-        self.send_cq.purge(self.number, || ());
-        self.receiver.reset(node, &self.recv_cq, waiter);
+        self.send_cq.purge(context, &self.receiver, || ());
+        self.recv_cq.purge(context, &self.receiver, || self.receiver.rewind());
     }
 
     /// Ends the QP, whatever handles it has.
-    pub(crate) fn destroy(&self, node: &Node) -> Result<()> {
+    pub(crate) fn destroy(&self, context: &Context) -> Result<()> {
         let _changing = lock(&self.changing);
-        self.reset(node, "destroying a QP");
-        node.unbind_windows_of(self.number);
+        self.reset(context);
+        context.unbind_windows_of(self.number);
         self.send_cq.detach(None);
         self.recv_cq.detach(Some(&self.receiver));
-        self.receiver.depart(node);
+        self.receiver.record.depart(context);
         self.srq.as_ref().inspect(|srq| _ = srq.users.fetch_sub(1, SeqCst));
-        let mut tables = node.tables();
-        tables.qps.remove(&self.receiver.index());
-        tables.datagram_qps.remove(&self.receiver.index());
+        let mut tables = context.tables();
+        tables.qps.remove(&self.receiver.record.index());
         self.pd.map_or(Ok(()), |pd| tables.users(pd).map(|users| *users -= 1))
     }
 }
 
 impl QpHandle {
-    pub(crate) fn destroy(&self, node: &Node) -> Result<EventCounts> {
-        let mut books = lock(&self.qp.books);
-        if let groups @ 1.. = books.groups.len() {
+    pub(crate) fn destroy(&self, context: &Context) -> Result<EventCounts> {
+        let mut control = lock(&self.qp.control);
+        if let groups @ 1.. = control.groups.len() {
             return Err(Error::new(
                 Errno::EBUSY,
                 format!("the QP is attached to {groups} multicast groups"),
             ));
         }
-        books.cookies.retain(|&cookie| cookie != self.cookie);
-        let is_last = books.cookies.is_empty();
-        drop(books);
+        control.cookies.retain(|&cookie| cookie != self.cookie);
+        let is_last = control.cookies.is_empty();
+        drop(control);
         if is_last {
-            self.qp.destroy(node)?;
+            self.qp.destroy(context)?;
         }
-        self.xrcd.inspect(|&xrcd| node.tables().leave_domain(xrcd));
-        Ok(EventCounts { completion: 0, asynchronous: node.events.forget(self.cookie) })
+        self.xrcd.inspect(|&xrcd| context.tables().leave_domain(xrcd));
+        Ok(EventCounts { completion: 0, asynchronous: context.events.forget(self.cookie) })
     }
 }

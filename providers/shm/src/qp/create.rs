@@ -5,22 +5,16 @@ use std::sync::{Arc, Mutex, atomic::Ordering::*};
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Cookie, Error, Pd, QpSpec, Result, Xrcd};
 
-use super::{
-    Books, Qp, QpHandle,
-    send::{SendQueue, operations},
-};
+use super::{Control, Qp, QpHandle, operations, send::SendQueue};
 use crate::{
+    context::Context,
     cq::Cq,
     limits::{MAX_QP, QP_INDEX_BITS},
     lock,
-    node::Node,
-    recv::{OwnQueue, Pooled, Queue, Receiver},
-    shared::{Claim, Shape},
+    receive::{OwnQueue, Queue, Receiver, Record},
+    shared::Shape,
     srq::Srq,
 };
-
-/// The inbox of a QP with an SRQ. When it is full, the progress thread empties it into the CQ.
-const MESSAGES_ONLY: Shape = Shape { depth: 256, max_sge: 0 };
 
 type Spec<'a> = QpSpec<'a, Arc<Cq>, Arc<Srq>>;
 
@@ -39,32 +33,32 @@ fn granted(spec: &Spec<'_>) -> ibv_qp_cap {
 
 impl QpHandle {
     /// Makes a QP from a spec that is within the device's limits.
-    pub(crate) fn create(node: &Node, spec: &Spec<'_>) -> Result<Self> {
+    pub(crate) fn create(context: &Context, spec: &Spec<'_>) -> Result<Self> {
         if spec.srq.is_some_and(|srq| srq.is_xrc()) {
             return Err(Error::invalid("an SRQ of XRC is not attached to a QP"));
         }
-        let qp = Qp::create(node, spec, Some(spec.pd), 0)?;
+        let qp = Qp::create(context, spec, Some(spec.pd), 0)?;
         Ok(Self { qp, cookie: spec.cookie, xrcd: None })
     }
 
     /// Makes a QP that receives for XRC or, given a `number`, one more handle of it.
     pub(crate) fn target(
-        node: &Node,
+        context: &Context,
         xrcd: Xrcd,
         number: Option<u32>,
         cookie: Cookie,
     ) -> Result<Self> {
-        let identity = node.tables().join_domain(xrcd)?;
-        let (kind, cq) = (IBV_QPT_XRC_RECV, &node.no_cq);
+        let identity = context.tables().join_domain(xrcd)?;
+        let (kind, cq) = (IBV_QPT_XRC_RECV, &context.no_cq);
         let (pd, cap, signal_all) = (Pd(0), ibv_qp_cap::default(), false);
         let spec =
             QpSpec { kind, pd, send_cq: cq, recv_cq: cq, srq: None, cap, signal_all, cookie };
         let qp = match number {
-            None => Qp::create(node, &spec, None, identity),
-            Some(number) => Qp::open(node, number, identity, cookie),
+            None => Qp::create(context, &spec, None, identity),
+            Some(number) => Qp::open(context, number, identity, cookie),
         };
         Ok(Self {
-            qp: qp.inspect_err(|_| node.tables().leave_domain(xrcd))?,
+            qp: qp.inspect_err(|_| context.tables().leave_domain(xrcd))?,
             cookie,
             xrcd: Some(xrcd),
         })
@@ -72,27 +66,20 @@ impl QpHandle {
 }
 
 impl Qp {
-    fn create(node: &Node, spec: &Spec<'_>, pd: Option<Pd>, xrcd: u64) -> Result<Arc<Self>> {
-        let (cap, (lease, number)) = (granted(spec), node.lease_record()?);
-        let mut shape = Shape { depth: cap.max_recv_wr.max(1), max_sge: cap.max_recv_sge };
-        let queue = match (spec.kind, spec.srq) {
-            (IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV, _) => Queue::None,
-            (IBV_QPT_UD, None) => {
-                Queue::Mailbox(Arc::new(Pooled::new(node, number, shape, shape.depth)?))
-            }
-            (IBV_QPT_UD, Some(srq)) => Queue::Mailbox(srq.pooled.clone()),
-            (_, None) => Queue::Own(OwnQueue::new(node.segment.inbox(number, shape)?)),
-            (_, Some(srq)) => {
-                shape = MESSAGES_ONLY;
-                Queue::Shared(node.segment.inbox(number, shape)?, srq.pooled.clone())
+    fn create(context: &Context, spec: &Spec<'_>, pd: Option<Pd>, xrcd: u64) -> Result<Arc<Self>> {
+        let (cap, record) = (granted(spec), Record::new(context)?);
+        let (queue, shape) = match (spec.kind, spec.srq) {
+            (IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV, _) => (Queue::None, Shape::default()),
+            (_, Some(srq)) => (Queue::Shared(srq.queue.clone()), Shape::default()),
+            (_, None) => {
+                let queue = OwnQueue::new(context, Shape::new(cap.max_recv_wr, cap.max_recv_sge))?;
+                let shape = queue.shape;
+                (Queue::Own(queue), shape)
             }
         };
-        let source = match &queue {
-            Queue::Shared(_, pool) | Queue::Mailbox(pool) => pool.number,
-            _ => 0,
-        };
+        let srq = if let Queue::Shared(queue) = &queue { queue.number } else { 0 };
         let qp = Arc::new(Self {
-            number,
+            number: record.number,
             kind: spec.kind,
             pd,
             cap,
@@ -102,45 +89,34 @@ impl Qp {
             recv_cq: spec.recv_cq.clone(),
             srq: spec.srq.cloned(),
             changing: Mutex::default(),
-            books: Mutex::new(Books { cookies: vec![spec.cookie], ..Books::default() }),
-            send: SendQueue::new(&cap).into(),
-            sending: Claim::default(),
-            receiver: Receiver::new(
-                (lease, number),
-                spec.srq.map_or(spec.pd, |srq| srq.pd).0,
-                queue,
-            ),
+            control: Mutex::new(Control { cookies: vec![spec.cookie], ..Control::default() }),
+            send: SendQueue::new(&cap)?.into(),
+            receiver: Arc::new(Receiver { record, queue }),
         });
         if let Some(pd) = pd {
-            *node.tables().users(pd)? += 1;
+            *context.tables().users(pd)? += 1;
         }
         qp.srq.as_ref().inspect(|srq| _ = srq.users.fetch_add(1, SeqCst));
-        let record = qp.record(node);
-        record.own.xrcd.store(xrcd, Relaxed);
-        record.settings.pd.store(qp.domain().0, Relaxed);
-        record.settings.source.store(source, Relaxed);
-        record.settings.describe(spec.kind, shape);
-        qp.send_cq.attach(node, None);
-        qp.recv_cq.attach(node, Some(&qp.receiver));
-        node.segment.existing.insert(number);
-        let (mut tables, index) = (node.tables(), qp.receiver.index());
-        tables.qps.insert(index, qp.clone());
-        if spec.kind == IBV_QPT_UD {
-            tables.datagram_qps.insert(index, qp.clone());
-        }
+        let record = &qp.receiver.record;
+        record.shared.settings.receives.store(shape.pack(), Relaxed);
+        record.shared.settings.srq.store(srq, Relaxed);
+        record.describe(context, spec.kind, qp.domain().0, xrcd, qp.recv_cq.place);
+        qp.send_cq.attach(None);
+        qp.recv_cq.attach(Some(&qp.receiver));
+        context.tables().qps.insert(record.index(), qp.clone());
         Ok(qp)
     }
 
-    fn open(node: &Node, number: u32, xrcd: u64, cookie: Cookie) -> Result<Arc<Self>> {
-        if number >> QP_INDEX_BITS != node.member.slot() {
+    fn open(context: &Context, number: u32, xrcd: u64, cookie: Cookie) -> Result<Arc<Self>> {
+        if number >> QP_INDEX_BITS != context.endpoint.slot() {
             return Err(Error::unsupported("opening a QP that another context has made"));
         }
         let missing = || Error::invalid(format!("the domain has no QP {number:#x}"));
-        let qp = node
+        let qp = context
             .qp(number % MAX_QP as u32)
-            .filter(|qp| qp.record(node).own.xrcd.load(Relaxed) == xrcd);
+            .filter(|qp| qp.record().requests.xrcd.load(Relaxed) == xrcd);
         let qp = qp.ok_or_else(missing)?;
-        match &mut lock(&qp.books).cookies {
+        match &mut lock(&qp.control).cookies {
             cookies if cookies.is_empty() => return Err(missing()),
             cookies => cookies.push(cookie),
         }

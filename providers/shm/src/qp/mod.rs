@@ -1,51 +1,36 @@
 //! Queue pairs.
 //!
 //! - `create`, `control`: making one, and changing and ending it.
-//! - `send` and `pending`: the send queue, with its completions and retries.
-//! - `obstacle`: what can stand in a request's way.
-//! - `link`, `target`, `visit` and `access`: reaching a connected QP, and carrying out requests there.
-//! - `express`: the same, in few instructions, for a plain request that has nothing in its way.
-//! - `mailboxes`, `datagram`: reaching the queues that have many senders.
+//! - `post`, `pending`, `send`: the send queue, with its completions and retries.
+//! - `route`: what the attributes say about requests.
+//! - `requester`, `datagram`: finding a request's responder. `transfer`: taking it there.
 
-mod access;
 mod control;
 mod create;
 mod datagram;
-mod express;
-mod link;
-mod mailboxes;
-mod obstacle;
 mod pending;
+mod post;
+mod requester;
+mod route;
 mod send;
-mod target;
-mod visit;
+mod transfer;
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Cookie, Pd, SpinLock, Subject, Xrcd};
 
-use self::send::SendQueue;
+use self::send::{SendQueue, TIMER};
 pub use self::{
     datagram::Ah,
-    obstacle::Obstacle,
-    send::{Sends, operations},
+    post::{Sends, operations},
 };
 use crate::{
-    cq::Cq,
-    fabric::Group,
-    lock,
-    node::Node,
-    recv::Receiver,
-    shared::{Claim, QpRecord, Waiter},
-    srq::Srq,
+    context::Context, cq::Cq, fabric::Group, lock, receive::Receiver, shared::QpRecord, srq::Srq,
 };
-
-/// How soon the progress thread comes back to what it found locked.
-const SOON: Duration = Duration::from_millis(1);
 
 /// What the application has of a QP. One that receives for XRC can have several.
 pub struct QpHandle {
@@ -65,19 +50,17 @@ pub struct Qp {
     send_cq: Arc<Cq>,
     recv_cq: Arc<Cq>,
     srq: Option<Arc<Srq>>,
-    /// Held throughout a change or the destruction, which may wait for long. Nothing else takes it.
+    /// Held throughout a change or the destruction. Nothing else takes it.
     changing: Mutex<()>,
     /// Held only briefly.
-    books: Mutex<Books>,
+    control: Mutex<Control>,
     send: SpinLock<SendQueue>,
-    /// Held while its own requests use local keys. Deregistration waits for this, and not for the
-    /// send queue's lock, which an application may hold between two calls.
-    sending: Claim,
     pub(crate) receiver: Arc<Receiver>,
 }
 
+/// What only the control verbs and events need.
 #[derive(Default)]
-struct Books {
+struct Control {
     attributes: ibv_qp_attr,
     /// Those of its handles. It is destroyed with the last.
     cookies: Vec<Cookie>,
@@ -89,8 +72,13 @@ struct Books {
 
 impl Qp {
     #[inline(always)]
-    fn record<'a>(&self, node: &'a Node) -> &'a QpRecord {
-        node.segment.qp(self.number)
+    fn record(&self) -> &QpRecord {
+        &self.receiver.record.shared
+    }
+
+    #[inline(always)]
+    pub(crate) fn state(&self) -> ibv_qp_state {
+        self.record().settings.state()
     }
 
     /// The PD of its requests' keys. No key is of the one that stands for none.
@@ -99,49 +87,56 @@ impl Qp {
         self.pd.unwrap_or(Pd(u32::MAX))
     }
 
-    /// Whether it may use keys of `pd`.
-    pub(crate) fn uses(&self, pd: Pd) -> bool {
-        self.pd == Some(pd) || self.srq.as_ref().is_some_and(|srq| srq.pd == pd)
-    }
-
     /// Raises an asynchronous event for each handle.
-    fn raise(&self, node: &Node, kind: ibv_event_type) {
-        lock(&self.books).cookies.iter().for_each(|&cookie| node.events.raise(cookie, kind));
+    fn raise(&self, context: &Context, kind: ibv_event_type) {
+        lock(&self.control).cookies.iter().for_each(|&cookie| context.events.raise(cookie, kind));
     }
 
-    /// Completes what has arrived. Returns `false` if some of it has to wait.
-    pub(crate) fn harvest(&self, node: &Node) -> bool {
-        self.recv_cq.harvest_from(node, &self.receiver)
+    /// Returns once the requesters that have found it as it was before now touch no more memory.
+    fn wait_out_requesters(&self, context: &Context) {
+        context.segment().lanes.wait_out(|holding| holding.is_for(self.number));
+    }
+
+    /// In the error state, flushes its receives. The program may then take their buffers to be at rest.
+    /// Returns whether it is in that state.
+    #[cold]
+    fn flush_quietly(&self, context: &Context) -> bool {
+        let generation = || self.record().settings.generation.load(SeqCst);
+        let (before, has_failed) = (generation(), self.state() == IBV_QPS_ERR);
+        if has_failed {
+            self.wait_out_requesters(context);
+            self.recv_cq.flush(context, &self.receiver, || generation() == before);
+        }
+        has_failed
+    }
+
+    /// In the error state, flushes its receives, and has the progress thread do the rest.
+    #[cold]
+    pub(crate) fn flush(&self, context: &Context) {
+        if self.flush_quietly(context) && self.srq.is_some() {
+            context.segment().call_attention(self.number);
+        }
+    }
+
+    /// Enters the error state.
+    pub(crate) fn fail(&self, context: &Context) {
+        self.record().settings.fail();
+        context.segment().call_attention(self.number);
     }
 
     /// Does the progress thread's work for this QP. Returns when to do so again.
-    pub(crate) fn attend(&self, node: &Node) -> Option<Duration> {
-        let events = node.take_events(self.number, Subject::Qp);
-        let failed = self.record(node).settings.state() == IBV_QPS_ERR;
-        self.receiver.own_pool().inspect(|pool| pool.reclaim(node));
-        // Before the events, after which the application may take the QP's buffers to be at rest.
-        let at_rest = self.harvest(node);
-        events.for_each(|kind| self.raise(node, kind));
-        if failed
-            && at_rest
+    pub(crate) fn attend(&self, context: &Context) -> Option<Duration> {
+        let (events, has_overrun) = self.receiver.record.take_events(Subject::Qp);
+        self.recv_cq.attend(context, has_overrun);
+        let has_failed = self.flush_quietly(context);
+        events.for_each(|kind| self.raise(context, kind));
+        if has_failed
             && self.srq.is_some()
-            && !std::mem::replace(&mut lock(&self.books).said_last_wqe, true)
+            && !std::mem::replace(&mut lock(&self.control).said_last_wqe, true)
         {
-            self.raise(node, IBV_EVENT_QP_LAST_WQE_REACHED);
+            self.raise(context, IBV_EVENT_QP_LAST_WQE_REACHED);
         }
         // Another thread may hold the send queue for long, and other QPs must not wait for it.
-        let sends = self.send.try_lock().map_or(Some(SOON), |mut queue| queue.on_timer(node, self));
-        (!at_rest).then_some(10 * SOON).into_iter().chain(sends).min()
-    }
-
-    /// Whether something of this QP's may still use a key that has just been revoked.
-    pub(crate) fn is_busy(&self, node: &Node) -> bool {
-        self.sending.is_held() || self.receiver.is_busy(node)
-    }
-
-    /// Waits until what was begun before now, by this QP or by its peer, has done with memory.
-    pub(crate) fn settle(&self, node: &Node, waiter: &mut Waiter<'_>) {
-        self.sending.wait_out(waiter);
-        self.receiver.settle(node, waiter);
+        self.send.try_lock().map_or(Some(TIMER[0]), |mut queue| queue.on_timer(context, self))
     }
 }

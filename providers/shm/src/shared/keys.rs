@@ -1,131 +1,184 @@
-//! A member's regions and windows, by key.
+//! An endpoint's regions and windows, by key.
 //!
 //! A key is an index above a tag of 8 bits, which changes each time the index is used. A region's
 //! local and remote key are the same.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::*},
+};
 
-use arrayvec::ArrayVec;
 use ibvrs_abi::verbs::*;
 use ibvrs_core::Region;
 
+use super::{Access, Segment};
 use crate::{
-    limits::{MAX_MR, MAX_SGE},
-    os::{self, Span},
+    limits::{MAX_QP, QP_INDEX_BITS},
+    os::{Evicted, Span},
 };
 
 // What a key's rights say besides the access flags.
 /// It is a region's, and so good as a local key.
 pub const LOCAL: ibv_access_flags = ibv_access_flags(1 << 16);
-/// Peers can map the pages that lie wholly inside its range.
-pub const PAGES_SHARED: ibv_access_flags = ibv_access_flags(1 << 17);
-/// They can map all of it.
-pub const ALL_SHARED: ibv_access_flags = ibv_access_flags(1 << 18);
+/// It is that of a window of type 2, which is for one QP.
+pub const ONE_QP: ibv_access_flags = ibv_access_flags(1 << 17);
+/// No other process can have registered the same memory.
+pub const PRIVATE: ibv_access_flags = ibv_access_flags(1 << 18);
 
-/// The buffers of one request, or of several that are copied together.
-pub struct Places {
-    pub spans: ArrayVec<Span, { 2 * MAX_SGE as usize }>,
-    /// Whether peers can map them all.
-    pub shared: bool,
-    /// Whether any is paged on demand, and so may not be mapped at all.
-    pub on_demand: bool,
-}
-
-impl Places {
-    #[inline(always)]
-    pub fn new() -> Self {
-        Self { spans: ArrayVec::new(), shared: true, on_demand: false }
-    }
-
-    #[inline(always)]
-    pub fn push(&mut self, place: Place) {
-        self.spans.push(place.span);
-        self.shared &= place.is_shared();
-        self.on_demand |= place.grant.region.access.contains(IBV_ACCESS_ON_DEMAND);
-    }
-
-    /// For buffers in this process: pages in those that need it, so that a plain copy cannot fault.
-    #[inline(always)]
-    pub fn page_in(&self, writable: bool) -> Result<(), &'static str> {
-        let present = |span: &Span| os::populate(span.address, span.length, writable).is_ok();
-        match !self.on_demand || self.spans.iter().all(present) {
-            true => Ok(()),
-            false => Err("the range of an on-demand region is not mapped with these rights"),
-        }
-    }
-}
-
-/// A range that a key has been checked for.
-#[derive(Clone, Copy)]
-pub struct Place {
-    pub span: Span,
-    pub grant: Grant,
-}
-
-impl Place {
-    #[inline(always)]
-    pub fn is_shared(&self) -> bool {
-        let (Region { start, length, access, .. }, Span { address, length: size }) =
-            (self.grant.region, self.span);
-        let in_whole_pages = || {
-            let page = !(os::page_size() - 1);
-            address & page >= start as usize && address + size <= (start + length) as usize & page
-        };
-        access.intersects(ALL_SHARED | PAGES_SHARED)
-            && (access.contains(ALL_SHARED) || in_whole_pages())
-    }
-}
+/// Pages are this large, or a multiple of it.
+const PAGE: usize = 4096;
+/// The heat of a region of which no more will be shared.
+const SETTLED: u32 = u32::MAX;
 
 /// What a key stands for.
 #[derive(Clone, Copy, Debug)]
 pub struct Grant {
     pub pd: u32,
-    /// The one QP that a window of type 2 is for, or 0.
+    /// With [`ONE_QP`], the index of that.
     pub qp: u32,
+    /// The index of the region: its own, or the one that the window is bound to.
+    pub region_index: u32,
     pub region: Region,
 }
 
-/// How far a key has come.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing {
-    Gone = 0,
-    /// Being deregistered: good only for placing the messages that were accepted before.
-    Revoked = 1,
-    Valid = 2,
+impl Grant {
+    /// Whether it is that of a window of type 2 that is bound to this QP.
+    #[inline(always)]
+    pub fn is_for(&self, qp: u32) -> bool {
+        self.region.access.contains(ONE_QP) && self.qp == qp % MAX_QP as u32
+    }
 }
 
 crate::shared_struct! {
-    pub struct Keys {
-        records: [KeyRecord; MAX_MR],
-    }
-
     #[repr(align(64))]
     pub struct KeyRecord {
-        standing: AtomicU32,
-        key: AtomicU32,
-        pd: AtomicU32,
-        access: AtomicU32,
-        qp: AtomicU32,
+        /// A hash of the key and the grant, or 0 once it is revoked. A record that is torn, or that a
+        /// stray store has hit, would otherwise send a peer's writes to any address.
+        pub(super) seal: AtomicU64,
+        /// The PD above the access flags.
+        rights: AtomicU64,
         iova: AtomicU64,
         start: AtomicU64,
         length: AtomicU64,
-        /// A hash of the fields from `key` on. A record that is torn, or that a stray store has
-        /// hit, would otherwise send a peer's writes to any address.
-        seal: AtomicU64,
+        /// The index of the region above that of the QP.
+        binding: AtomicU32,
+        /// The rest is for regions. This is about how many microseconds their system calls have taken.
+        heat: AtomicU32,
+        /// Two ranges of pages, counted from the region's first: see [`Backing`].
+        pub(super) shared: AtomicU64,
+        lost: AtomicU64,
     }
 }
 
+/// Odd multipliers, so that a change to any one word changes the sum.
 #[inline(always)]
-fn seal(key: u32, grant: &Grant) -> u64 {
-    let Grant { pd, qp, region: Region { start, length, iova, access } } = *grant;
-    let join = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
-    let (owner, rights) = (join(pd, key), join(qp, access.0));
-    // Odd multipliers, so that a change to any one field changes the sum.
-    (owner.wrapping_mul(0x9e37_79b9_7f4a_7c15))
+fn seal(key: u32, binding: u32, [rights, iova, start, length]: [u64; 4]) -> u64 {
+    ((u64::from(binding) << 32 | u64::from(key)).wrapping_mul(0x9e37_79b9_7f4a_7c15))
         .wrapping_add(rights.wrapping_mul(0xc2b2_ae3d_27d4_eb4f))
         .wrapping_add(start.wrapping_mul(0x1656_67b1_9e37_79f9))
         .wrapping_add(length.wrapping_mul(0xff51_afd7_ed55_8ccd))
         .wrapping_add(iova.wrapping_mul(0xd6e8_feb8_6659_fd93))
+        .wrapping_add(0x2545_f491_4f6c_dd1d)
+}
+
+/// How a region's pages are reached.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Backing {
+    /// Through a mapping of the owner's file.
+    Shared,
+    /// At the owner's address, through the kernel.
+    Private,
+    /// Not at all: the program has unmapped them, and the address may be another's by now.
+    Lost,
+}
+
+impl KeyRecord {
+    /// Makes a key usable. Its index is not in use.
+    pub fn publish(&self, key: u32, grant: &Grant) {
+        let Grant { pd, qp, region_index, region: Region { start, length, iova, access } } = *grant;
+        let binding = region_index << QP_INDEX_BITS | (qp % MAX_QP as u32);
+        let words = [u64::from(pd) << 32 | u64::from(access.0), iova, start, length];
+        self.words().into_iter().zip(words).for_each(|(to, word)| to.store(word, Relaxed));
+        self.binding.store(binding, Relaxed);
+        self.heat.store(0, Relaxed);
+        self.seal.store(seal(key, binding, words), SeqCst);
+    }
+
+    /// No new request can use the key after this.
+    pub fn revoke(&self) {
+        self.seal.store(0, SeqCst);
+    }
+
+    /// [`revoke`](Self::revoke), by a requester.
+    pub fn revoke_as(&self, access: &Access<'_>) -> Result<(), Evicted> {
+        access.guard.store(&self.seal, 0)
+    }
+
+    #[inline(always)]
+    fn words(&self) -> [&AtomicU64; 4] {
+        [&self.rights, &self.iova, &self.start, &self.length]
+    }
+
+    /// What `key` stands for, if it is this record's and is valid.
+    #[inline(always)]
+    pub fn grant(&self, key: u32) -> Option<Grant> {
+        let (found, binding) = (self.seal.load(SeqCst), self.binding.load(Relaxed));
+        let words @ [rights, iova, start, length] = self.words().map(|word| word.load(Relaxed));
+        (found == seal(key, binding, words)).then_some(Grant {
+            pd: (rights >> 32) as u32,
+            qp: binding % MAX_QP as u32,
+            region_index: binding >> QP_INDEX_BITS,
+            region: Region { start, length, iova, access: ibv_access_flags(rights as u32) },
+        })
+    }
+
+    /// Says which addresses of the region at `start` are shared, and which of the others are lost.
+    pub fn set_backing(&self, start: usize, shared: &Range<usize>, lost: &Range<usize>) {
+        let pack = |bytes: &Range<usize>, last: u32| {
+            let count = |page: usize| page.saturating_sub(start / PAGE).min(last as usize) as u64;
+            let pages = count(bytes.end.div_ceil(PAGE)) << 32 | count(bytes.start / PAGE);
+            if bytes.is_empty() { 0 } else { pages }
+        };
+        // All the pages past 16 TiB count as one, which is never shared.
+        self.shared.store(pack(shared, u32::MAX - 1), SeqCst);
+        self.lost.store(pack(lost, u32::MAX), SeqCst);
+    }
+
+    /// How the page at an address of this region is reached, and the addresses that are like it.
+    #[inline(always)]
+    pub fn backing(&self, address: usize) -> (Backing, Range<usize>) {
+        let first = self.start.load(Relaxed) as usize / PAGE * PAGE;
+        let [shared, lost] = [&self.shared, &self.lost].map(|pages| {
+            let (pages, start) = (pages.load(SeqCst), |page| first.saturating_add(page * PAGE));
+            let end = Some(pages >> 32).filter(|&end| end != u32::MAX.into());
+            start(pages as u32 as usize)..end.map_or(usize::MAX, |end| start(end as usize))
+        });
+        if shared.contains(&address) {
+            return (Backing::Shared, shared);
+        }
+        let later = [shared.start, lost.start, lost.end].into_iter().filter(|&at| at > address);
+        let backing = if lost.contains(&address) { Backing::Lost } else { Backing::Private };
+        (backing, address..later.min().unwrap_or(usize::MAX))
+    }
+
+    /// Counts a copy through the kernel. Returns whether those have by now cost about as much as it
+    /// would to share the region, and to make it private again in the end.
+    pub fn warm(&self, bytes: usize) -> bool {
+        let heat = self.heat.load(Relaxed);
+        if heat == SETTLED {
+            return false;
+        }
+        let heat = u64::from(heat) + 1 + bytes as u64 / (12 << 10);
+        let is_hot = heat >= (200 + self.length.load(Relaxed) / 1024).min(SETTLED.into());
+        // A count that a race loses only delays the sharing.
+        self.heat.store(if is_hot { 0 } else { heat as u32 }, Relaxed);
+        is_hot
+    }
+
+    /// Ends the counting.
+    pub fn settle(&self) {
+        self.heat.store(SETTLED, Relaxed);
+    }
 }
 
 /// What an access needs of its keys.
@@ -133,194 +186,137 @@ fn seal(key: u32, grant: &Grant) -> u64 {
 pub struct Need {
     pub pd: u32,
     /// The QP that the request has come to, which only a window cares about.
-    pub qp: u32,
+    pub qp: Option<u32>,
     pub access: ibv_access_flags,
-    pub standing: Standing,
 }
 
 impl Need {
     /// For the local keys of a request or a receive.
     #[inline(always)]
-    pub fn local(pd: u32, access: ibv_access_flags, standing: Standing) -> Self {
-        Self { pd, qp: 0, access: access | LOCAL, standing }
+    pub fn local(pd: u32, writes: bool) -> Self {
+        Self { pd, qp: None, access: if writes { LOCAL | IBV_ACCESS_LOCAL_WRITE } else { LOCAL } }
     }
 }
 
-impl Keys {
-    /// The key for the next use of an index. `salt` chooses its first tag.
-    pub fn fresh(&self, index: u32, salt: u32) -> u32 {
-        let key = &self.records[index as usize].key;
-        let last = match key.load(Relaxed) {
-            0 => salt.wrapping_add(index.wrapping_mul(101)),
-            key => key & 0xff,
-        };
-        // No tag is zero, so no key is.
-        key.store(index << 8 | (last % 255 + 1), Relaxed);
-        key.load(Relaxed)
-    }
+/// Bytes that a key has been checked for.
+#[derive(Clone, Copy)]
+pub struct Registered<'a> {
+    /// In their owner's address space.
+    pub span: Span,
+    pub grant: Grant,
+    /// The record of their region.
+    pub region: &'a KeyRecord,
+}
 
-    /// Makes a key usable. Its index is not in use.
-    pub fn publish(&self, key: u32, grant: &Grant) {
-        let (record, region) = (&self.records[key as usize >> 8], grant.region);
-        record.key.store(key, Relaxed);
-        record.pd.store(grant.pd, Relaxed);
-        record.qp.store(grant.qp, Relaxed);
-        record.access.store(region.access.0, Relaxed);
-        record.iova.store(region.iova, Relaxed);
-        record.start.store(region.start, Relaxed);
-        record.length.store(region.length, Relaxed);
-        record.seal.store(seal(key, grant), Relaxed);
-        self.set_standing(key >> 8, Standing::Valid);
-    }
-
-    pub fn set_standing(&self, index: u32, standing: Standing) {
-        self.records[index as usize].standing.store(standing as u32, SeqCst);
-    }
-
-    /// What `key` stands for, if it has come at least as far as `standing`.
-    #[inline(always)]
-    pub fn grant(&self, key: u32, standing: Standing) -> Option<Grant> {
-        let record = self.records.get(key as usize >> 8)?;
-        if record.standing.load(SeqCst) < standing as u32 {
-            return None;
-        }
-        let region = Region {
-            start: record.start.load(Relaxed),
-            length: record.length.load(Relaxed),
-            iova: record.iova.load(Relaxed),
-            access: ibv_access_flags(record.access.load(Relaxed)),
-        };
-        let grant = Grant { pd: record.pd.load(Relaxed), qp: record.qp.load(Relaxed), region };
-        (record.seal.load(Relaxed) == seal(key, &grant)).then_some(grant)
-    }
-
-    /// Where `length` bytes at `address` are in their owner's address space, or why they may not be
-    /// touched. The answer holds while the caller has a claim that deregistration waits for.
+impl Segment {
+    /// Finds the bytes that a key and an address name, or says why they may not be touched. The answer
+    /// holds while the caller does something that deregistration waits out.
     #[inline(always)]
     pub fn translate(
         &self,
-        key: u32,
-        address: u64,
-        length: u64,
+        (key, address, length): (u32, u64, u64),
         need: Need,
-    ) -> Result<Place, &'static str> {
-        let grant = self
-            .grant(key, need.standing)
-            .ok_or("the key is not that of a region or a bound window")?;
+    ) -> Result<Registered<'_>, &'static str> {
+        const UNKNOWN: &str = "the key is not that of a region or a bound window";
+
+        let record = self.key(key >> 8).ok_or(UNKNOWN)?.0;
+        let grant = record.grant(key).ok_or(UNKNOWN)?;
         let (region, offset) = (grant.region, address.wrapping_sub(grant.region.iova));
         if grant.pd != need.pd {
             Err("the key is of another PD than the queue")
         } else if !region.access.contains(need.access) {
             Err("the key's access flags do not allow it")
-        } else if grant.qp != 0 && grant.qp != need.qp {
+        } else if region.access.contains(ONE_QP) && !need.qp.is_some_and(|qp| grant.is_for(qp)) {
             Err("the window is bound to another QP")
         } else if offset > region.length || length > region.length - offset {
             Err("the range is not inside the region or window")
         } else {
             let span = Span { address: (region.start + offset) as usize, length: length as usize };
-            Ok(Place { span, grant })
+            let region = match region.access.contains(LOCAL) {
+                true => record,
+                false => self.key(grant.region_index).ok_or(UNKNOWN)?.0,
+            };
+            Ok(Registered { span, grant, region })
         }
-    }
-
-    /// Translates one buffer, if plain loads and stores of its owner can touch it.
-    #[inline(always)]
-    pub fn resident(&self, sge: ibv_sge, need: Need) -> Option<Place> {
-        let place = self.translate(sge.lkey, sge.addr, sge.length.into(), need).ok();
-        place.filter(|place| !place.grant.region.access.contains(IBV_ACCESS_ON_DEMAND))
-    }
-
-    /// Translates the first `length` bytes of a list onto `places`. Returns how many it lacks.
-    #[inline(always)]
-    pub fn translate_list(
-        &self,
-        sges: impl Iterator<Item = ibv_sge>,
-        mut length: u32,
-        need: Need,
-        places: &mut Places,
-    ) -> Result<u32, &'static str> {
-        for sge in sges {
-            let part = sge.length.min(length);
-            // The key of no bytes is not looked at.
-            if part != 0 {
-                places.push(self.translate(sge.lkey, sge.addr, part.into(), need)?);
-                length -= part;
-            }
-        }
-        Ok(length)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shared::Segment;
+    use crate::fabric::heap_for_tests;
 
-    const NEED: Need =
-        Need { pd: 7, qp: 5, access: IBV_ACCESS_REMOTE_READ, standing: Standing::Valid };
+    const NEED: Need = Need { pd: 7, qp: Some(5), access: IBV_ACCESS_REMOTE_READ };
     const REGION: Region = Region { start: 0x5000, length: 64, iova: 0x9000, access: NEED.access };
 
-    fn publish(keys: &Keys, qp: u32, region: Region) -> u32 {
-        let key = keys.fresh(0, 9);
-        keys.publish(key, &Grant { pd: 7, qp, region });
-        key
+    fn publish(record: &KeyRecord, key: u32, region: Region) {
+        record.publish(key, &Grant { pd: 7, qp: 5, region_index: 0, region });
     }
 
     #[test]
     fn exactly_the_ranges_inside_a_region_translate() {
-        let (segment, mut random) = (Segment::create().unwrap(), fastrand::Rng::with_seed(6));
+        let (heap, mut random) = (heap_for_tests(), fastrand::Rng::with_seed(6));
+        let record = heap.key_record(0).unwrap();
         for _ in 0..20_000 {
             let iova = [0, 0x9000, u64::MAX - 64][random.usize(..3)];
-            let key = publish(&segment.keys, 0, Region { iova, ..REGION });
+            publish(&record, 9, Region { iova, ..REGION });
             let addr = iova.wrapping_add_signed(random.i64(-70..70));
             let length = [random.u64(1..70), u64::MAX - random.u64(..70)][random.usize(..8) / 7];
             let inside = addr >= iova && u128::from(addr - iova) + u128::from(length) <= 64;
             let expected = inside.then(|| 0x5000 + (addr - iova) as usize);
-            let place = segment.keys.translate(key, addr, length, NEED);
-            assert_eq!(place.ok().map(|place| place.span.address), expected);
+            let found = heap.segment().translate((9, addr, length), NEED);
+            assert_eq!(found.ok().map(|found| found.span.address), expected);
         }
     }
 
     #[test]
     fn only_the_current_key_with_its_pd_qp_and_rights_translates() {
-        let segment = Segment::create().unwrap();
-        let keys = &segment.keys;
-        let works = |key, need| keys.translate(key, 0x9000, 1, need).is_ok();
-        let (old, key) = (publish(keys, 5, REGION), publish(keys, 5, REGION));
-        assert!(works(key, NEED) && !works(old, NEED) && !works(0, NEED));
-        assert!((0..32).all(|bit| !works(key ^ 1 << bit, NEED)));
-        assert!(!works(key, Need { pd: 8, ..NEED }) && !works(key, Need { qp: 6, ..NEED }));
-        assert!(!works(key, Need { access: IBV_ACCESS_REMOTE_WRITE, ..NEED }));
-        assert!(!works(key, Need { access: LOCAL, ..NEED }));
-
-        let placing = Need { standing: Standing::Revoked, ..NEED };
-        keys.set_standing(0, Standing::Revoked);
-        assert!(!works(key, NEED) && works(key, placing));
-        keys.set_standing(0, Standing::Gone);
-        assert!(!works(key, placing));
+        let heap = heap_for_tests();
+        let works = |key, need| heap.segment().translate((key, 0x9000, 1), need).is_ok();
+        let record = heap.key_record(0).unwrap();
+        assert!(record.grant(0).is_none());
+        publish(&record, 9, Region { access: NEED.access | ONE_QP, ..REGION });
+        assert!(works(9, NEED) && (0..32).all(|bit| !works(9 ^ 1 << bit, NEED)));
+        assert!(!works(9, Need { pd: 8, ..NEED }));
+        assert!(!works(9, Need { qp: Some(6), ..NEED }) && !works(9, Need { qp: None, ..NEED }));
+        assert!(!works(9, Need { access: IBV_ACCESS_REMOTE_WRITE, ..NEED }));
+        assert!(!works(9, Need { access: LOCAL, ..NEED }));
+        record.revoke();
+        assert!(!works(9, NEED));
     }
 
     #[test]
-    fn only_whole_pages_of_a_remapped_region_are_shared() {
-        let (segment, page) = (Segment::create().unwrap(), os::page_size() as u64);
-        let (start, access) = (page + 100, NEED.access | PAGES_SHARED);
-        let key =
-            publish(&segment.keys, 0, Region { start, iova: start, length: 3 * page, access });
-        let shared =
-            |at, length| segment.keys.translate(key, at, length, NEED).unwrap().is_shared();
-        assert!(shared(2 * page, 2 * page) && shared(4 * page - 1, 1));
-        assert!(!shared(2 * page - 1, 2) && !shared(4 * page - 1, 2) && !shared(start, 1));
+    fn each_page_is_backed_as_was_said_and_so_is_its_whole_run() {
+        let (record, mut random) = (heap_for_tests().key_record(0).unwrap(), fastrand::Rng::new());
+        random.seed(2);
+        publish(&record, 9, Region { start: 0x5010, length: 20 * PAGE as u64, ..REGION });
+        for _ in 0..2000 {
+            let [shared, lost] =
+                [(); 2].map(|()| random.usize(0..30) * PAGE..random.usize(0..30) * PAGE);
+            record.set_backing(0x5010, &shared, &lost);
+            let expected = |at| match at {
+                _ if shared.contains(&at) => Backing::Shared,
+                _ if lost.contains(&at) => Backing::Lost,
+                _ => Backing::Private,
+            };
+            let address = 0x5010 + random.usize(..20 * PAGE);
+            let (backing, run) = record.backing(address);
+            assert!(run.contains(&address));
+            assert!(
+                (address..run.end.min(30 * PAGE)).step_by(512).all(|at| expected(at) == backing)
+            );
+        }
     }
 
     #[test]
-    fn a_record_with_any_bit_changed_translates_nothing() {
-        let segment = Segment::create().unwrap();
-        let key = publish(&segment.keys, 0, REGION);
-        let record = &segment.keys.records[0];
-        for field in [&record.start, &record.length, &record.iova, &record.seal] {
+    fn a_record_with_any_bit_changed_grants_nothing() {
+        let record = heap_for_tests().key_record(0).unwrap();
+        publish(&record, 9, REGION);
+        for word in record.words().into_iter().chain([&record.seal]) {
             for bit in 0..64 {
-                field.fetch_xor(1 << bit, Relaxed);
-                assert!(segment.keys.translate(key, record.iova.load(Relaxed), 1, NEED).is_err());
-                field.fetch_xor(1 << bit, Relaxed);
+                word.fetch_xor(1 << bit, Relaxed);
+                assert!(record.grant(9).is_none());
+                word.fetch_xor(1 << bit, Relaxed);
             }
         }
     }

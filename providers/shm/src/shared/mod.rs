@@ -1,210 +1,174 @@
-//! A member's segment: the memory that it shares with its peers.
+//! An endpoint's segment: the memory that it shares with its peers, and the protocols on that.
 //!
-//! It is a sparse `memfd`, so it takes only the pages that are used, no room in `/dev/shm`, and
-//! nothing at all once its last user has gone. [`Control`] is at the start, and each QP's
-//! [`Inbox`] or [`Pool`] has a fixed place after that.
+//! It is a file that grows with the endpoint's objects. The [`Header`] is at its start, and leads to
+//! the records of QPs and keys, which lead to receive queues and CQs. A place is a number of cache
+//! lines from the start.
 //!
 //! Whatever is read from a segment may be wrong. No index or length from it is used unchecked.
 
-mod claim;
-mod inbox;
+mod completions;
+mod fast_path;
+mod handover;
+mod index_set;
+mod joins;
 mod keys;
-mod message;
-mod pool;
+mod lanes;
+mod lock;
+mod packet;
 mod qp;
-mod ready;
-mod receive;
+mod receives;
 
 use std::{
-    fs::File,
     ops::Deref,
-    sync::atomic::{AtomicU32, Ordering::*, fence},
-};
-
-use ibvrs_abi::verbs::ibv_event_type;
-use ibvrs_core::{Doing, Errno, Error, Result};
-use nix::{
-    fcntl::{FcntlArg, SealFlag, fcntl},
-    sys::{
-        memfd::{MFdFlags, memfd_create},
-        resource::{Resource, getrlimit},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering::*},
     },
 };
 
-pub use self::{claim::*, inbox::*, keys::*, message::*, pool::*, qp::*, ready::*, receive::*};
+use ibvrs_abi::verbs::ibv_event_type;
+
+pub use self::{
+    completions::*, fast_path::*, handover::*, index_set::*, joins::*, keys::*, lanes::*, lock::*,
+    packet::*, qp::*, receives::*,
+};
 use crate::{
-    limits::{MAX_CQ, MAX_QP},
-    os::{Doorbell, Mapped, Pulse},
+    limits::{MAX_MR, MAX_QP},
+    os::{Doorbell, Growing, LINE, Liveness, Part, Shared},
 };
 
+/// Records are allocated so many bytes at a time, and never freed. So a late store to one, by a
+/// requester that was stopped, finds a record of the same kind.
+pub const CHUNK: usize = 16 << 10;
+
 crate::shared_struct! {
-    /// The part of a segment that every peer maps.
-    pub struct Control {
-        /// Beats while the member is open and its process alive.
-        pub pulse: Pulse,
-        /// Wakes the member's progress thread, which then looks at the QPs in `attention`.
+    pub struct Header {
+        /// Names the endpoint's progress thread, while the device is open and the process alive.
+        pub liveness: Liveness,
+        pub identity: Identity,
+        /// Held by an atomic on pages that are not shared. Requests that write wait for it.
+        pub atomics: Lock,
+        /// Wakes the progress thread, which then looks at the next four.
         pub doorbell: Doorbell,
-        pub attention: ReadySet,
-        /// The QPs that may be using a key: see [`note_busy`](Self::note_busy).
-        pub busy: ReadySet,
-        /// The records that are in use.
-        pub existing: ReadySet,
+        /// The QPs and SRQs that have work for it.
+        pub attention: IndexSet,
+        /// The slots of the endpoints that have handed it a request.
+        pub requesters: IndexSet,
+        /// One more than the indices of regions whose pages are worth sharing, or zeros.
+        pub hot: [AtomicU32; 15],
+        /// Whether it is to look for lanes whose holders have stopped.
+        pub jammed: AtomicU32,
+        /// The first of this endpoint's own [`Handover`]s.
+        pub handovers: AtomicU32,
+        /// The records of QPs and SRQs that are in use.
+        pub existing: IndexSet,
         /// The counts of the QPs that are destroyed: of what they sent, and of what they received.
         pub departed: [Tally; 2],
-        qps: [QpRecord; MAX_QP],
-        cqs: [CqRecord; MAX_CQ],
-        pub keys: Keys,
+        pub lanes: Lanes,
+        /// Where each chunk of records is, or 0.
+        pub qp_chunks: [AtomicU32; MAX_QP * size_of::<QpRecord>() / CHUNK],
+        pub key_chunks: [AtomicU32; MAX_MR * size_of::<KeyRecord>() / CHUNK],
     }
 
-    /// What senders need of a CQ. The completions themselves are private to its owner.
-    pub struct CqRecord {
-        /// An [`Urgency`]: what is enough to raise an event. Zero is "not armed".
-        pub armed: AtomicU32,
-        /// The QPs that have something to complete, apart from those that are `watched`.
-        pub ready: ReadySet,
-    }
-}
-
-/// How much a completion wants the attention of a CQ that is armed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Urgency {
-    Ordinary = 1,
-    /// Solicited, or an error.
-    Solicited = 2,
-}
-
-impl Urgency {
-    #[inline(always)]
-    pub fn fires(self, armed: u32) -> bool {
-        armed != 0 && self as u32 >= armed
+    /// Written once, before the liveness word.
+    pub struct Identity {
+        pub id: AtomicU64,
+        /// That of the fabric's file, which tells a folder that was deleted from one made anew.
+        pub fabric: AtomicU64,
+        pub pid_namespace: AtomicU64,
+        pub process: AtomicU32,
+        /// Whether it can look up the threads of its namespace.
+        pub has_procfs: AtomicU32,
+        /// Where its shareable pages are.
+        pub locator: [AtomicU64; 4],
     }
 }
 
-impl Control {
-    /// The record of the QP with this number or index.
-    #[inline(always)]
-    pub fn qp(&self, number: u32) -> &QpRecord {
-        &self.qps[number as usize % MAX_QP]
-    }
-
-    #[inline(always)]
-    pub fn cq(&self, index: u32) -> &CqRecord {
-        &self.cqs[index as usize % MAX_CQ]
-    }
-
-    /// Has the member's progress thread look at a QP.
-    pub fn call_attention(&self, qp: u32) {
-        self.attention.insert(qp);
+impl Header {
+    /// Has the progress thread look at a QP or an SRQ.
+    pub fn call_attention(&self, number: u32) {
+        self.attention.insert(number);
         self.doorbell.ring();
     }
 
-    /// Has the member raise an asynchronous event of a QP or an SRQ.
-    #[cold]
-    pub fn raise(&self, qp: u32, event: ibv_event_type) {
-        self.qp(qp).settings.events.fetch_or(1 << event.0, SeqCst);
-        self.call_attention(qp);
-    }
-
-    /// Done between taking one of a QP's claims and reading a key. Deregistration waits only for the
-    /// QPs that are noted, and forgets those that it finds idle, so idle ones cost it nothing.
-    #[inline(always)]
-    pub fn note_busy(&self, qp: u32) {
-        let noted = &self.qp(qp).settings.noted;
-        if noted.load(SeqCst) == 0 {
-            self.busy.insert(qp);
-            noted.store(1, SeqCst);
-        }
-    }
-
-    /// Takes a QP out of `busy` unless it is in use, and returns whether it stays.
-    pub fn stays_busy(&self, qp: u32, in_use: impl FnOnce() -> bool) -> bool {
-        let noted = &self.qp(qp).settings.noted;
-        self.busy.remove(qp);
-        noted.store(0, SeqCst);
-        // A visitor may have added it before the removal, marked it after, and left since.
-        let stays = in_use() || noted.load(SeqCst) != 0;
-        if stays {
-            self.busy.insert(qp);
-        }
-        stays
-    }
-
-    /// Tells the member that a QP has new receives to complete.
-    #[inline(always)]
-    pub fn announce(&self, qp: u32, urgency: Urgency) {
-        // The owner clears `watched` or sets `armed`, fences, and looks at the inbox again. With
-        // this fence, either it sees the news or we see its flag.
-        fence(SeqCst);
-        let settings = &self.qp(qp).settings;
-        let cq = self.cq(settings.recv_cq.load(Relaxed));
-        if settings.watched.load(Relaxed) == 0 {
-            cq.ready.insert(qp);
-            fence(SeqCst);
-        }
-        if urgency.fires(cq.armed.load(Relaxed)) {
-            self.call_attention(qp);
-        }
+    /// Has it raise an asynchronous event, after failing the QP if that is wanted.
+    pub fn raise(&self, record: &QpRecord, number: u32, event: ibv_event_type, fails: bool) {
+        record.settings.change(|status| status.with_event(event).failed_if(fails));
+        self.call_attention(number);
     }
 }
 
-/// The distance between two queues in the file.
-const QUEUE_STRIDE: u64 = 160 << 20;
-const FIRST_QUEUE: u64 = (size_of::<Control>() as u64).next_multiple_of(QUEUE_STRIDE);
-const LENGTH: u64 = FIRST_QUEUE + MAX_QP as u64 * QUEUE_STRIDE;
-
-/// A segment, this member's or a peer's.
+/// This endpoint's segment, or a peer's.
 pub struct Segment {
-    control: Mapped<Control>,
-    file: File,
+    header: Part<Header>,
+    memory: Arc<Growing>,
+    catch_up: CatchUp,
 }
+
+/// Makes the mapping as long as the file is by now, if it can.
+pub type CatchUp = Box<dyn Fn(&Growing) + Send + Sync>;
 
 impl Segment {
-    pub fn create() -> Result<Self> {
-        // Exceeding the limit would be a signal, not an error.
-        let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE).doing("read RLIMIT_FSIZE")?;
-        if limit < LENGTH {
-            let cause =
-                format!("RLIMIT_FSIZE is {limit}, and shm0's sparse file has {LENGTH} bytes");
-            return Err(Error::new(Errno::EFBIG, cause));
+    /// `None` if the file is too short to be one.
+    pub fn new(memory: Arc<Growing>, catch_up: CatchUp) -> Option<Self> {
+        let header = Part::of(&memory, |memory| memory.slice(0, 1)?.first())?;
+        Some(Self { header, memory, catch_up })
+    }
+
+    /// `count` values at a place. The place 0 stands for none.
+    #[inline(always)]
+    pub fn slice<T: Shared>(&self, place: u32, count: u32) -> Option<&[T]> {
+        match self.memory.slice(place, count) {
+            _ if place == 0 => None,
+            None => self.slice_of_new_part(place, count),
+            found => found,
         }
-        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-        let file = File::from(memfd_create(c"ibvrs-shm0", flags).doing("create shared memory")?);
-        file.set_len(LENGTH).doing("size shared memory")?;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK)).doing("seal shared memory")?;
-        Self::open(file)
     }
 
-    pub fn open(file: File) -> Result<Self> {
-        if file.metadata().doing("inspect shared memory")?.len() < LENGTH {
-            return Err(Error::new(Errno::EPROTO, "a peer's shared memory is too short"));
-        }
-        Ok(Self { control: Mapped::new(&file)?, file })
+    #[cold]
+    fn slice_of_new_part<T: Shared>(&self, place: u32, count: u32) -> Option<&[T]> {
+        (self.catch_up)(&self.memory);
+        self.memory.slice(place, count)
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    #[inline(always)]
+    pub fn at<T: Shared>(&self, place: u32) -> Option<&T> {
+        self.slice(place, 1)?.first()
     }
 
-    /// Maps the inbox of a QP.
-    pub fn inbox(&self, qp: u32, shape: Shape) -> Result<Inbox> {
-        Inbox::map(&self.file, place_of(qp), shape)
+    /// The record of the QP or SRQ with this number or index, and its place.
+    #[inline(always)]
+    pub fn qp(&self, number: u32) -> Option<(&QpRecord, u32)> {
+        self.record(&self.qp_chunks, number as usize % MAX_QP)
     }
 
-    /// Maps the pool of an SRQ or a UD QP.
-    pub fn pool(&self, number: u32, shape: Shape) -> Result<Pool> {
-        Pool::map(&self.file, place_of(number), shape)
+    /// The record of the keys with this index, and its place.
+    #[inline(always)]
+    pub fn key(&self, index: u32) -> Option<(&KeyRecord, u32)> {
+        self.record(&self.key_chunks, index as usize)
+    }
+
+    #[inline(always)]
+    fn record<T: Shared>(&self, chunks: &[AtomicU32], index: usize) -> Option<(&T, u32)> {
+        let (chunk, lines) = locate::<T>(index);
+        let start = Some(chunks.get(chunk)?.load(Acquire)).filter(|&start| start != 0)?;
+        let place = start.wrapping_add(lines);
+        Some((self.at(place)?, place))
     }
 }
 
-fn place_of(number: u32) -> u64 {
-    FIRST_QUEUE + u64::from(number) % MAX_QP as u64 * QUEUE_STRIDE
+/// The chunk that has the record with this index, and how many lines into it that is.
+#[inline(always)]
+pub fn locate<T>(index: usize) -> (usize, u32) {
+    let offset = index * size_of::<T>();
+    (offset / CHUNK, (offset % CHUNK / LINE) as u32)
 }
 
 impl Deref for Segment {
-    type Target = Control;
+    type Target = Header;
 
     #[inline(always)]
-    fn deref(&self) -> &Control {
-        &self.control
+    fn deref(&self) -> &Header {
+        &self.header
     }
 }

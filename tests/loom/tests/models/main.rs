@@ -2,44 +2,28 @@
 
 #![allow(unsafe_code)]
 
-mod claim;
-mod inbox;
-mod pool;
-mod ready;
+mod completions;
+mod endpoint;
+mod fast_path;
+mod handover;
+mod index_set;
+mod joins;
+mod lanes;
+mod lock;
+mod receives;
 
-use ibvrs_abi::verbs::*;
-use ibvrs_loom::{
-    model,
-    os::Span,
-    shared::{Message, Segment},
-};
-
-/// A segment serves every execution of a model, since its atomics are only names for loom's.
-fn segment() -> &'static Segment {
-    leak(Segment::create().unwrap())
-}
+use ibvrs_loom::model;
 
 fn leak<T>(value: T) -> &'static T {
     Box::leak(Box::new(value))
 }
 
-/// A message of `length` bytes, whose immediate data is the value of each.
-fn message(byte: u8, length: u32, receive: u16) -> (Message, Vec<u8>) {
-    let message = Message {
-        status: IBV_WC_SUCCESS,
-        length,
-        flags: IBV_WC_WITH_IMM,
-        word: byte.into(),
-        is_write: false,
-        solicited: false,
-        receive,
-    };
-    (message, vec![byte; length as usize])
-}
-
-/// Reads data in a queue.
-fn bytes(span: Span) -> Vec<u8> {
-    model::reads(span.address);
-    // SAFETY: the queues are never unmapped.
-    unsafe { std::slice::from_raw_parts(span.address as *const u8, span.length) }.to_vec()
+/// Checks a model with threads that are waited for, and with threads that are evicted at any point. It
+/// must fail both ways without its ordering and its guards.
+fn check_with_and_without_stops(body: impl Fn() + Clone + Send + Sync + 'static) {
+    model::check_ordering(body.clone());
+    model::check_ordering(move || {
+        model::stop_anywhere();
+        body();
+    });
 }

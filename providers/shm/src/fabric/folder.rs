@@ -1,0 +1,272 @@
+//! The birth and the end of a fabric's files. Neither makes anyone wait for another process, which may
+//! be stopped half-way.
+//!
+//! The files are in a subfolder, which is made under another name with its [`Commons`] and then renamed
+//! into place. So it is never empty while it is in use. Whoever finds that no slot is locked *dooms* it,
+//! by a compare-and-swap that fails if anyone has joined since. Anyone who finds it doomed removes it,
+//! through a descriptor, so that a slow one cannot hit its successor.
+//!
+//! All of this runs on the [`Keeper`](ibvrs_core::Keeper)'s thread.
+
+use std::{
+    fs::{self, DirBuilder, Permissions},
+    io::ErrorKind,
+    ops::Range,
+    os::{
+        fd::AsFd,
+        unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    },
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering::*},
+    time::Duration,
+};
+
+use ibvrs_core::{Doing, Errno, Error, PrivateFd, Result};
+use nix::{
+    dir::Dir,
+    fcntl::{AT_FDCWD, OFlag, renameat},
+    sys::stat::Mode,
+    unistd::{UnlinkatFlags, geteuid, unlinkat},
+};
+
+use super::{Fabric, Groups, Port};
+use crate::{
+    limits::{SLOT_BITS, SLOTS},
+    os::{self, Hold, Mapped},
+    shared::{Joins, Lock},
+};
+
+/// The name of the file of the [`Commons`]. An endpoint locks the byte of its slot there.
+pub const COMMONS: &str = "port";
+/// The file in which endpoints lock the byte of their version. That has never moved, so any two
+/// versions notice each other.
+const VERSIONS: &str = "members";
+const ALL_VERSIONS: Range<u64> = 0..1 << 16;
+/// How the name of a subfolder starts that is not in place yet, or no longer.
+const ASIDE: &str = "aside-";
+
+crate::shared_struct! {
+    /// What all endpoints share. It starts as zeros.
+    pub struct Commons {
+        pub port: Port,
+        joins: Joins,
+        /// A bit for each slot that seems to be taken. Only the locks know.
+        taken: [AtomicU64; (1 << SLOT_BITS) / 64],
+        pub groups: Groups,
+        /// For atomics on pages that are not shared, which several endpoints may have registered. The
+        /// note is the slot of the endpoint that the holder's lane is in.
+        pub atomics: [Lock; 512],
+    }
+}
+
+/// A subfolder, as it was found.
+pub struct Folder {
+    folder: PrivateFd,
+    /// The file of the commons, for locks. A mapping would keep those in forked children.
+    pub locks: PrivateFd,
+    pub commons: Mapped<Commons>,
+}
+
+impl Folder {
+    /// `None` if there is none, or it is being removed.
+    pub fn open(fabric: &Fabric) -> Result<Option<Self>> {
+        let path = fabric.subfolder();
+        let doing = format_args!("open {}", path.display());
+        let folder = match os::open(&path, OFlag::O_DIRECTORY) {
+            Err(Errno::ENOENT) => return Ok(None),
+            folder => folder.doing(doing)?,
+        };
+        let open = || os::open_in(&folder, COMMONS, OFlag::O_RDWR);
+        let (locks, mapped) = match open().and_then(|locks| Ok((locks, open()?))) {
+            Err(Errno::ENOENT) => return remove(fabric, &folder).map(|()| None),
+            files => files.doing(doing)?,
+        };
+        if (os::inspect(&mapped).doing(doing)?.st_size as usize) < size_of::<Commons>() {
+            let cause = format!("{} is damaged; remove it", path.display());
+            return Err(Error::new(Errno::EPROTO, cause));
+        }
+        Ok(Some(Self { commons: Mapped::new(mapped.as_fd())?, folder, locks }))
+    }
+
+    /// Whether any other open file has a slot.
+    pub fn has_endpoints(&self) -> Result<bool> {
+        let slots = SLOTS.start.into()..SLOTS.end.into();
+        Ok(os::locked_byte(&self.locks, slots).doing("look for the fabric's endpoints")?.is_some())
+    }
+
+    /// Removes the fabric if it has had endpoints and has none now. Returns whether it is doomed.
+    pub fn remove_if_abandoned(&self, fabric: &Fabric) -> Result<bool> {
+        let is_doomed = self.commons.joins.doom_unless(|| self.has_endpoints())?;
+        if is_doomed {
+            remove(fabric, &self.folder)?;
+        }
+        Ok(is_doomed)
+    }
+
+    /// Locks a slot. `None` means that the fabric has been doomed meanwhile.
+    fn take_slot(&self) -> Result<Option<u32>> {
+        let (commons, joins) = (&*self.commons, self.commons.joins.count());
+        let is_taken = |slot: &u32| commons.taken_word(*slot).load(Relaxed) >> (slot % 64) & 1 != 0;
+        // Two that seem taken are tried first, by turns, so that those of the dead are used again.
+        let suspects = SLOTS.filter(is_taken);
+        let first = joins as usize / 2 * 2 % suspects.clone().count().max(1);
+        let unused = SLOTS.filter(|slot| !is_taken(slot));
+        for slot in suspects.skip(first).take(2).chain(unused).chain(SLOTS) {
+            if os::lock_byte(&self.locks, Hold::Alone, slot.into()).doing("lock a slot")? {
+                commons.taken_word(slot).fetch_or(1 << (slot % 64), Relaxed);
+                return Ok(commons.joins.add().then_some(slot));
+            }
+        }
+        let cause = format!("the fabric has its limit of {} open devices", SLOTS.len());
+        Err(Error::new(Errno::EUSERS, cause))
+    }
+
+    /// Joins the fabric, which is made if need be. Returns the slot too.
+    pub fn join(fabric: &Fabric) -> Result<(Self, u32)> {
+        // Each further round means that the last endpoint was removing the fabric just then.
+        for _ in 0..1000 {
+            match Self::open(fabric)? {
+                None => create(fabric)?,
+                Some(folder) if folder.remove_if_abandoned(fabric)? => {}
+                Some(folder) => {
+                    if let Some(slot) = folder.take_slot()? {
+                        return Ok((folder, slot));
+                    }
+                }
+            }
+        }
+        let cause = format!("{} cannot be cleared; remove it", fabric.subfolder().display());
+        Err(Error::new(Errno::EBUSY, cause))
+    }
+
+    /// Removes the segment of an endpoint that still has its slot.
+    pub fn remove_segment(&self, slot: u32) {
+        let _ = unlinkat(&self.folder, &*slot.to_string(), UnlinkatFlags::NoRemoveDir);
+    }
+}
+
+impl Commons {
+    fn taken_word(&self, slot: u32) -> &AtomicU64 {
+        &self.taken[slot as usize / 64]
+    }
+
+    /// Notes that a slot is about to be unlocked.
+    pub fn vacate(&self, slot: u32) {
+        self.taken_word(slot).fetch_and(!(1 << (slot % 64)), Relaxed);
+    }
+}
+
+/// Makes a folder that its user alone can enter, whatever the umask.
+fn make_private(path: &Path) -> std::io::Result<()> {
+    DirBuilder::new().mode(0o700).create(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o700))
+}
+
+/// Makes the fabric's folder if need be, and checks that it is closed to other users. Returns `false`
+/// if its last endpoint removed it meanwhile.
+fn prepare(fabric: &Fabric) -> Result<bool> {
+    let (path, folder) = (fabric.folder(), fabric.folder().display());
+    let has_parent = || path.parent().is_some_and(Path::exists);
+    match make_private(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+        Err(error) if error.kind() == ErrorKind::NotFound && has_parent() => return Ok(false),
+        made => made.doing(format_args!("make the fabric {folder}"))?,
+    }
+    let found = match fs::symlink_metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+        found => found.doing(format_args!("inspect the fabric {folder}"))?,
+    };
+    if !found.is_dir() || found.uid() != geteuid().as_raw() || found.mode() & 0o077 != 0 {
+        let cause = format!("the fabric {folder} is not a folder of this user's with mode 0700");
+        return Err(Error::new(Errno::EACCES, cause));
+    }
+    // Its maker may be stopped between its two calls.
+    if found.mode() & 0o700 != 0o700 {
+        let _ = fs::set_permissions(path, Permissions::from_mode(0o700));
+    }
+    Ok(true)
+}
+
+/// Says which version is in use for as long as the file is open, and refuses any other.
+pub fn declare_version(fabric: &Fabric, version: u64) -> Result<PrivateFd> {
+    let path = fabric.folder().join(VERSIONS);
+    let doing = format_args!("lock {}", path.display());
+    let file = loop {
+        match prepare(fabric)?.then(|| os::open(&path, OFlag::O_RDWR | OFlag::O_CREAT)) {
+            None | Some(Err(Errno::ENOENT)) => {}
+            Some(file) => break file.doing(doing)?,
+        }
+    };
+    os::lock_byte(&file, Hold::Shared, version).doing(doing)?;
+    for others in [ALL_VERSIONS.start..version, version + 1..ALL_VERSIONS.end] {
+        if let Some(theirs) = os::locked_byte(&file, others).doing(doing)? {
+            let cause = format!(
+                "the fabric {} is in use by shm0 version {theirs}, and this is version {version}; \
+                 use one version, or another IBVRS_FABRIC",
+                fabric.folder().display()
+            );
+            return Err(Error::new(Errno::EPROTO, cause));
+        }
+    }
+    Ok(file)
+}
+
+fn aside(fabric: &Fabric) -> Result<PathBuf> {
+    Ok(fabric.folder().join(format!("{ASIDE}{:x}", super::random()?)))
+}
+
+/// Makes the subfolder, unless somebody else does so first.
+fn create(fabric: &Fabric) -> Result<()> {
+    let (path, doing) =
+        (aside(fabric)?, format_args!("make the fabric {}", fabric.folder().display()));
+    match prepare(fabric)?.then(|| make_private(&path)) {
+        None => return Ok(()),
+        Some(Err(error)) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        Some(made) => made.doing(doing)?,
+    }
+    let file = os::open(&path.join(COMMONS), OFlag::O_RDWR | OFlag::O_CREAT);
+    let made = file.and_then(|file| os::allocate(file, 0..size_of::<Commons>()));
+    if made.is_err() || fs::rename(&path, fabric.subfolder()).is_err() {
+        let _ = fs::remove_file(path.join(COMMONS));
+        let _ = fs::remove_dir(&path);
+    }
+    made.map_err(|errno| super::out_of_room(fabric, size_of::<Commons>(), errno))
+}
+
+/// Removes a doomed subfolder.
+fn remove(fabric: &Fabric, folder: &PrivateFd) -> Result<()> {
+    let listing = Dir::openat(folder, ".", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty());
+    for entry in listing.into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        if name != c"."
+            && name != c".."
+            && unlinkat(folder, name, UnlinkatFlags::NoRemoveDir) == Err(Errno::EISDIR)
+        {
+            // A tree can be removed only by its path, so it gets one that is ours alone.
+            let path = aside(fabric)?;
+            let _ = renameat(folder, name, AT_FDCWD, &path).map(|()| fs::remove_dir_all(&path));
+        }
+    }
+    let _ = fs::remove_dir(fabric.subfolder());
+    Ok(())
+}
+
+/// Removes the fabric's folder if nobody uses it, and it holds nothing that is not ours.
+pub fn tidy(fabric: &Fabric) {
+    /// What is so old was left by a process that died while it made or removed the subfolder.
+    const ABANDONED: Duration = Duration::from_secs(600);
+
+    let (folder, versions) = (fabric.folder(), fabric.folder().join(VERSIONS));
+    let file = os::open(&versions, OFlag::O_RDONLY);
+    if file.is_ok_and(|file| os::locked_byte(file, ALL_VERSIONS) != Ok(None)) {
+        return;
+    }
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let age = entry.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+        if entry.file_name().to_string_lossy().starts_with(ASIDE) && age > Some(ABANDONED) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+    let _ = fs::remove_file(versions);
+    let _ = fs::remove_dir(folder);
+}

@@ -1,0 +1,120 @@
+//! What a QP's attributes say about its requests: where they go, and how long they are tried.
+
+use std::time::Duration;
+
+use ibvrs_abi::verbs::*;
+
+use crate::{context::Context, responder::Reason, shared::Packet};
+
+/// No request gives up on a silent peer sooner, since a running process can be kept from the
+/// processor for far longer than an adapter takes to answer. Adapters have such a floor too.
+const LEAST_PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Default)]
+pub struct Route {
+    pub from: u32,
+    pub to: u32,
+    /// The type that the peer's QP must have.
+    pub peer_kind: ibv_qp_type,
+    pub sl: u8,
+    pub lid: u16,
+    pub gid: Option<ibv_gid>,
+    pub pkey_index: u16,
+    /// Whether the port could refuse its packets even in its first state.
+    pub is_unusual: bool,
+    /// The path MTU is 2 to this power.
+    mtu_bits: u32,
+    pub first_psn: u32,
+    pub max_rd_atomic: u8,
+    timeout: u8,
+    retry_cnt: u8,
+    pub rnr_retry: u8,
+}
+
+/// The `rnr_retry` that never runs out.
+pub const FOR_EVER: u8 = 7;
+
+impl Route {
+    pub fn new(context: &Context, from: u32, kind: ibv_qp_type, attr: &ibv_qp_attr) -> Self {
+        let gid = (attr.ah_attr.is_global != 0).then_some(attr.ah_attr.grh.dgid);
+        let own = context.endpoint.fabric().gid();
+        ibvrs_core::convert!(attr => Route {
+            pkey_index, max_rd_atomic, timeout, retry_cnt, rnr_retry;
+            from: from,
+            to: attr.dest_qp_num & 0xff_ffff,
+            peer_kind: if kind == IBV_QPT_XRC_SEND { IBV_QPT_XRC_RECV } else { kind },
+            sl: attr.ah_attr.sl,
+            lid: attr.ah_attr.dlid,
+            gid: gid,
+            is_unusual: attr.pkey_index != 0 || gid.is_some_and(|gid| gid.raw != own.raw),
+            mtu_bits: attr.path_mtu.0 + 7,
+            first_psn: attr.sq_psn & 0xff_ffff,
+        })
+    }
+
+    /// The path MTU in bytes.
+    #[inline(always)]
+    pub fn mtu(&self) -> u32 {
+        1 << self.mtu_bits
+    }
+
+    /// Completes the header of a request that has the packet sequence number `psn`.
+    #[inline(always)]
+    pub fn address(&self, request: Packet, psn: u32) -> Packet {
+        let packets = (request.length.saturating_sub(1) >> self.mtu_bits) + 1;
+        Packet {
+            kind: self.peer_kind,
+            from: self.from,
+            to: self.to,
+            qp: self.to,
+            psn,
+            next_psn: (psn + packets) & 0xff_ffff,
+            mtu: self.mtu(),
+            pkey_index: self.pkey_index,
+            sl: self.sl.into(),
+            ..request
+        }
+    }
+
+    pub fn is_reliable(&self) -> bool {
+        self.peer_kind != IBV_QPT_UC && self.peer_kind != IBV_QPT_UD
+    }
+
+    /// How long a request is tried for this reason, by the QP's timers and retry counts.
+    pub fn patience(&self, reason: Reason) -> Duration {
+        match reason {
+            // A receiver that is stopped must not hold up a QP's datagrams to others for ever.
+            Reason::HandedOver if self.peer_kind == IBV_QPT_UD => LEAST_PATIENCE,
+            Reason::Busy | Reason::HandedOver => Duration::MAX,
+            _ if !self.is_reliable() => Duration::ZERO,
+            Reason::Rnr(_) if self.rnr_retry == FOR_EVER => Duration::MAX,
+            Reason::Rnr(code) => rnr_wait(code) * self.rnr_retry.into(),
+            Reason::Timeout(_) if self.timeout == 0 => Duration::MAX,
+            Reason::Timeout(_) => LEAST_PATIENCE
+                .max(Duration::from_nanos(4096 << self.timeout) * (u32::from(self.retry_cnt) + 1)),
+            _ => Duration::ZERO,
+        }
+    }
+}
+
+/// The wait that a `min_rnr_timer` stands for: 10 µs times 1, 2, 3, 4, 6, 8, 12 and so on, with
+/// the code 0 for the longest.
+pub fn rnr_wait(code: u32) -> Duration {
+    let units = match code % 32 {
+        0 => 1 << 16,
+        1 => 1,
+        code => (2 + code % 2) << (code / 2 - 1),
+    };
+    Duration::from_micros(10) * units
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rnr_waits_are_those_of_the_manual_page() {
+        let micros = [0, 1, 2, 3, 4, 5, 12, 13, 30, 31].map(|code| rnr_wait(code).as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 327_680, 491_520]);
+    }
+}

@@ -1,0 +1,123 @@
+//! The receive queue of a QP that has no SRQ. It completes in order, so tags follow ordinals.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+
+use ibvrs_abi::verbs::ibv_sge;
+use ibvrs_core::{Result, SpinGuard, SpinLock, WorkError, checked_length};
+
+use crate::{
+    context::Context,
+    fabric::Block,
+    shared::{Details, QpRecord, Receive, Receives, Shape},
+};
+
+pub struct OwnQueue {
+    words: Block<AtomicU64>,
+    pub shape: Shape,
+    /// By tag: the `wr_id`, and how many SGEs there are.
+    requests: Box<[(AtomicU64, AtomicU32)]>,
+    /// Posters take turns by this, and those who complete by the CQ's lock.
+    posting: SpinLock<()>,
+    /// The ordinals after the last that is posted, and the last that is completed.
+    posted: AtomicU32,
+    completed: AtomicU32,
+}
+
+/// Receives that requesters cannot see yet.
+pub struct Staged<'a> {
+    queue: &'a OwnQueue,
+    next: u32,
+    _posting: SpinGuard<'a, ()>,
+}
+
+impl OwnQueue {
+    pub fn new(context: &Context, shape: Shape) -> Result<Self> {
+        let words = context.heap.block(shape.words())?;
+        let mut requests = crate::reserved(shape.depth() as usize)?;
+        requests.resize_with(shape.depth() as usize, Default::default);
+        let (shape, (posting, posted, completed)) =
+            (Shape { place: words.place(), ..shape }, Default::default());
+        Ok(Self { words, shape, requests: requests.into(), posting, posted, completed })
+    }
+
+    #[inline(always)]
+    fn receives(&self) -> Receives<'_> {
+        Receives::new(&self.words, self.shape)
+    }
+
+    #[inline(always)]
+    fn tag(&self, ordinal: u32) -> usize {
+        ordinal as usize & (self.requests.len() - 1)
+    }
+
+    #[inline(always)]
+    pub fn stage(&self) -> Staged<'_> {
+        let _posting = self.posting.lock();
+        Staged { queue: self, next: self.posted.load(Relaxed), _posting }
+    }
+
+    /// Completes the oldest receive if it has this tag, and returns its `wr_id`.
+    #[inline(always)]
+    pub fn finish(
+        &self,
+        record: &QpRecord,
+        tag: u16,
+        has_details: bool,
+    ) -> Option<(u64, Option<Details>)> {
+        let ordinal = self.completed.load(Relaxed);
+        if self.tag(ordinal) != usize::from(tag) || ordinal == self.posted.load(Acquire) {
+            return None;
+        }
+        let id = self.requests[self.tag(ordinal)].0.load(Relaxed);
+        let details = has_details.then(|| self.receives().details(tag));
+        record.receiving.completed.store(ordinal.wrapping_add(1), Release);
+        self.completed.store(ordinal.wrapping_add(1), Release);
+        Some((id, details))
+    }
+
+    /// Completes them all.
+    pub fn drain(&self, mut take: impl FnMut(u64)) {
+        let _posting = self.posting.lock();
+        let (mut ordinal, end) = (self.completed.load(Relaxed), self.posted.load(Relaxed));
+        while ordinal != end {
+            take(self.requests[self.tag(ordinal)].0.load(Relaxed));
+            ordinal = ordinal.wrapping_add(1);
+        }
+        self.completed.store(end, Release);
+    }
+
+    pub fn clear(&self) {
+        let _posting = self.posting.lock();
+        self.receives().clear();
+        [&self.posted, &self.completed].iter().for_each(|count| count.store(0, Relaxed));
+    }
+}
+
+impl Staged<'_> {
+    #[inline(always)]
+    pub fn push(&mut self, id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
+        let (queue, depth) = (self.queue, self.queue.requests.len() as u32);
+        checked_length(sges, queue.shape.max_sge.into())?;
+        if self.next.wrapping_sub(queue.completed.load(Acquire)) >= depth {
+            return Err(WorkError::QueueFull(depth));
+        }
+        let tag = queue.tag(self.next);
+        queue.requests[tag].0.store(id, Relaxed);
+        queue.requests[tag].1.store(sges.len() as u32, Relaxed);
+        queue.receives().write(tag as u16, sges);
+        self.next = self.next.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn commit(self) {
+        let (queue, mut ordinal) = (self.queue, self.queue.posted.load(Relaxed));
+        queue.posted.store(self.next, Release);
+        while ordinal != self.next {
+            let tag = queue.tag(ordinal);
+            let sges = queue.requests[tag].1.load(Relaxed) as u8;
+            queue.receives().post(ordinal, Receive { tag: tag as u16, sges });
+            ordinal = ordinal.wrapping_add(1);
+        }
+    }
+}
