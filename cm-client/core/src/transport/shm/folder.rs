@@ -53,7 +53,7 @@ pub struct Folder {
 
 impl Folder {
     pub fn prepare(fabric: &Fabric) -> Result<Self> {
-        let root = fabric.ports().with_file_name("cm");
+        let root = fabric.file("cm");
         let (ports, processes) = (root.join("ports"), root.join("processes"));
         for folder in [&root, &ports, &processes] {
             make_folder(folder).doing(format_args!("make {}", folder.display()))?;
