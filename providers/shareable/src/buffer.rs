@@ -8,10 +8,11 @@ use ibvrs_core::{Doing, Errno, Error, Result};
 
 use crate::{
     file::CAPACITY,
+    kernel::Kernel,
     os::{self, Mapping, READ_WRITE},
     process::Locked,
     ranges::{EVERYTHING, RangeMap},
-    session::{Kernel, SessionRef},
+    session::SessionRef,
     table::Piece,
 };
 
@@ -93,7 +94,7 @@ impl Drop for Buffer {
                 }
             }
             mover.table.note_unused(&self.pages);
-            mover.free_unused();
+            mover.free_unused(&self.pages);
         });
     }
 }

@@ -39,7 +39,7 @@ impl Locator {
     }
 }
 
-/// It lives in the keeper's table.
+/// It lives in the worker's table.
 pub struct File {
     pub descriptor: Descriptor,
     pub locator: Locator,

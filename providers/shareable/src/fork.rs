@@ -47,7 +47,7 @@ impl Fork {
         if pieces.peek().is_none() {
             return Ok(());
         }
-        // The keeper's descriptors are out of reach, and the program may have used up its own.
+        // The program may have used up its descriptors.
         let (file, maps) = (table.locator.and_then(|it| it.open().ok()), Maps::open().ok());
         for (mut rest, piece) in pieces {
             while !rest.is_empty() {

@@ -17,6 +17,7 @@ mod file;
 mod fork;
 mod hooks;
 mod intervals;
+mod kernel;
 mod monitor;
 mod moving;
 mod notices;

@@ -1,6 +1,6 @@
 //! The thread that hears of changes to watched mappings that no hook saw.
 //!
-//! Threads wait for it inside `free`, so once started it allocates nothing and waits for no lock.
+//! Threads may wait for it inside their allocator, so once started it allocates nothing and waits for no lock.
 
 use std::{
     sync::{Arc, atomic::Ordering::SeqCst},
@@ -14,17 +14,11 @@ use crate::{
     process::Process,
 };
 
-/// It is made and dropped on the keeper's thread, whose descriptors its own thread shares.
+/// It is made and dropped on the worker's thread, whose descriptors its own thread shares.
 pub struct Monitor {
     pub watcher: Arc<Watcher>,
-    // Dropped second, so that the thread has the last reference to the watcher. It must close that
-    // before it exits, since freeing its stack may cause an event.
-    _thread: Thread,
-}
-
-struct Thread {
     stop: Arc<Descriptor>,
-    handle: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Monitor {
@@ -33,18 +27,16 @@ impl Monitor {
         let (watcher, stop) =
             (Arc::new(Watcher::open().ok()?), Arc::new(Descriptor::event().ok()?));
         let (its_watcher, its_stop) = (watcher.clone(), stop.clone());
-        let handle = ibvrs_core::spawn("shm0-monitor", move || {
-            run(process, &notices, &its_watcher, &its_stop);
-            drop(its_watcher);
-        });
-        Some(Self { watcher, _thread: Thread { stop, handle: Some(handle.ok()?) } })
+        let body = move || run(process, &notices, &its_watcher, &its_stop);
+        Some(Self { watcher, stop, thread: Some(ibvrs_core::spawn("shm0-monitor", body).ok()?) })
     }
 }
 
-impl Drop for Thread {
+/// Nothing is watched any more.
+impl Drop for Monitor {
     fn drop(&mut self) {
         self.stop.signal();
-        let _ = self.handle.take().map(JoinHandle::join);
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 

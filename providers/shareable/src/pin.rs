@@ -170,7 +170,7 @@ impl Drop for Pin {
         table.pins.remove(self.id);
         if table.note_unused(&shared) {
             drop(table);
-            self.session.with_mover(|mover| mover.free_unused());
+            self.session.with_mover(|mover| mover.free_unused(&shared));
         }
     }
 }

@@ -20,7 +20,7 @@ use ibvrs_core::{Doing, Result, lock};
 use crate::{
     os::{self, Guard, Lock, Mapping, threads},
     session::{Accessors, Session},
-    table::{Origin, Table},
+    table::Table,
 };
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
@@ -92,7 +92,7 @@ impl Process {
     /// Locks the table, which then reflects every change that has returned to the program.
     pub fn table(&self) -> Locked<'_> {
         let mut table = Locked { process: self, guard: ManuallyDrop::new(self.table.lock()) };
-        table.apply_events(Origin::Unknown);
+        table.apply_events();
         table
     }
 
@@ -102,13 +102,13 @@ impl Process {
         while self.has_events()
             && let Some(mut table) = self.table.try_lock()
         {
-            self.apply_events(&mut table, Origin::Unknown);
+            self.apply_events(&mut table);
         }
     }
 
-    fn apply_events(&self, table: &mut Table, origin: Origin) {
+    fn apply_events(&self, table: &mut Table) {
         while self.has_events() {
-            if table.apply_next_event(origin) {
+            if table.apply_next_event() {
                 self.unapplied_events.fetch_sub(1, SeqCst);
             } else {
                 threads::give_way();
@@ -140,8 +140,8 @@ pub struct Locked<'a> {
 }
 
 impl Locked<'_> {
-    pub fn apply_events(&mut self, origin: Origin) {
-        self.process.apply_events(&mut self.guard, origin);
+    pub fn apply_events(&mut self) {
+        self.process.apply_events(&mut self.guard);
     }
 }
 

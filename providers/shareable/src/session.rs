@@ -1,23 +1,18 @@
-//! The file and the monitor, which exist while anything uses them.
+//! The file and the two threads, which exist while anything uses them.
 
-use std::{
-    mem,
-    ops::{Deref, Range},
-    sync::Arc,
-};
+use std::{mem, ops::Deref, sync::Arc};
 
-use ibvrs_core::{Doing, Errno, Error, Keeper, Kept, Result, lock, uncancellable};
+use ibvrs_core::{Errno, Error, Result, lock, uncancellable};
 
 use crate::{
-    file::{File, Locator},
+    file::Locator,
     fork, hooks,
-    monitor::Monitor,
+    kernel::Kernel,
     moving::{Caller, Mover},
     notices::NoticesPage,
-    os::{self, Maps, threads, userfault::Freezer},
+    os::{self, Worker, threads::BlockedSignals},
     process::{Locked, Process},
     ranges::EVERYTHING,
-    table::{Origin, Watched},
 };
 
 /// When the program's own pages are shared.
@@ -55,15 +50,6 @@ pub struct Session {
     pub notices: Arc<NoticesPage>,
     pub policy: Policy,
     pub can_freeze_threads: bool,
-    kernel: Kept<Kernel>,
-}
-
-/// The session's descriptors, which only the keeper's thread can use.
-pub struct Kernel {
-    pub file: File,
-    pub maps: Option<Maps>,
-    pub freezer: Option<Freezer>,
-    pub monitor: Option<Monitor>,
 }
 
 impl Session {
@@ -71,87 +57,42 @@ impl Session {
         if !hooks::install() {
             fork::install_handlers();
         }
-        let mut notices = None;
-        // Valgrind complains of a system call that it does not know.
-        let has_userfault = !hooks::is_under_valgrind();
-        let kernel = Keeper::get()?.keep(|| {
-            let file = File::create().doing("create the file of shared pages")?;
-            let page = Arc::new(NoticesPage::map(&file.descriptor).doing("map memory")?);
-            notices = Some(page.clone());
-            Ok(Kernel {
-                file,
-                maps: Maps::open().ok(),
-                freezer: has_userfault.then(|| Freezer::open().ok()).flatten(),
-                monitor: has_userfault.then(|| Monitor::start(process, page)).flatten(),
-            })
-        })?;
-        let notices = notices.expect("it was made with the file");
-        let (locator, holds_pages, can_freeze_threads) =
-            kernel.with(|Kernel { file, freezer, .. }| {
-                (
-                    file.locator,
-                    file.holds_pages,
-                    freezer.as_ref().is_some_and(|it| it.holds_system_calls),
-                )
-            });
-        let policy = Policy::choose(holds_pages);
+        let worker = Arc::new(Worker::start("shm0-pages", || Kernel::open(process))?);
+        let session = worker.with(|Kernel { file, notices, freezer, .. }| Self {
+            process,
+            locator: file.locator,
+            holds_pages: file.holds_pages,
+            notices: notices.clone(),
+            policy: Policy::choose(file.holds_pages),
+            can_freeze_threads: freezer.as_ref().is_some_and(|it| it.holds_system_calls),
+        });
         let mut table = process.table();
-        (table.notices, table.locator, table.next_event) =
-            (Some(notices.clone()), Some(locator), 0);
-        drop(table);
-        Ok(Self { process, locator, holds_pages, notices, policy, can_freeze_threads, kernel })
+        table.notices = Some(session.notices.clone());
+        (table.locator, table.worker, table.next_event) = (Some(session.locator), Some(worker), 0);
+        Ok(session)
     }
 
-    /// Runs `body` on the keeper's thread, with the table locked and the kernel's events all applied.
+    /// Runs `body` on the worker's thread, with the table locked.
     pub fn with<T: Send>(&self, body: impl FnOnce(&mut Locked<'_>, &Kernel) -> T + Send) -> T {
-        self.kernel.with(|kernel| {
-            let mut table = self.process.table();
-            kernel.catch_up(&mut table);
-            body(&mut table, kernel)
-        })
+        self.process.table().with_kernel(body).expect("a session has a worker")
     }
 
     /// Like [`with`](Self::with), and the calling thread runs none of the program's code meanwhile.
     pub fn with_mover<T: Send>(&self, body: impl FnOnce(&mut Mover<'_, '_>) -> T + Send) -> T {
-        let (_signals, caller) = (threads::BlockedSignals::new(), Caller::new());
-        self.with(|table, kernel| body(&mut Mover { table, kernel, session: self, caller }))
+        let (_signals, caller) = (BlockedSignals::new(), Caller::new());
+        self.with(|table, kernel| body(&mut Mover { table, kernel, policy: self.policy, caller }))
     }
 }
 
-impl Kernel {
-    /// A thread that has bypassed the hooks may be waiting to report a change that others can see.
-    pub fn catch_up(&self, table: &mut Locked<'_>) {
-        while self.monitor.as_ref().is_some_and(|monitor| monitor.watcher.is_behind()) {
-            table.apply_events(Origin::Unknown);
-            threads::give_way();
-        }
-        table.apply_events(Origin::Unknown);
-    }
-
-    /// Sees to it that any change to these pages is noticed.
-    ///
-    /// Whole mappings are watched, because watching a part would split them, and then `mremap` would
-    /// fail. They stay watched, so that later pins in them need no system call.
-    pub fn watch(&self, table: &mut Locked<'_>, pages: &Range<usize>) -> os::Result<()> {
-        table.process.wait_for_unlocked_calls();
-        let Some(maps) = &self.maps else {
-            return if hooks::are_installed() { Ok(()) } else { Err(Errno::EOPNOTSUPP) };
-        };
-        for (_, vma) in maps.within(pages) {
-            table.watched.reserve()?;
-            let has_userfault =
-                self.monitor.as_ref().is_some_and(|it| it.watcher.watch(&vma.range).is_ok());
-            // A file's mapping cannot be watched before Linux 6.7, and is seldom replaced.
-            if !has_userfault
-                && !hooks::are_installed()
-                && (vma.is_anonymous || self.monitor.is_none())
-            {
-                return Err(Errno::EOPNOTSUPP);
-            }
-            let is_private = vma.is_private || vma.identity == self.file.locator.identity();
-            table.watched.set(&vma.range, Watched { is_private, has_userfault });
-        }
-        Ok(())
+impl Drop for Session {
+    fn drop(&mut self) {
+        let mut table = self.process.table();
+        table.silently(&[&EVERYTHING], |table| {
+            table.with_kernel(|table, _| table.watched.clear(&EVERYTHING));
+        });
+        let parts = (table.worker.take(), table.notices.take(), table.locator.take());
+        drop(table);
+        uncancellable(|| drop(parts));
     }
 }
 
@@ -196,19 +137,12 @@ impl Drop for SessionRef {
         let process = self.process;
         let mut current = lock(&process.session);
         self.0 = None;
-        let is_last = |session: &mut Arc<Session>| {
-            // Pages that cannot be restored yet need the file.
-            Arc::strong_count(session) == 1
-                && (process.table().unused.len() == 0 || session.with_mover(|it| it.free_unused()))
+        // Pages that cannot be restored yet need the file.
+        let is_idle = |session: &Session| {
+            process.table().unused.len() == 0
+                || session.with_mover(|it| it.free_unused(&EVERYTHING))
         };
-        if let Some(session) = current.take_if(is_last) {
-            uncancellable(|| drop(session));
-            let mut table = process.table();
-            table.watched.clear(&EVERYTHING);
-            let notices = table.notices.take();
-            drop(table);
-            drop(notices);
-        }
+        current.take_if(|session| Arc::strong_count(session) == 1 && is_idle(session));
     }
 }
 
@@ -217,18 +151,18 @@ pub trait Accessors: Send + Sync {
     /// Returns once every cold access that began before the call, by a peer or by one of this
     /// process's own threads, has ended or can no longer happen.
     ///
-    /// It is called on any thread: the keeper's, or one that is inside `free`. So it allocates nothing
+    /// It is called on any thread, even one that is inside `free`. So it allocates nothing
     /// and takes no lock, and neither does an access that it may wait for.
     fn quiesce(&self);
 }
 
-/// An open device's use of the file and the monitor.
+/// An open device's use of the file and its threads.
 pub struct Membership {
     accessors: Arc<dyn Accessors>,
     session: SessionRef,
 }
 
-/// Makes the file and the monitor if need be. They go with the last membership, pin and buffer.
+/// Makes the file and its threads if need be. They go with the last membership, pin and buffer.
 pub fn join(accessors: Arc<dyn Accessors>) -> Result<Membership> {
     let session = SessionRef::get()?;
     let all = &session.process.accessors;

@@ -6,17 +6,19 @@ use crate::{
     advice::Advice,
     file::Locator,
     intervals::{Id, Intervals},
+    kernel::Kernel,
     notices::NoticesPage,
-    os::{self, userfault::Event},
+    os::{self, Worker, userfault::Event},
     pin::{Extent, Observer},
     ranges::{EVERYTHING, RangeMap, common, hull, shifted, without},
 };
 
 #[derive(Default)]
 pub struct Table {
-    /// The session's. Without one there is no pin.
+    /// These three are the session's. Without one there is no pin.
     pub notices: Option<Arc<NoticesPage>>,
     pub locator: Option<Locator>,
+    pub worker: Option<Arc<Worker<Kernel>>>,
     pub next_event: usize,
     /// By the pages that they touch.
     pub pins: Intervals<Entry>,
@@ -88,28 +90,23 @@ impl Piece {
     }
 }
 
-/// Who caused some events.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Origin {
-    /// The holder of the lock.
-    Hook,
-    Unknown,
-}
-
 impl Table {
     /// Whether anything here would be affected by a change to these pages.
     pub fn knows(&self, pages: &Range<usize>) -> bool {
         self.pins.overlaps(pages) || self.watched.overlaps(pages) || self.pieces.overlaps(pages)
     }
 
-    pub fn apply_next_event(&mut self, origin: Origin) -> bool {
+    /// The parts of `pages` whose change would raise an event.
+    pub fn armed(&self, pages: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        self.watched.within(pages).filter(|it| it.1.has_userfault).map(|it| it.0)
+    }
+
+    pub fn apply_next_event(&mut self) -> bool {
         let Some(notices) = self.notices.clone() else { return false };
         let applied = notices.consume(self.next_event, |event| {
-            self.bypasses_hooks |=
-                origin == Origin::Unknown && self.watched.overlaps(event.pages());
+            self.bypasses_hooks = true;
             match event {
                 Event::Unmapped(pages) => self.unmapped(&pages),
-                Event::Discarded(pages) => self.discarded(&pages),
                 Event::Moved { from, to } => self.moved(&from, to),
             }
         });
@@ -117,8 +114,6 @@ impl Table {
         applied
     }
 
-    /// A change may be reported twice, by a hook and by the monitor, so this and the next two are
-    /// idempotent.
     pub fn unmapped(&mut self, pages: &Range<usize>) {
         self.lose(pages);
         self.watched.clear(pages);

@@ -19,7 +19,7 @@ use crate::{
     notices::Change,
     os::{self, Mapping, Maps, READ_WRITE, Result, address_of, syscall},
     process::{Locked, Process},
-    table::{Origin, Piece},
+    table::Piece,
 };
 
 const MADV_GUARD_INSTALL: c_int = 102;
@@ -106,9 +106,7 @@ pub fn give_up(
         table.process.quiesce();
         announcement
     });
-    let outcome = body(table);
-    table.apply_events(Origin::Hook);
-    outcome
+    body(table)
 }
 
 fn unmap(process: &Process, call: &Call, pages: &Range<usize>) -> Result<usize> {
@@ -116,10 +114,21 @@ fn unmap(process: &Process, call: &Call, pages: &Range<usize>) -> Result<usize> 
     if !table.knows(pages) && !table.advice.overlaps(pages) {
         return pass_on(table, call);
     }
-    give_up(&mut table, [pages, &NOTHING], |table| {
-        call.make().inspect(|_| {
-            table.unmapped(pages);
-            table.advice.unmapped(pages);
+    unmap_with(&mut table, pages, || call.make())
+}
+
+/// Records that `make` has unmapped the pages, if it succeeds.
+pub fn unmap_with(
+    table: &mut Locked<'_>,
+    pages: &Range<usize>,
+    make: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    table.silently(&[pages], |table| {
+        give_up(table, [pages, &NOTHING], |table| {
+            make().inspect(|_| {
+                table.unmapped(pages);
+                table.advice.unmapped(pages);
+            })
         })
     })
 }
@@ -130,15 +139,9 @@ fn brk(process: &'static Process, call: &Call) -> Result<usize> {
     if pages.is_empty() {
         return call.make();
     }
-    give_up(&mut process.table(), [&pages, &NOTHING], |table| {
-        // It fails by returning the old end.
-        if call.make()? != new {
-            return Ok(old);
-        }
-        table.unmapped(&pages);
-        table.advice.unmapped(&pages);
-        Ok(new)
-    })
+    // It fails by returning the old end.
+    let make = || if call.make()? == new { Ok(new) } else { Err(Errno::ENOMEM) };
+    unmap_with(&mut process.table(), &pages, make).or(Ok(old))
 }
 
 fn shmat(process: &'static Process, call: &Call) -> Result<usize> {
@@ -255,10 +258,11 @@ fn replace_with_zeros(table: &mut Locked<'_>, pages: &Range<usize>) -> Result<()
             found.map_or((part, READ_WRITE), |(part, vma)| (part, vma.protection));
         let placement = Placement::of(&part);
         table.pieces.reserve()?;
-        // SAFETY: the program has asked for zeros there.
-        unsafe { Mapping::anonymous(part.len())?.place(part.start, protection) }?;
-        table.unmapped(&part);
-        table.apply_events(Origin::Hook);
+        table.silently(&[&part], |table| {
+            // SAFETY: the program has asked for zeros there.
+            unsafe { Mapping::anonymous(part.len())?.place(part.start, protection) }
+                .inspect(|()| table.unmapped(&part))
+        })?;
         table.pieces.set(&part, Piece::Restored);
         table.advice.replay(&part, protection);
         placement.apply(&part);

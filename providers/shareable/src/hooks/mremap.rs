@@ -6,13 +6,13 @@ use std::ops::Range;
 
 use ibvrs_core::Errno;
 
-use super::calls::{Call, NOTHING, give_up, pass_on};
+use super::calls::{Call, NOTHING, give_up, pass_on, unmap_with};
 use crate::{
     advice::Placement,
     os::{self, Mapping, Maps, Result, Vma, syscall},
     process::{Locked, Process},
     ranges::{common, shifted},
-    table::{Origin, Piece},
+    table::Piece,
 };
 
 const MAY_MOVE: usize = libc::MREMAP_MAYMOVE as usize;
@@ -36,19 +36,21 @@ pub fn mremap(process: &'static Process, call: &Call) -> Result<usize> {
     if !is_valid || !concerns(&old) && !concerns(&target) {
         return pass_on(table, call);
     }
-    let is_divided = table.pieces.overlaps(&old);
+    // Watching a mapping also keeps the kernel from joining a later neighbour to it.
+    let is_divided =
+        table.pieces.overlaps(&old) || table.armed(&old).next().is_some_and(|it| it != old);
     if flags & (FIXED | DONT_UNMAP) == 0 && !old.is_empty() {
         if length <= old.len() {
-            let tail = start + length..old.end;
-            return give_up(&mut table, [&tail, &NOTHING], |table| {
-                call.make().inspect(|_| forget(table, &tail))
-            });
+            return unmap_with(&mut table, &(start + length..old.end), || call.make());
         }
         // If it stays where it is, its pins are not disturbed.
         let tail = old.end..start + length;
         let grown = match is_divided {
             true => grow(&mut table, &old, &tail),
-            false => call.with([start, old_length, new_length, 0]).make().map(drop),
+            false => call.with([start, old_length, new_length, 0]).make().map(|_| {
+                let last = table.watched.first(&(old.end - 1..old.end));
+                last.into_iter().for_each(|(_, watched)| table.watched.set(&tail, watched));
+            }),
         };
         if grown.is_ok() {
             table.advice.extend(old.end - 1, &tail);
@@ -57,31 +59,28 @@ pub fn mremap(process: &'static Process, call: &Call) -> Result<usize> {
             return grown.map(|()| start);
         }
     }
-    give_up(&mut table, [&old, &target], |table| {
-        let kept = start..old.end.min(start + length);
-        let to = if is_divided {
-            move_pieces(table, &old, length, &target, flags & DONT_UNMAP)?
-        } else {
-            call.make().inspect(|&to| record_move(table, &kept, to))?
-        };
-        forget(table, &(kept.end..old.end));
-        table.advice.unmapped(&(to..to + length));
-        table.advice.moved(&kept, to);
-        table.advice.extend(to + kept.len() - 1, &(to + kept.len()..to + length));
-        Ok(to)
-    })
-}
-
-fn forget(table: &mut Locked<'_>, pages: &Range<usize>) {
-    table.unmapped(pages);
-    table.advice.unmapped(pages);
-}
-
-/// The monitor reports the same steps in the same order, if it reports them.
-fn record_move(table: &mut Locked<'_>, from: &Range<usize>, to: usize) {
-    table.unmapped(&(to..to + from.len()));
-    table.apply_events(Origin::Hook);
-    table.moved(from, to);
+    // A length of 0 asks for a second mapping of the same pages.
+    let source = start..old.end.max(start + os::page_size());
+    let to = table.silently(&[&source, &target], |table| {
+        give_up(table, [&old, &target], |table| {
+            let kept = start..old.end.min(start + length);
+            let to = match is_divided {
+                true => move_pieces(table, &old, length, &target, flags & DONT_UNMAP)?,
+                false => call.make().inspect(|_| table.unmapped(&target))?,
+            };
+            table.unmapped(&old);
+            table.watched.clear(&(to..to + length));
+            table.advice.unmapped(&(to..to + length));
+            table.advice.moved(&kept, to);
+            table.advice.unmapped(&old);
+            table.advice.extend(to + kept.len() - 1, &(to + kept.len()..to + length));
+            Ok(to)
+        })
+    })?;
+    if is_divided {
+        table.with_kernel(|table, kernel| kernel.watch(table, &(to..to + length)));
+    }
+    Ok(to)
 }
 
 /// The last of the mappings that make up `pages`, if the kernel would have had only one there.
@@ -138,7 +137,6 @@ fn move_pieces(
             room.place(target.start, last.protection).map(|()| Mapping::adopt(target.clone()))
         }?;
         table.unmapped(target);
-        table.apply_events(Origin::Hook);
     }
     let (to, kept) = (room.range().start, old.start..old.end.min(old.start + length));
     let distance = to.wrapping_sub(old.start);
@@ -174,7 +172,7 @@ fn move_each(
         let moved =
             table.pieces.reserve().and_then(|()| unsafe { syscall(libc::SYS_mremap, arguments) });
         moved.map_err(|errno| (errno, pages.start..part.start))?;
-        record_move(table, &part, to);
+        table.moved(&part, to);
     }
     Ok(())
 }

@@ -21,6 +21,7 @@ use ibvrs_core::Errno;
 
 use crate::{
     hooks,
+    kernel::Kernel,
     notices::Change,
     os::{
         Maps,
@@ -28,7 +29,7 @@ use crate::{
     },
     pin::Sharing,
     process::Locked,
-    session::{Kernel, Session},
+    session::Policy,
     table::Table,
 };
 
@@ -99,17 +100,23 @@ impl fmt::Display for Refusal {
 
 type Result<T> = std::result::Result<T, Refusal>;
 
-/// What a move needs. It is used on the keeper's thread.
+/// What a move needs. It is used on the worker's thread.
 pub struct Mover<'a, 'table> {
     pub table: &'a mut Locked<'table>,
     pub kernel: &'a Kernel,
-    pub session: &'a Session,
+    pub policy: Policy,
     pub caller: Caller,
 }
 
 impl<'a> Mover<'a, '_> {
     fn maps(&self) -> Result<&'a Maps> {
         Ok(self.kernel.maps.as_ref().ok_or(Errno::ENOENT)?)
+    }
+
+    /// Whether any of the process's pages may be pinned, for when the kernel cannot say which are. It
+    /// counts neither asynchronous direct I/O nor the buffers of a privileged io_uring.
+    fn may_have_pins(&self) -> bool {
+        threads::status("VmPin:") != Some(0) || self.maps().map_or(true, Maps::has_asynchronous_io)
     }
 
     /// Whether no thread of the program's is running.
@@ -132,11 +139,8 @@ impl<'a> Mover<'a, '_> {
         mut body: impl FnMut(&mut Table) -> Result<()>,
     ) -> Result<()> {
         self.table.pieces.reserve()?;
-        // A mapping can have only one userfaultfd. And our own change must raise no event, since the
-        // monitor may be stopped.
-        let is_watched = self.table.watched.all(pages, |watched| watched.has_userfault);
-        let watcher = self.kernel.monitor.as_ref().filter(|_| is_watched).map(|it| &it.watcher);
-        watcher.inspect(|watcher| watcher.unwatch(pages));
+        // The freezer needs the pages, and a mapping can have only one userfaultfd.
+        self.kernel.suspend(self.table, pages);
         let events = self.table.next_event;
         self.kernel.catch_up(self.table);
         let outcome = if self.table.next_event != events {
@@ -146,11 +150,7 @@ impl<'a> Mover<'a, '_> {
         } else {
             body(self.table)
         };
-        if watcher.is_some_and(|watcher| watcher.watch(pages).is_err()) {
-            self.table
-                .watched
-                .set(pages, crate::table::Watched { is_private: true, has_userfault: false });
-        }
+        self.kernel.resume(self.table, pages);
         outcome
     }
 
@@ -162,7 +162,7 @@ impl<'a> Mover<'a, '_> {
         body: &mut impl FnMut(&mut Table) -> Result<()>,
     ) -> Result<()> {
         loop {
-            let announcement = self.session.notices.announce(Change::Preparing, [pages, &(0..0)]);
+            let announcement = self.kernel.notices.announce(Change::Preparing, [pages, &(0..0)]);
             self.table.process.quiesce();
             let mut outcome = Some(Err(Errno::ECHILD.into()));
             let mut run = || {

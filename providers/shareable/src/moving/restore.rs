@@ -1,6 +1,6 @@
 //! Out of the file.
 
-use std::ops::Range;
+use std::{cell::OnceCell, ops::Range};
 
 use ibvrs_core::Errno;
 
@@ -8,33 +8,37 @@ use super::{Mover, Refusal, Result, STEP, freeze::Frozen};
 use crate::{
     advice::Placement,
     file,
-    os::{
-        self, Mapping, READ_WRITE, Vma,
-        threads::{self, Threads},
-    },
+    os::{self, Mapping, READ_WRITE, Vma, threads::Threads},
     ranges::{EVERYTHING, shifted},
     table::Piece,
 };
 
 impl Mover<'_, '_> {
-    /// Makes the pages that no pin needs private again, and frees their offsets. Says whether that is
-    /// all done. Any that are left are tried again by the next call.
-    pub fn free_unused(&mut self) -> bool {
-        let mut rest = EVERYTHING;
-        while let Some((offsets, ())) = self.table.unused.step(&mut rest) {
-            if self.vacate(&offsets).is_ok() && self.kernel.file.punch(&offsets).is_ok() {
-                self.table.unused.clear(&offsets);
+    /// Makes the pages that no pin needs private again, and frees their offsets: those among `offsets`,
+    /// and any that earlier calls had to leave. Says whether none is left.
+    pub fn free_unused(&mut self, offsets: &Range<usize>) -> bool {
+        let may_have_pins = OnceCell::new();
+        for mut rest in [offsets.clone(), EVERYTHING] {
+            while let Some((offsets, ())) = self.table.unused.step(&mut rest) {
+                let is_vacant = self.vacate(&offsets, &may_have_pins).is_ok();
+                if is_vacant && self.kernel.file.punch(&offsets).is_ok() {
+                    self.table.unused.clear(&offsets);
+                }
+            }
+            if may_have_pins.get() == Some(&true) {
+                break;
             }
         }
         self.table.unused.len() == 0
     }
 
     /// Replaces every mapping through which the program sees these offsets.
-    fn vacate(&mut self, offsets: &Range<usize>) -> Result<()> {
+    fn vacate(&mut self, offsets: &Range<usize>, may_have_pins: &OnceCell<bool>) -> Result<()> {
         let is_shared = |it: &(_, Piece)| !matches!(it.1, Piece::CopyOnWrite { .. });
         while let Some((pages, piece)) = { self.table.pieces_showing(offsets).find(is_shared) } {
             self.table.pieces.reserve()?;
             let Piece::Shared { distance } = piece else {
+                self.kernel.suspend(self.table, &pages);
                 self.table.unmapped(&pages);
                 self.table.advice.unmapped(&pages);
                 // SAFETY: it is a buffer that has been freed, and that no pin has.
@@ -48,6 +52,10 @@ impl Mover<'_, '_> {
                 self.table.unmapped(&pages);
                 continue;
             };
+            // A device that pinned them while they were shared would go on using the file's.
+            if *may_have_pins.get_or_init(|| self.may_have_pins()) {
+                return Err(Refusal::Pinned);
+            }
             match self.move_out(&(part.start..part.end.min(part.start + STEP)), distance, &vma) {
                 Ok(()) | Err(Refusal::Kernel(Errno::EAGAIN)) => {}
                 Err(refusal) => return Err(refusal),
@@ -66,10 +74,6 @@ impl Mover<'_, '_> {
     }
 
     fn move_out(&mut self, pages: &Range<usize>, distance: usize, vma: &Vma) -> Result<()> {
-        // A device that pinned them while they were shared would go on using the file's.
-        if threads::status("VmPin:") != Some(0) {
-            return Err(Refusal::Pinned);
-        }
         let threads = Threads::open()?;
         let is_alone = self.is_alone(&threads).is_ok();
         let (kernel, protection) = (self.kernel, vma.protection);
@@ -110,7 +114,7 @@ impl Mover<'_, '_> {
     /// Replaces a private mapping of the file, so that its offsets can be used again. The program's
     /// threads can be frozen, or none is running.
     pub(super) fn make_anonymous(&mut self, pages: &Range<usize>, threads: &Threads) -> Result<()> {
-        if threads::status("VmPin:") != Some(0) {
+        if self.may_have_pins() {
             return Err(Refusal::Pinned);
         }
         let (freezer, is_alone) = (self.kernel.freezer.as_ref(), self.is_alone(threads).is_ok());

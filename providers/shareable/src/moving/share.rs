@@ -59,7 +59,7 @@ impl Mover<'_, '_> {
     }
 
     fn is_forced(&self) -> bool {
-        self.session.policy == Policy::Always
+        self.policy == Policy::Always
     }
 
     /// Merely protecting pages would not reveal another thread's direct I/O, so that must be asked for.
@@ -103,7 +103,10 @@ impl Mover<'_, '_> {
         running: Option<&Threads>,
     ) -> Result<()> {
         let freezer = self.kernel.freezer.as_ref();
-        if !freezer.is_some_and(|freezer| freezer.can_take) && self.may_have_pins()? {
+        // VFIO counts its pins as locked memory.
+        let may_have_pins =
+            || self.may_have_pins() || !self.is_forced() && threads::status("VmLck:") != Some(0);
+        if !freezer.is_some_and(|freezer| freezer.can_take) && may_have_pins() {
             return Err(Refusal::Pinned);
         }
         // All that can be done beforehand is, so that the freeze lasts no longer than the copy. The
@@ -138,13 +141,5 @@ impl Mover<'_, '_> {
             table.publish(pages);
             Ok(())
         })
-    }
-
-    /// For a kernel that cannot say which pages are pinned. VFIO counts its pins as locked memory, and
-    /// asynchronous direct I/O does not count them at all.
-    fn may_have_pins(&self) -> Result<bool> {
-        Ok(threads::status("VmPin:") != Some(0)
-            || !self.is_forced()
-                && (threads::status("VmLck:") != Some(0) || self.maps()?.has_asynchronous_io()))
     }
 }

@@ -48,17 +48,25 @@ impl<T> Lock<T> {
             self.contended.store(1, SeqCst);
             match self.try_lock() {
                 Some(guard) => return guard,
-                None => self.futex(libc::FUTEX_WAIT),
+                None => sleep_while(&self.contended, 1),
             }
         }
     }
+}
 
-    /// Waits while the futex is 1, or wakes one thread.
-    fn futex(&self, operation: i32) {
-        let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as usize;
-        // SAFETY: the word outlives the call.
-        let _ = unsafe { syscall(libc::SYS_futex, [address_of(&self.contended), operation, 1]) };
-    }
+/// It may return early.
+pub fn sleep_while(word: &AtomicU32, value: u32) {
+    futex(word, libc::FUTEX_WAIT, value);
+}
+
+pub fn wake_one(word: &AtomicU32) {
+    futex(word, libc::FUTEX_WAKE, 1);
+}
+
+fn futex(word: &AtomicU32, operation: i32, value: u32) {
+    let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as usize;
+    // SAFETY: the word outlives the call.
+    let _ = unsafe { syscall(libc::SYS_futex, [address_of(word), operation, value as usize]) };
 }
 
 pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
@@ -83,7 +91,7 @@ impl<T> Drop for Guard<'_, T> {
     fn drop(&mut self) {
         self.0.holder.store(0, SeqCst);
         if self.0.contended.load(SeqCst) != 0 && self.0.contended.swap(0, SeqCst) != 0 {
-            self.0.futex(libc::FUTEX_WAKE);
+            wake_one(&self.0.contended);
         }
     }
 }

@@ -21,6 +21,7 @@ pub struct Vma {
     pub is_private: bool,
     /// Private memory with no file, other than the main thread's stack and the kernel's own pages.
     pub is_anonymous: bool,
+    is_ring: bool,
     /// The file's device and inode.
     pub identity: [u64; 2],
     pub offset: usize,
@@ -38,9 +39,10 @@ impl Vma {
         let protection = iter::zip(bits, rights).map(|(bit, set)| if set { bit } else { 0 }).sum();
         let is_plain =
             name.is_empty() || name.starts_with(b"[heap]") || name.starts_with(b"[anon:");
+        let is_ring = name.starts_with(b"anon_inode:[io_uring]") || name.starts_with(b"/[aio]");
         let is_private = !rights[3];
         let is_anonymous = is_private && is_plain && identity[1] == 0;
-        Self { range, protection, is_private, is_anonymous, identity, offset }
+        Self { range, protection, is_private, is_anonymous, is_ring, identity, offset }
     }
 
     fn parse(line: &[u8]) -> Option<Self> {
@@ -84,26 +86,29 @@ impl Maps {
     }
 
     fn at_or_after(&self, address: usize) -> Option<Vma> {
+        self.search(address, 0, |_| true)
+    }
+
+    /// The first mapping from `address` on that has these flags of the query. Before Linux 6.11 the text
+    /// must be read, and it is the first that passes `test`.
+    fn search(&self, address: usize, flags: u64, test: impl Fn(&Vma) -> bool) -> Option<Vma> {
         // Only a file's name is longer, and that is not needed.
-        let answer = match self.query(address, &mut [0; 96]) {
-            Err(Errno::ENAMETOOLONG) => self.query(address, &mut []),
+        let answer = match self.query(address, flags, &mut [0; 96]) {
+            Err(Errno::ENAMETOOLONG) => self.query(address, flags, &mut []),
             answer => answer,
         };
+        let passes = |vma: &Vma| vma.range.end > address && test(vma);
         match answer {
             Ok(vma) => Some(vma),
             Err(Errno::ENOENT) => None,
-            // Before Linux 6.11 the text must be read.
-            Err(_) => self
-                .0
-                .find_line(|line| Vma::parse(line).filter(|it| it.range.end > address))
-                .ok()?,
+            Err(_) => self.0.find_line(|line| Vma::parse(line).filter(passes)).ok()?,
         }
     }
 
-    fn query(&self, address: usize, name: &mut [u8]) -> Result<Vma> {
+    fn query(&self, address: usize, flags: u64, name: &mut [u8]) -> Result<Vma> {
         let mut query = procmap_query {
             size: size_of::<procmap_query>() as u64,
-            query_flags: PROCMAP_QUERY_COVERING_OR_NEXT_VMA as u64,
+            query_flags: PROCMAP_QUERY_COVERING_OR_NEXT_VMA as u64 | flags,
             query_addr: address as u64,
             vma_name_size: name.len() as u32,
             vma_name_addr: if name.is_empty() { 0 } else { address_of(name.as_mut_ptr()) as u64 },
@@ -127,11 +132,19 @@ impl Maps {
         ))
     }
 
-    /// Whether the process has a ring of io_uring or AIO, whose requests pin pages and are not waited
-    /// for. It reads every mapping.
+    /// Whether the process has a ring of io_uring or AIO. It looks at each shared, writable mapping.
     pub fn has_asynchronous_io(&self) -> bool {
-        let is_ring = |word: &str| word.ends_with("[io_uring]") || word.ends_with("[aio]");
-        self.0.find_line(|line| words(line).any(is_ring).then_some(())) != Ok(None)
+        const SHARED_WRITABLE: u64 =
+            PROCMAP_QUERY_VMA_SHARED as u64 | PROCMAP_QUERY_VMA_WRITABLE as u64;
+
+        let mut address = 0;
+        while let Some(vma) = self.search(address, SHARED_WRITABLE, |vma| vma.is_ring) {
+            if vma.is_ring {
+                return true;
+            }
+            address = vma.range.end;
+        }
+        false
     }
 
     /// Reports each of every private mapping's `VmFlags`, with its protection key. It is slow, since

@@ -1,6 +1,6 @@
 //! The kernel's interfaces, in a form that is fit for use inside `malloc`.
 //!
-//! Nothing here allocates, sets `errno`, is a cancellation point, or passes
+//! Apart from starting a [`Worker`], nothing here allocates, sets `errno`, is a cancellation point, or passes
 //! through the C library, where our own hooks and UCX's would take it for an act of the program's.
 
 #![allow(unsafe_code)]
@@ -12,6 +12,7 @@ mod maps;
 mod slab;
 pub mod threads;
 pub mod userfault;
+mod worker;
 
 use std::{ffi::c_long, ops::Range};
 
@@ -23,6 +24,7 @@ pub use self::{
     mapping::{Mapping, READ_WRITE, advise, fault_in, is_locked, pointer},
     maps::{Maps, Vma},
     slab::Slab,
+    worker::Worker,
 };
 
 pub type Result<T, E = Errno> = std::result::Result<T, E>;

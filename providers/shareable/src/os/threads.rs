@@ -108,12 +108,12 @@ pub fn give_way() {
 
 /// Runs `body` to its end even if this process is stopped meanwhile, by a signal or a debugger.
 ///
-/// It runs in a child that shares the address space, as after `vfork`, and has a copy of the caller's
+/// It runs in a child that shares the address space, as after `vfork`, and the caller's
 /// descriptors. The child's end raises no signal, and a plain `wait` does not see it. The caller has
 /// blocked its signals.
 pub fn run_unstoppable(mut body: &mut dyn FnMut()) -> Result<()> {
     #[repr(align(16))]
-    struct Stack(#[expect(dead_code, reason = "the child uses it")] [u8; 128 << 10]);
+    struct Stack(#[expect(dead_code, reason = "the child uses it")] [u8; 96 << 10]);
 
     extern "C" fn start(body: *mut c_void) -> c_int {
         // SAFETY: leaving the process group, to escape a signal for the whole job, takes no pointer.
@@ -126,7 +126,7 @@ pub fn run_unstoppable(mut body: &mut dyn FnMut()) -> Result<()> {
     }
 
     let mut stack = MaybeUninit::<Stack>::uninit();
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_UNTRACED;
+    let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_VFORK | libc::CLONE_UNTRACED;
     // SAFETY: the child borrows this thread's storage and part of its stack, while it sleeps.
     unsafe {
         let top = stack.as_mut_ptr().add(1).cast();

@@ -82,8 +82,9 @@ impl Device {
     /// How many pages the file holds, beside that of the notices.
     pub fn pages_in_file(&self) -> usize {
         let Locator([thread, number, ..]) = self.membership.locator();
+        assert!(self.peer().view.notices().is_quiet());
         let blocks = fs::metadata(format!("/proc/{thread}/fd/{number}")).unwrap().blocks();
-        (blocks as usize * 512 / pages(1)).saturating_sub(1)
+        blocks as usize * 512 / pages(1) - 1
     }
 }
 

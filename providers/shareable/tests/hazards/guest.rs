@@ -73,7 +73,8 @@ fn a_view_is_not_filled_under_mlockall() {
         assert_eq!(unsafe { libc::mlockall(libc::MCL_FUTURE) }, 0);
         assert_eq!(region.share(), Sharing::Finished);
         assert!(peer.fills(region.key, memory, 2) && memory.is_shared() && memory.holds(2));
-        assert_eq!(device.pages_in_file(), 1);
+        // Mapping a window touches its first page.
+        assert_eq!(device.pages_in_file(), 2);
     });
 }
 

@@ -61,7 +61,9 @@ pub fn start_child(body: impl FnOnce()) -> Pid {
     if let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }.unwrap() {
         return child;
     }
-    nix::unistd::alarm::set(60);
+    nix::unistd::alarm::set(30);
+    // A stopped child would outlast a failed test.
+    nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL).unwrap();
     exit_after(body)
 }
 

@@ -74,13 +74,13 @@ fn other_kinds_of_memory_stay_cold() {
                 .for_each(stays_cold);
         }
         stays_cold(with(&|memory| memory.protect(READ_WRITE | libc::PROT_EXEC)));
-        stays_cold(with(&Memory::lock));
         stays_cold(Memory::map(0, pages(3), READ_WRITE, libc::MAP_SHARED));
         stays_cold(Memory::of(&stack));
 
         let memory = advised(libc::MADV_DONTFORK);
         memory.advise(libc::MADV_DOFORK);
         memory.share();
+        stays_cold(with(&Memory::lock));
     });
 }
 
@@ -190,8 +190,11 @@ fn pinned(memory: Memory, body: impl FnOnce()) {
         libc::SYS_io_uring_register,
         [ring, REGISTER_BUFFERS, buffer.as_ptr() as _, 1, 0, 0],
     );
+    let queue =
+        inline_call(libc::SYS_mmap, [0, 1, READ_WRITE as _, libc::MAP_SHARED as _, ring, 0]);
     body();
     inline_call(libc::SYS_io_uring_register, [ring, UNREGISTER_BUFFERS, 0, 0, 0, 0]);
+    Memory { start: queue, length: 1 }.unmap();
 }
 
 #[test]

@@ -1,0 +1,121 @@
+//! The session's descriptors, and watching mappings through them.
+
+use std::{ops::Range, sync::Arc};
+
+use ibvrs_core::{Doing, Errno, Result};
+
+use crate::{
+    file::File,
+    hooks,
+    monitor::Monitor,
+    notices::NoticesPage,
+    os::{self, Maps, threads, userfault::Freezer},
+    process::{Locked, Process},
+    table::Watched,
+};
+
+/// Only the worker's thread can use it.
+pub struct Kernel {
+    pub file: File,
+    pub notices: Arc<NoticesPage>,
+    pub maps: Option<Maps>,
+    pub freezer: Option<Freezer>,
+    monitor: Option<Monitor>,
+}
+
+impl Kernel {
+    pub fn open(process: &'static Process) -> Result<Self> {
+        let file = File::create().doing("create the file of shared pages")?;
+        let notices = Arc::new(NoticesPage::map(&file.descriptor).doing("map memory")?);
+        // Valgrind complains of a system call that it does not know.
+        let (freezer, monitor) = match hooks::is_under_valgrind() {
+            true => (None, None),
+            false => (Freezer::open().ok(), Monitor::start(process, notices.clone())),
+        };
+        Ok(Self { file, notices, maps: Maps::open().ok(), freezer, monitor })
+    }
+
+    /// A thread that has bypassed the hooks may be waiting to report a change that others can see.
+    pub fn catch_up(&self, table: &mut Locked<'_>) {
+        while self.monitor.as_ref().is_some_and(|monitor| monitor.watcher.is_behind()) {
+            table.apply_events();
+            threads::give_way();
+        }
+        table.apply_events();
+    }
+
+    /// Sees to it that any change to these pages is noticed.
+    ///
+    /// Whole mappings are watched, because watching a part would split them. They stay watched, so that
+    /// later pins in them need no system call.
+    pub fn watch(&self, table: &mut Locked<'_>, pages: &Range<usize>) -> os::Result<()> {
+        table.process.wait_for_unlocked_calls();
+        let Some(maps) = &self.maps else {
+            return if hooks::are_installed() { Ok(()) } else { Err(Errno::EOPNOTSUPP) };
+        };
+        for (_, vma) in maps.within(pages) {
+            table.watched.reserve()?;
+            let has_userfault =
+                self.monitor.as_ref().is_some_and(|it| it.watcher.watch(&vma.range).is_ok());
+            if !has_userfault && !hooks::are_installed() {
+                return Err(Errno::EOPNOTSUPP);
+            }
+            let is_private = vma.is_private || vma.identity == self.file.locator.identity();
+            table.watched.set(&vma.range, Watched { is_private, has_userfault });
+        }
+        Ok(())
+    }
+
+    /// Takes these pages from the userfaultfd until [`resume`](Self::resume), so that a change which the
+    /// table learns of anyway raises no event.
+    ///
+    /// A thread that waits for the monitor cannot be stopped. If the monitor were stopped meanwhile, the
+    /// process would never finish stopping, and a shell or a debugger would wait for ever.
+    pub fn suspend(&self, table: &Locked<'_>, pages: &Range<usize>) {
+        let Some(monitor) = &self.monitor else { return };
+        table.armed(pages).for_each(|part| monitor.watcher.unwatch(&part));
+    }
+
+    /// Watches whatever of these pages the table still says is watched.
+    pub fn resume(&self, table: &mut Locked<'_>, pages: &Range<usize>) {
+        let (Some(monitor), mut rest) = (&self.monitor, pages.clone()) else { return };
+        while let Some((part, watched)) = table.watched.step(&mut rest) {
+            if watched.has_userfault && monitor.watcher.watch(&part).is_err() {
+                table.watched.set(&part, Watched { has_userfault: false, ..watched });
+            }
+        }
+    }
+}
+
+impl Locked<'_> {
+    /// Runs `body` on the worker's thread, with the kernel's events all applied, if there is a session.
+    pub fn with_kernel<T: Send>(
+        &mut self,
+        body: impl FnOnce(&mut Self, &Kernel) -> T + Send,
+    ) -> Option<T> {
+        Some(self.worker.clone()?.with(|kernel| {
+            kernel.catch_up(self);
+            body(self, kernel)
+        }))
+    }
+
+    /// Runs `body`, which changes these mappings and records that, with no event raised for it.
+    pub fn silently<T>(
+        &mut self,
+        ranges: &[&Range<usize>],
+        body: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let is_armed =
+            |table: &Self| ranges.iter().any(|pages| table.armed(pages).next().is_some());
+        if is_armed(self) {
+            self.with_kernel(|table, kernel| {
+                ranges.iter().for_each(|it| kernel.suspend(table, it))
+            });
+        }
+        let outcome = body(self);
+        if is_armed(self) {
+            self.with_kernel(|table, kernel| ranges.iter().for_each(|it| kernel.resume(table, it)));
+        }
+        outcome
+    }
+}
