@@ -161,7 +161,7 @@ static void run_workers(struct worker *workers, int cycles)
 }
 
 struct level {
-	long descriptors, threads, heap, shared_mappings;
+	long descriptors, threads, heap, shared_files, shared_bytes;
 };
 
 static struct level measure(void)
@@ -173,10 +173,21 @@ static struct level measure(void)
 		.heap = heap.uordblks + heap.hblkhd,
 	};
 	FILE *maps = fopen("/proc/self/maps", "r");
+	unsigned long start, end, inode, seen[64];
 	char rights[8];
 
-	while (fscanf(maps, "%*s %7s%*[^\n]", rights) == 1)
-		level.shared_mappings += rights[3] == 's';
+	while (fscanf(maps, "%lx-%lx %7s %*s %*s %lu%*[^\n]", &start, &end, rights, &inode) >= 4) {
+		int at = 0;
+
+		if (rights[3] != 's')
+			continue;
+		level.shared_bytes += end - start;
+		while (at < level.shared_files && seen[at] != inode)
+			at++;
+		CHECK(at < (int)COUNT(seen));
+		seen[at] = inode;
+		level.shared_files += at == level.shared_files;
+	}
 	fclose(maps);
 	return level;
 }
@@ -188,7 +199,10 @@ static struct level settled_level(void)
 	return measure();
 }
 
-/* The slack in the heap is less than 4 bytes a cycle. */
+/*
+ * The slack in the heap is less than 4 bytes a cycle. Shared memory grows to what the threads happen
+ * to need at one time, and its slack is about 200 bytes a cycle.
+ */
 CASE(leave_nothing, "200 10000")
 {
 	struct worker workers[THREADS];
@@ -208,7 +222,9 @@ CASE(leave_nothing, "200 10000")
 	after = settled_level();
 	CHECK_EQ(after.descriptors, before.descriptors);
 	CHECK_EQ(after.threads, before.threads);
-	CHECK_EQ(after.shared_mappings, before.shared_mappings);
+	CHECK_EQ(after.shared_files, before.shared_files);
+	if (after.shared_bytes > before.shared_bytes + (2 << 20))
+		FAIL("shared memory grew from %ld to %ld bytes", before.shared_bytes, after.shared_bytes);
 	if (after.heap > before.heap + 32768)
 		FAIL("the heap grew from %ld to %ld bytes", before.heap, after.heap);
 }

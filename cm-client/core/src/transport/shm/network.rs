@@ -8,7 +8,7 @@
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
-    os::fd::{AsFd, AsRawFd},
+    os::fd::{AsFd, AsRawFd, RawFd},
     sync::{Arc, Mutex, Weak},
     thread::JoinHandle,
     time::{Duration, Instant},
@@ -21,7 +21,7 @@ use rustix::{
         epoll::{self, EventData, EventFlags},
         eventfd,
     },
-    io::{Errno, read, write},
+    io::{Errno, fcntl_dupfd_cloexec, read, write},
     process::{Resource, getrlimit},
 };
 use zerocopy::IntoBytes;
@@ -129,10 +129,12 @@ impl Drop for Network {
 impl Inner {
     fn new(folder: Folder, arrivals: Arc<Arrivals>) -> Result<Self> {
         folder.sweep();
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).trying("make an epoll")?.into();
+        let keep = |fd: PrivateFd| copy_to_keep(&fd).unwrap_or(fd);
+        let epoll =
+            keep(epoll::create(epoll::CreateFlags::CLOEXEC).trying("make an epoll")?.into());
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        let wakeup = eventfd(0, flags).trying("make an eventfd")?.into();
-        let fifo = folder.create_fifo()?;
+        let wakeup = keep(eventfd(0, flags).trying("make an eventfd")?.into());
+        let fifo = keep(folder.create_fifo()?);
         let inner = Self { folder, arrivals, fifo, epoll, wakeup, state: Mutex::default() };
         for fd in [&inner.fifo, &inner.wakeup] {
             let own = EventData::new_u64(inner.folder.own.0);
@@ -236,12 +238,14 @@ impl Inner {
         let awaits_room = !peer.unsent.is_empty();
         let flags = if awaits_room { EventFlags::OUT } else { EventFlags::empty() };
         let data = EventData::new_u64(process.0);
-        let is_kept = match is_new {
-            true => may_keep(&fifo) && epoll::add(&self.epoll, &fifo, data, flags).is_ok(),
-            false if awaits_room == peer.awaits_room => true,
-            false => epoll::modify(&self.epoll, &fifo, data, flags).is_ok(),
+        peer.fifo = match is_new {
+            true => {
+                copy_to_keep(&fifo).filter(|it| epoll::add(&self.epoll, it, data, flags).is_ok())
+            }
+            false if awaits_room == peer.awaits_room => Some(fifo),
+            false => epoll::modify(&self.epoll, &fifo, data, flags).ok().map(|()| fifo),
         };
-        (peer.fifo, peer.awaits_room) = (is_kept.then_some(fifo), awaits_room);
+        peer.awaits_room = awaits_room;
         true
     }
 
@@ -261,9 +265,12 @@ impl Drop for Inner {
     }
 }
 
-/// `RLIMIT_NOFILE` binds the keeper's table too. Half of it is left for what is open only a moment.
-fn may_keep(fd: &PrivateFd) -> bool {
-    getrlimit(Resource::Nofile)
-        .current
-        .is_none_or(|most| (fd.as_fd().as_raw_fd() as u64) < most / 2)
+/// `RLIMIT_NOFILE` binds the keeper's table too, and the program may lower it at any time. So the lowest
+/// numbers, and the upper half, are left for what is open only a moment.
+fn copy_to_keep(fd: &PrivateFd) -> Option<PrivateFd> {
+    const LOWEST: RawFd = 5;
+
+    let copy = PrivateFd::from(fcntl_dupfd_cloexec(fd, LOWEST).ok()?);
+    let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    ((copy.as_fd().as_raw_fd() as u64) < most / 2).then_some(copy)
 }

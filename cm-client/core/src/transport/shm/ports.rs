@@ -267,7 +267,7 @@ mod tests {
     /// What stands for a process, which lives while it has its FIFO.
     fn process(fabric: &Path) -> (Ports, Kept<PrivateFd>) {
         let fabric = Fabric::at(fabric.into()).unwrap();
-        fs::create_dir_all(fabric.ports().parent().unwrap()).unwrap();
+        fs::create_dir_all(fabric.file("cm").parent().unwrap()).unwrap();
         let (folder, keeper) = (Folder::prepare(&fabric).unwrap(), Keeper::get().unwrap());
         let fifo = keeper.keep(|| folder.create_fifo()).unwrap();
         keeper.run(|| folder.sweep());
