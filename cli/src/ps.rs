@@ -90,9 +90,9 @@ impl Member {
 
     fn row(&self) -> [String; 11] {
         let command = or_dash(self.command.as_ref().map(|name| name.escape_debug()));
-        let state = if self.answers { "" } else { "no answer" };
+        let state = if self.answers { "" } else { "stopped" };
         let names = [&or_dash(self.pid), &command, "", "", state, ""];
-        row(names, self.answers.then_some(&self.counters))
+        row(names, &self.counters)
     }
 }
 
@@ -109,7 +109,7 @@ impl Qp {
 
     fn row(&self) -> [String; 11] {
         let (number, peer) = (self.number.to_string(), or_dash(self.peer));
-        row(["", "", &number, &self.r#type, &self.state, &peer], Some(&self.counters))
+        row(["", "", &number, &self.r#type, &self.state, &peer], &self.counters)
     }
 }
 
@@ -125,12 +125,11 @@ impl From<shm::Counters> for Counters {
     }
 }
 
-fn row(names: [&str; 6], counters: Option<&Counters>) -> [String; 11] {
-    let counts = counters
-        .map(|it| [it.requests, it.request_bytes, it.receives, it.receive_bytes, it.errors]);
+fn row(names: [&str; 6], it: &Counters) -> [String; 11] {
+    let counts = [it.requests, it.request_bytes, it.receives, it.receive_bytes, it.errors];
     std::array::from_fn(|column| match names.get(column) {
         Some(&name) => name.to_owned(),
-        None => or_dash(counts.map(|counts| counts[column - names.len()])),
+        None => counts[column - names.len()].to_string(),
     })
 }
 

@@ -51,8 +51,9 @@ fn refusal(error: &Error) -> Finding {
             "shm-fabric",
             "set IBVRS_FABRIC to another name, or to the absolute path of a new folder",
         ),
-        // The limit is on a file's length, however little of it is filled.
-        Errno::EFBIG => ("shm-memory", "`ulimit -f unlimited`"),
+        // The kernel counts shared memory as a file.
+        Errno::EFBIG => ("shm-memory", "raise `ulimit -f`"),
+        Errno::EAGAIN => ("shm-memory", "raise `ulimit -u`, the cgroup's pids.max, or `ulimit -v`"),
         _ => (
             "shm-memory",
             "allow that call in the seccomp profile, raise `ulimit -v` and `ulimit -n`, and run \
@@ -71,7 +72,10 @@ fn transport(context: &Context) -> Finding {
     match transfer::serve(context) {
         Ok(None) => check.ok(WORKS),
         Ok(Some(refusal)) => check.warning(
-            format!("{WORKS}, but by the slower way of /proc: process_vm_readv gives {refusal}"),
+            format!(
+                "{WORKS}, but by the slower way, in which this process's own thread makes the copy \
+                 and so must be running: process_vm_readv gives {refusal}"
+            ),
             ALLOW,
         ),
         Err(error) => check.error(

@@ -18,7 +18,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::getppid;
 use wait_timeout::ChildExt;
 
-/// Less than a page, which even direct mode reaches with a system call.
+/// Less than a page, so that it is never shared, and is reached as private memory is.
 const MESSAGE: &[u8] = b"written by one process into the memory of another";
 /// Many times what the child needs, even on a busy machine.
 const TIME_LIMIT: Duration = Duration::from_secs(20);

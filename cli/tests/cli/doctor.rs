@@ -97,7 +97,7 @@ fn each_wrong_setting_is_found() {
         (&too_long, "error shm-fabric shm0", "unset IBVRS_FABRIC"),
         ("IBVRS_FABRIC=$PWD/absent/fabric", "error shm-fabric shm0", "mount a tmpfs"),
         ("IBVRS_FABRIC=$PWD/open", "error shm-fabric shm0", "mode 0700"),
-        ("ulimit -f 1000000;", "error shm-memory shm0", "`ulimit -f unlimited`"),
+        ("ulimit -f 8;", "error shm-memory shm0", "raise `ulimit -f`"),
     ] {
         machine.diagnose(setting).finds(&[(title, words)]);
     }
@@ -125,7 +125,7 @@ fn each_fault_of_shm0_is_found_and_its_fix_works() {
 fn a_sandbox_without_memfd_stops_shm0() {
     let machine = Machine::new();
     Refusal::Memfd.impose();
-    machine.diagnose("").finds(&[("error shm-memory shm0", "cannot create shared memory")]);
+    machine.diagnose("").finds(&[("error shm-memory shm0", "seccomp profile")]);
 }
 
 #[test]

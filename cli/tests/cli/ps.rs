@@ -82,9 +82,10 @@ fn totals_outlive_their_qps() {
 }
 
 #[test]
-fn a_stopped_member_is_marked_and_a_dead_one_is_left_out() {
+fn a_stopped_member_is_shown_in_full_and_a_dead_one_is_left_out() {
     let sandbox = Sandbox::new();
-    let [stopped, dead, _running] = [(); 3].map(|()| Subject::start(&sandbox));
+    let stopped = busy_subject(&sandbox);
+    let [dead, _running] = [(); 2].map(|()| Subject::start(&sandbox));
     let pid = Pid::from_raw(stopped.process.id().cast_signed());
     kill(pid, Signal::SIGSTOP).unwrap();
     waitpid(pid, Some(WaitPidFlag::WUNTRACED)).unwrap();
@@ -92,7 +93,8 @@ fn a_stopped_member_is_marked_and_a_dead_one_is_left_out() {
     let members = members(&sandbox);
     let answers: Vec<_> = members.as_array().unwrap().iter().map(|it| &it["answers"]).collect();
     assert_eq!(answers, [false, true]);
-    assert_eq!(table(&sandbox)[1], format!("{pid} subject no answer - - - - -"));
+    assert_eq!(members[0]["qps"].as_array().unwrap().len(), 2);
+    assert_eq!(table(&sandbox)[1], format!("{pid} subject stopped 2 200 1 100 1"));
 }
 
 #[test]

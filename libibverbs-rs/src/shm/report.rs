@@ -38,8 +38,7 @@ impl Member {
         self.pid
     }
 
-    /// Whether it could be inspected. One that could not, because it is stopped, shows no QPs and
-    /// no counts.
+    /// Whether it is running. One that is known to be stopped shows its QPs and counts all the same.
     pub fn answers(&self) -> bool {
         self.answers
     }
