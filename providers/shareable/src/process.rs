@@ -13,9 +13,11 @@ use std::{
             Ordering::{AcqRel, Acquire, Relaxed, SeqCst},
         },
     },
+    thread,
+    time::Duration,
 };
 
-use ibvrs_core::{Doing, Result, lock};
+use ibvrs_core::{Doing, Result, lock, uncancellable};
 
 use crate::{
     os::{self, Guard, Lock, Mapping, threads},
@@ -94,6 +96,14 @@ impl Process {
         let mut table = Locked { process: self, guard: ManuallyDrop::new(self.table.lock()) };
         table.apply_events();
         table
+    }
+
+    /// The lock is not fair, so a thread that holds it for one long step after another calls this in
+    /// between. It waits for about a millisecond at most.
+    pub fn let_others_lock(&self) {
+        for _ in (0..10).take_while(|_| self.table.has_waiters()) {
+            uncancellable(|| thread::sleep(Duration::from_micros(50)));
+        }
     }
 
     /// Applies the monitor's events, unless another thread has the table, which then does so when it

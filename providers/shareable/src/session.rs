@@ -49,6 +49,7 @@ pub struct Session {
     pub holds_pages: bool,
     pub notices: Arc<NoticesPage>,
     pub policy: Policy,
+    /// Whether pages can be shared while the program's threads run.
     pub can_freeze_threads: bool,
 }
 
@@ -58,13 +59,17 @@ impl Session {
             fork::install_handlers();
         }
         let worker = Arc::new(Worker::start("shm0-pages", || Kernel::open(process))?);
+        let policy = Policy::choose(worker.with(|kernel| kernel.file.holds_pages));
         let session = worker.with(|Kernel { file, notices, freezer, .. }| Self {
             process,
             locator: file.locator,
             holds_pages: file.holds_pages,
             notices: notices.clone(),
-            policy: Policy::choose(file.holds_pages),
-            can_freeze_threads: freezer.as_ref().is_some_and(|it| it.holds_system_calls),
+            policy,
+            // Merely protecting pages would not reveal another thread's direct I/O.
+            can_freeze_threads: freezer.as_ref().is_some_and(|it| {
+                it.holds_system_calls && (it.can_take || policy == Policy::Always)
+            }),
         });
         let mut table = process.table();
         table.notices = Some(session.notices.clone());
@@ -79,8 +84,9 @@ impl Session {
 
     /// Like [`with`](Self::with), and the calling thread runs none of the program's code meanwhile.
     pub fn with_mover<T: Send>(&self, body: impl FnOnce(&mut Mover<'_, '_>) -> T + Send) -> T {
+        self.process.let_others_lock();
         let (_signals, caller) = (BlockedSignals::new(), Caller::new());
-        self.with(|table, kernel| body(&mut Mover { table, kernel, policy: self.policy, caller }))
+        self.with(|table, kernel| body(&mut Mover { table, kernel, session: self, caller }))
     }
 }
 

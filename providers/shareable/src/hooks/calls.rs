@@ -12,17 +12,14 @@ use std::{
 
 use ibvrs_core::Errno;
 
-use super::mremap;
+use super::{madvise::madvise, mlockall::mlockall, mremap::mremap};
 use crate::{
-    advice::{Advice, Placement},
     fork::Fork,
     notices::Change,
-    os::{self, Mapping, Maps, READ_WRITE, Result, address_of, syscall},
+    os::{self, Maps, Result, address_of, syscall},
     process::{Locked, Process},
-    table::Piece,
 };
 
-const MADV_GUARD_INSTALL: c_int = 102;
 pub const NOTHING: Range<usize> = 0..0;
 
 /// A system call's registers.
@@ -47,7 +44,7 @@ impl Call {
     }
 
     /// What most of the calls name first.
-    fn pages(&self) -> Range<usize> {
+    pub fn pages(&self) -> Range<usize> {
         os::pages_touching(self.arguments[0], self.arguments[1])
     }
 
@@ -66,7 +63,8 @@ pub extern "C" fn intercept(call: &mut Call) -> bool {
         {
             |process, call| unmap(process, call, &call.pages())
         }
-        libc::SYS_mremap => mremap::mremap,
+        libc::SYS_mremap => mremap,
+        libc::SYS_mlockall if call.has_flag(0, libc::MCL_CURRENT) => mlockall,
         libc::SYS_madvise => madvise,
         libc::SYS_mprotect | libc::SYS_pkey_mprotect => mprotect,
         libc::SYS_brk if call.arguments[0] != 0 => brk,
@@ -188,86 +186,6 @@ fn mprotect(process: &'static Process, call: &Call) -> Result<usize> {
         return call.make().inspect(|_| table.advice.record_key(&pages, key as usize));
     }
     if table.knows(&pages) { call.make() } else { pass_on(table, call) }
-}
-
-fn madvise(process: &'static Process, call: &Call) -> Result<usize> {
-    let (pages, advice) = (call.pages(), call.arguments[2] as c_int);
-    let discards =
-        [libc::MADV_DONTNEED, libc::MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL].contains(&advice);
-    let frees = [libc::MADV_FREE, libc::MADV_REMOVE].contains(&advice);
-    if !(discards || frees || Advice::is_recorded(advice)) || pages.start != call.arguments[0] {
-        return call.make();
-    }
-    let mut table = process.table();
-    let maps_file = table.pieces.within(&pages).any(|(_, piece)| piece != Piece::Restored);
-    match advice {
-        _ if !discards && !frees => {
-            advise_around_file(&table, call).inspect(|_| table.advice.record(&pages, advice))
-        }
-        _ if !table.knows(&pages) => pass_on(table, call),
-        // It only permits the kernel to discard pages, and the kernel spares pinned ones.
-        libc::MADV_FREE if maps_file || table.pins.overlaps(&pages) => Ok(0),
-        // This is what private memory answers.
-        libc::MADV_REMOVE if maps_file => Err(Errno::EINVAL),
-        _ => give_up(&mut table, [&pages, &NOTHING], |table| {
-            if advice == MADV_GUARD_INSTALL {
-                replace_with_zeros(table, &pages)?;
-            }
-            let outcome = call.make();
-            // After `ENOMEM`, which is for a gap, the rest has been done.
-            if matches!(outcome, Ok(_) | Err(Errno::ENOMEM)) {
-                if frees {
-                    table.lose(&pages)
-                } else {
-                    table.discarded(&pages)
-                }
-                if advice != MADV_GUARD_INSTALL {
-                    replace_with_zeros(table, &pages)?;
-                }
-            }
-            outcome
-        }),
-    }
-}
-
-/// What a child gets of the file's pages is up to [`Fork`], so the kernel must not hear of it.
-fn advise_around_file(table: &Locked<'_>, call: &Call) -> Result<usize> {
-    let (mut rest, advice) = (call.pages(), call.arguments[2] as c_int);
-    if [libc::MADV_DOFORK, libc::MADV_WIPEONFORK].contains(&advice) {
-        for (part, piece) in table.pieces.within(&call.pages()) {
-            let is_private = matches!(piece, Piece::CopyOnWrite { .. });
-            if piece != Piece::Restored && !(is_private && advice == libc::MADV_DOFORK) {
-                call.with([rest.start, part.start - rest.start]).make()?;
-                rest.start = part.end;
-            }
-        }
-    }
-    if rest == call.pages() { call.make() } else { call.with([rest.start, rest.len()]).make() }
-}
-
-/// Discarding a mapping of the file would leave its contents. As on an adapter, the program gets new
-/// pages, and peers keep the old.
-fn replace_with_zeros(table: &mut Locked<'_>, pages: &Range<usize>) -> Result<()> {
-    let is_in_file =
-        |it: &(_, Piece)| matches!(it.1, Piece::Shared { .. } | Piece::CopyOnWrite { .. });
-    let mut maps = None;
-    while let Some((part, _)) = { table.pieces.within(pages).find(is_in_file) } {
-        let maps = maps.get_or_insert_with(Maps::open).as_ref().ok();
-        let found = maps.and_then(|maps| maps.within(&part).next());
-        let (part, protection) =
-            found.map_or((part, READ_WRITE), |(part, vma)| (part, vma.protection));
-        let placement = Placement::of(&part);
-        table.pieces.reserve()?;
-        table.silently(&[&part], |table| {
-            // SAFETY: the program has asked for zeros there.
-            unsafe { Mapping::anonymous(part.len())?.place(part.start, protection) }
-                .inspect(|()| table.unmapped(&part))
-        })?;
-        table.pieces.set(&part, Piece::Restored);
-        table.advice.replay(&part, protection);
-        placement.apply(&part);
-    }
-    Ok(())
 }
 
 /// Whether the child has its own copy of the address space, and returns here on the same stack.

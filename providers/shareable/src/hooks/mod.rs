@@ -11,6 +11,8 @@
 #![allow(unsafe_code)]
 
 mod calls;
+mod madvise;
+mod mlockall;
 mod mremap;
 mod patch;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]

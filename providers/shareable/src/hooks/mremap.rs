@@ -59,9 +59,7 @@ pub fn mremap(process: &'static Process, call: &Call) -> Result<usize> {
             return grown.map(|()| start);
         }
     }
-    // A length of 0 asks for a second mapping of the same pages.
-    let source = start..old.end.max(start + os::page_size());
-    let to = table.silently(&[&source, &target], |table| {
+    let to = table.silently(&[&old, &target], |table| {
         give_up(table, [&old, &target], |table| {
             let kept = start..old.end.min(start + length);
             let to = match is_divided {

@@ -13,7 +13,7 @@ use super::processor::{self, STUB_SIZE};
 use crate::os::{self, Mapping, syscall};
 
 /// The names that a function may have, and the call that it makes. `syscall` makes any.
-const FUNCTIONS: [(&[&CStr], Option<c_long>); 11] = [
+const FUNCTIONS: [(&[&CStr], Option<c_long>); 12] = [
     (&[c"syscall"], None),
     (&[c"munmap"], Some(libc::SYS_munmap)),
     (&[c"mmap"], Some(libc::SYS_mmap)),
@@ -21,6 +21,7 @@ const FUNCTIONS: [(&[&CStr], Option<c_long>); 11] = [
     (&[c"madvise"], Some(libc::SYS_madvise)),
     (&[c"mprotect"], Some(libc::SYS_mprotect)),
     (&[c"pkey_mprotect"], Some(libc::SYS_pkey_mprotect)),
+    (&[c"mlockall"], Some(libc::SYS_mlockall)),
     (&[c"brk"], Some(libc::SYS_brk)),
     (&[c"shmat"], Some(libc::SYS_shmat)),
     (&[c"shmdt"], Some(libc::SYS_shmdt)),

@@ -29,7 +29,7 @@ use crate::{
     },
     pin::Sharing,
     process::Locked,
-    session::Policy,
+    session::Session,
     table::Table,
 };
 
@@ -104,7 +104,7 @@ type Result<T> = std::result::Result<T, Refusal>;
 pub struct Mover<'a, 'table> {
     pub table: &'a mut Locked<'table>,
     pub kernel: &'a Kernel,
-    pub policy: Policy,
+    pub session: &'a Session,
     pub caller: Caller,
 }
 

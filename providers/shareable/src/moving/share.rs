@@ -29,7 +29,7 @@ impl Mover<'_, '_> {
         let (pages, vma) = self.next_pages(id)?;
         let threads = Threads::open()?;
         let is_alone = self.is_alone(&threads);
-        if !self.can_freeze_threads() {
+        if !self.session.can_freeze_threads {
             is_alone?;
         }
         if self.table.pieces.len() >= MAX_PIECES
@@ -59,13 +59,7 @@ impl Mover<'_, '_> {
     }
 
     fn is_forced(&self) -> bool {
-        self.policy == Policy::Always
-    }
-
-    /// Merely protecting pages would not reveal another thread's direct I/O, so that must be asked for.
-    fn can_freeze_threads(&self) -> bool {
-        let freezer = self.kernel.freezer.as_ref();
-        freezer.is_some_and(|it| it.holds_system_calls && (it.can_take || self.is_forced()))
+        self.session.policy == Policy::Always
     }
 
     /// Pages of one mapping, next to those that the pin has in the file if it has any.
@@ -92,7 +86,9 @@ impl Mover<'_, '_> {
                 beside(shared.start - 1, shared.start.saturating_sub(STEP)..shared.start)
             })
         };
-        found.ok_or(Refusal::Kind)
+        // A region over the whole heap has what a freeze itself reads.
+        let own = os::pages_touching(os::address_of(self.kernel), size_of_val(self.kernel));
+        found.filter(|(pages, _)| common(pages, &own).is_none()).ok_or(Refusal::Kind)
     }
 
     /// `running` has the program's threads, if any may be running.

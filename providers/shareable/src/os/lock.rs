@@ -18,6 +18,7 @@ pub struct Lock<T> {
     holder: AtomicUsize,
     /// The futex: 1 if a thread may be asleep.
     contended: AtomicU32,
+    waiters: AtomicU32,
     value: UnsafeCell<T>,
 }
 
@@ -34,6 +35,10 @@ impl<T> Lock<T> {
         self.holder.load(Relaxed) == this_thread()
     }
 
+    pub fn has_waiters(&self) -> bool {
+        self.waiters.load(Relaxed) != 0
+    }
+
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         let taken = self.holder.compare_exchange(0, this_thread(), SeqCst, SeqCst);
         taken.ok().map(|_| Guard(self, PhantomData))
@@ -43,14 +48,17 @@ impl<T> Lock<T> {
         if let Some(guard) = self.try_lock() {
             return guard;
         }
-        loop {
+        self.waiters.fetch_add(1, Relaxed);
+        let guard = loop {
             // A thread that was woken sets this again, on behalf of those that still sleep.
             self.contended.store(1, SeqCst);
             match self.try_lock() {
-                Some(guard) => return guard,
+                Some(guard) => break guard,
                 None => sleep_while(&self.contended, 1),
             }
-        }
+        };
+        self.waiters.fetch_sub(1, Relaxed);
+        guard
     }
 }
 

@@ -21,6 +21,8 @@ pub struct Vma {
     pub is_private: bool,
     /// Private memory with no file, other than the main thread's stack and the kernel's own pages.
     pub is_anonymous: bool,
+    /// Whether it is of some process's file of shared pages.
+    pub is_shareable: bool,
     is_ring: bool,
     /// The file's device and inode.
     pub identity: [u64; 2],
@@ -40,9 +42,19 @@ impl Vma {
         let is_plain =
             name.is_empty() || name.starts_with(b"[heap]") || name.starts_with(b"[anon:");
         let is_ring = name.starts_with(b"anon_inode:[io_uring]") || name.starts_with(b"/[aio]");
+        let is_shareable = name.starts_with(b"/memfd:ibvrs-shareable");
         let is_private = !rights[3];
         let is_anonymous = is_private && is_plain && identity[1] == 0;
-        Self { range, protection, is_private, is_anonymous, is_ring, identity, offset }
+        Self {
+            range,
+            protection,
+            is_private,
+            is_anonymous,
+            is_shareable,
+            is_ring,
+            identity,
+            offset,
+        }
     }
 
     fn parse(line: &[u8]) -> Option<Self> {

@@ -147,3 +147,21 @@ fn with_no_way_to_watch_registration_fails() {
         succeeds(start_child(|| assert!(allocated.is_anonymous() && allocated.holds(1))));
     });
 }
+
+#[test]
+fn a_later_mlockall_locks_all_but_the_views() {
+    on(&[Host::AsStarted], || {
+        let (device, memory) = (Device::open(), Memory::new(1, 1));
+        let (region, peer) = (memory.share(), device.peer());
+        assert!(peer.fills(region.key, memory, 2));
+        // SAFETY: it changes no byte.
+        if let Err(errno) =
+            Errno::result(unsafe { libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE) })
+        {
+            // The test's own mappings are over an ordinary user's limit.
+            return assert!(errno == Errno::ENOMEM && !memory.has("lo"));
+        }
+        assert!([memory, Memory::new(1, 1)].iter().all(|it| it.has("lo") && !it.has("lf")));
+        assert_eq!(device.pages_in_file(), 1);
+    });
+}
