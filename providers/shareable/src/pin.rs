@@ -108,17 +108,20 @@ impl Pin {
         if self.observer.is_none() || session.policy == Policy::Never || session.is_inherited() {
             return Sharing::Finished;
         }
-        if session.process.table().pins[self.id].is_finished() {
-            return Sharing::Finished;
+        self.step(true).unwrap_or_else(Refusal::prospect)
+    }
+
+    fn step(&self, is_published: bool) -> Result<Sharing, Refusal> {
+        if self.session.process.table().pins[self.id].is_finished() {
+            return Ok(Sharing::Finished);
         }
-        let outcome = session.with_mover(|mover| mover.share(self.id, true));
-        outcome.unwrap_or_else(Refusal::prospect)
+        self.session.with_mover(|mover| mover.share(self.id, is_published))
     }
 
     fn share_all(&self, pages: &Range<usize>) {
         let mut outcome = Ok(Sharing::Done);
         while outcome == Ok(Sharing::Done) {
-            outcome = self.session.with_mover(|mover| mover.share(self.id, false));
+            outcome = self.step(false);
         }
         if let Err(reason) = outcome {
             log::warn(format_args!(

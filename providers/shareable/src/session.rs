@@ -93,12 +93,16 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let mut table = self.process.table();
-        table.silently(&[&EVERYTHING], |table| {
-            table.with_kernel(|table, _| table.watched.clear(&EVERYTHING));
+        table.with_kernel(|table, kernel| {
+            kernel.suspend(table, &EVERYTHING);
+            table.watched.clear(&EVERYTHING);
         });
-        let parts = (table.worker.take(), table.notices.take(), table.locator.take());
+        let worker = table.worker.take();
         drop(table);
-        uncancellable(|| drop(parts));
+        uncancellable(|| drop(worker));
+        // The monitor has ended, so no more events need the notices. Our own reference is the last.
+        let mut table = self.process.table();
+        (table.notices, table.locator) = (None, None);
     }
 }
 

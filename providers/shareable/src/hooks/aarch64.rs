@@ -7,10 +7,10 @@ use std::{
     ffi::c_long,
 };
 
-use super::calls::{Call, intercept};
+use super::calls::{Call, Resume, intercept};
 use crate::os::pointer;
 
-pub const STUB_SIZE: usize = 48;
+pub const STUB_SIZE: usize = 64;
 /// Less than a branch's 128 MiB by more than the size of the C library.
 pub const REACH: usize = 96 << 20;
 
@@ -37,7 +37,7 @@ pub fn starts_with_jump(code: &[u8]) -> bool {
         || instructions(code).take(8).any(|instruction| instruction & 0xffff_fc1f == 0xd61f_0000)
 }
 
-/// Calls [`entry`], makes the system call unless that has, and goes back. It will be at `address`.
+/// Calls [`entry`], and goes back as that says. It will be at `address`.
 ///
 /// # Safety
 ///
@@ -48,14 +48,18 @@ pub unsafe fn stub(site: usize, address: usize) -> [u8; STUB_SIZE] {
     let entry = entry as *const () as usize;
     let words: [u32; STUB_SIZE / 4] = [
         0xa9bf_7bf0, // stp x16, x30, [sp, -16]!
-        0x5800_0130, // ldr x16, the last two words
+        0x5800_01b0, // ldr x16, the last two words
         0xd63f_0200, // blr x16
+        0x3708_00f0, // tbnz x16, 1, the third RESTORE
         0xb500_0090, // cbnz x16, the second RESTORE
         RESTORE,
         SVC,
-        branch(address + 24, site + 4),
+        branch(address + 28, site + 4),
         RESTORE,
-        branch(address + 32, site + 4),
+        branch(address + 36, site + 4),
+        RESTORE,
+        0x9100_003f, // mov sp, x1
+        branch(address + 48, site + 4),
         0,
         entry as u32,
         (entry >> 32) as u32,
@@ -74,8 +78,8 @@ pub unsafe fn jump(site: usize, stub: usize) {
     }
 }
 
-/// Called with a system call's registers. It returns in x16 whether [`intercept`] has made the call,
-/// whose result is then in x0. The other registers are intact.
+/// Called with a system call's registers. It returns a [`Resume`] in x16, and the result in x0 if
+/// the call has been made. The other registers are intact.
 #[unsafe(naked)]
 unsafe extern "C" fn entry() {
     naked_asm!(
@@ -93,7 +97,7 @@ unsafe extern "C" fn entry() {
         ".endr",
         "mov x0, sp",
         "bl {intercept}",
-        "and x16, x0, 1",
+        "mov x16, x0",
         "cbz x16, 2f",
         "ldr x0, [sp]",
         "str x0, [sp, 8]",
@@ -110,7 +114,7 @@ unsafe extern "C" fn entry() {
         "ret",
         intercept = sym intercept,
     );
-    const _: extern "C" fn(&mut Call) -> bool = intercept;
+    const _: extern "C" fn(&mut Call) -> Resume = intercept;
 }
 
 /// Valgrind's client request, which on a processor changes nothing and gives 0.

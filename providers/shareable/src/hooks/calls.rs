@@ -53,8 +53,18 @@ impl Call {
     }
 }
 
-/// Makes the call and returns true, or leaves it to the C library.
-pub extern "C" fn intercept(call: &mut Call) -> bool {
+/// How the C library goes on.
+#[repr(u64)]
+pub enum Resume {
+    /// It makes the call itself.
+    Before = 0,
+    /// The call has been made.
+    After = 1,
+    /// As `After`, in a new child, on the stack that the second argument gives.
+    OnNewStack = 3,
+}
+
+pub extern "C" fn intercept(call: &mut Call) -> Resume {
     let handler: fn(&'static Process, &Call) -> Result<usize> = match call.number {
         libc::SYS_munmap => |process, call| unmap(process, call, &call.pages()),
         libc::SYS_mmap
@@ -71,11 +81,16 @@ pub extern "C" fn intercept(call: &mut Call) -> bool {
         libc::SYS_shmat if call.has_flag(2, libc::SHM_REMAP) => shmat,
         libc::SYS_shmdt => shmdt,
         _ if is_fork(call) => fork,
-        _ => return false,
+        _ => return Resume::Before,
     };
-    let Some(process) = Process::current().filter(|it| !it.is_reentered()) else { return false };
-    call.number = handler(process, call).map_or_else(|errno| -(errno as c_long), |it| it as c_long);
-    true
+    let Some(process) = Process::current().filter(|it| !it.is_reentered()) else {
+        return Resume::Before;
+    };
+    let outcome = handler(process, call);
+    let has_new_stack =
+        call.number == libc::SYS_clone && call.arguments[1] != 0 && outcome == Ok(0);
+    call.number = outcome.map_or_else(|errno| -(errno as c_long), |result| result as c_long);
+    if has_new_stack { Resume::OnNewStack } else { Resume::After }
 }
 
 /// Makes a call that concerns no pin or piece. The lock is not held for it, but a pin that is made in
@@ -188,13 +203,13 @@ fn mprotect(process: &'static Process, call: &Call) -> Result<usize> {
     if table.knows(&pages) { call.make() } else { pass_on(table, call) }
 }
 
-/// Whether the child has its own copy of the address space, and returns here on the same stack.
+/// Whether the child has its own copy of the address space, and can return here.
 fn is_fork(call: &Call) -> bool {
     let [first, second, ..] = call.arguments;
     let (flags, stack) = match call.number {
         #[cfg(target_arch = "x86_64")]
         libc::SYS_fork => (0, 0),
-        libc::SYS_clone => (first, second),
+        libc::SYS_clone => (first, 0),
         libc::SYS_clone3
             if second >= 64 && os::fault_in(&os::pages_touching(first, 64), false).is_ok() =>
         {
@@ -204,13 +219,16 @@ fn is_fork(call: &Call) -> bool {
         }
         _ => return false,
     };
-    flags & libc::CLONE_VM as usize == 0 && stack == 0
+    flags & (libc::CLONE_VM | libc::CLONE_SETTLS) as usize == 0 && stack == 0
 }
 
 fn fork(process: &'static Process, call: &Call) -> Result<usize> {
     let mut fork = Fork::prepare(process);
     // As with pinned pages, there is no child unless there is memory for its copies.
     fork.take_snapshots().map_err(|_| Errno::ENOMEM)?;
+    // The child stays on this stack until it has its pages.
+    let call =
+        if call.number == libc::SYS_clone { call.with([call.arguments[0], 0]) } else { *call };
     let child = call.make()?;
     if child == 0 {
         fork.finish_in_child();

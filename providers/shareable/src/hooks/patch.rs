@@ -13,7 +13,7 @@ use super::processor::{self, STUB_SIZE};
 use crate::os::{self, Mapping, syscall};
 
 /// The names that a function may have, and the call that it makes. `syscall` makes any.
-const FUNCTIONS: [(&[&CStr], Option<c_long>); 12] = [
+const FUNCTIONS: [(&[&CStr], Option<c_long>); 13] = [
     (&[c"syscall"], None),
     (&[c"munmap"], Some(libc::SYS_munmap)),
     (&[c"mmap"], Some(libc::SYS_mmap)),
@@ -25,6 +25,7 @@ const FUNCTIONS: [(&[&CStr], Option<c_long>); 12] = [
     (&[c"brk"], Some(libc::SYS_brk)),
     (&[c"shmat"], Some(libc::SYS_shmat)),
     (&[c"shmdt"], Some(libc::SYS_shmdt)),
+    (&[c"clone"], Some(libc::SYS_clone)),
     (&[c"_Fork", c"fork"], Some(libc::SYS_clone)),
 ];
 

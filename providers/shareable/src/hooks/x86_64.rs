@@ -9,7 +9,7 @@ use std::{
     ffi::c_long,
 };
 
-use super::calls::{Call, intercept};
+use super::calls::{Call, Resume, intercept};
 use crate::os::pointer;
 
 pub const STUB_SIZE: usize = 32;
@@ -71,8 +71,8 @@ pub unsafe fn jump(site: usize, stub: usize) {
     }
 }
 
-/// Entered with a system call's registers, and the address of its instruction in rcx. It goes on at
-/// that instruction, or after it if [`intercept`] has made the call, with the other registers intact.
+/// Entered with a system call's registers, and the address of its instruction in rcx. It goes on as
+/// [`intercept`] says, with the other registers intact.
 #[unsafe(naked)]
 unsafe extern "C" fn entry() {
     naked_asm!(
@@ -88,7 +88,7 @@ unsafe extern "C" fn entry() {
         ".endr",
         "lea rdi, [rbp + 8]",
         "call {intercept}",
-        "movzx r11d, al",
+        "mov r11, rax",
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
         "movaps xmm\\n, [rsp + 16 * \\n]",
         ".endr",
@@ -97,11 +97,14 @@ unsafe extern "C" fn entry() {
         "pop \\register",
         ".endr",
         "lea rsp, [rsp + 128]",
+        "test r11, 2",
+        "cmovnz rsp, rsi",
+        "and r11, 1",
         "lea rcx, [rcx + 2 * r11]",
         "jmp rcx",
         intercept = sym intercept,
     );
-    const _: extern "C" fn(&mut Call) -> bool = intercept;
+    const _: extern "C" fn(&mut Call) -> Resume = intercept;
 }
 
 /// Valgrind's client request, which on a processor changes nothing and gives 0.

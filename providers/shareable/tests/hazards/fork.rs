@@ -63,6 +63,23 @@ fn a_child_has_a_private_copy_as_of_the_fork() {
 }
 
 #[test]
+fn a_child_on_a_stack_of_its_own_has_a_copy_too() {
+    extern "C" fn start(memory: *mut libc::c_void) -> i32 {
+        // SAFETY: the child has a copy of its parent's stack.
+        let memory = unsafe { *memory.cast::<Memory>() };
+        exit_after(|| assert!(memory.is_anonymous() && memory.holds(1)))
+    }
+    on(EVERY_HOST, || {
+        let (_device, mut memory, stack) = (Device::open(), Memory::new(2, 1), Memory::new(64, 0));
+        let (_region, top) = (memory.share(), stack.range().end);
+        // SAFETY: the stack is new, and the other threads are asleep.
+        let child =
+            unsafe { libc::clone(start, top as _, libc::SIGCHLD, (&raw mut memory).cast()) };
+        succeeds(Pid::from_raw(child));
+    });
+}
+
+#[test]
 fn a_child_shares_pages_of_its_own() {
     on(EVERY_HOST, || {
         let (parents, memory) = (Device::open(), Memory::new(2, 1));

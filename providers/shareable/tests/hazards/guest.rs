@@ -155,9 +155,8 @@ fn a_later_mlockall_locks_all_but_the_views() {
         let (region, peer) = (memory.share(), device.peer());
         assert!(peer.fills(region.key, memory, 2));
         // SAFETY: it changes no byte.
-        if let Err(errno) =
-            Errno::result(unsafe { libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE) })
-        {
+        let status = unsafe { libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE) };
+        if let Err(errno) = Errno::result(status) {
             // The test's own mappings are over an ordinary user's limit.
             return assert!(errno == Errno::ENOMEM && !memory.has("lo"));
         }
