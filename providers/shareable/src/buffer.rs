@@ -7,7 +7,6 @@ use std::ops::Range;
 use ibvrs_core::{Doing, Errno, Error, Result};
 
 use crate::{
-    file::CAPACITY,
     kernel::Kernel,
     os::{self, Mapping, READ_WRITE},
     process::Locked,
@@ -27,14 +26,16 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Allocates `size` bytes. They are private where limits leave no room for the file.
+    /// Allocates `size` bytes. They are private where limits leave no room in the file.
     pub fn new(size: usize) -> Result<Self> {
         let length = size.max(1).checked_next_multiple_of(os::page_size());
         let length = length.ok_or(Error::new(Errno::ENOMEM, "the buffer is too large"))?;
         let session = SessionRef::get().ok().filter(|session| session.holds_pages);
-        let mapping = match &session {
-            Some(session) => session.with(|table, kernel| allocate(table, kernel, length)),
-            None => Mapping::anonymous(length),
+        let in_file =
+            |session: &SessionRef| session.with(|table, kernel| allocate(table, kernel, length));
+        let (mapping, session) = match session.as_ref().map(in_file) {
+            Some(Ok(mapping)) => (Ok(mapping), session),
+            _ => (Mapping::anonymous(length), None),
         };
         let start = mapping.doing(format_args!("allocate a buffer of {size} bytes"))?.leak();
         Ok(Self { pages: start..start + length, session })
@@ -48,21 +49,18 @@ impl Buffer {
 
 fn allocate(table: &mut Locked<'_>, kernel: &Kernel, length: usize) -> os::Result<Mapping> {
     table.pieces.reserve()?;
-    let room = find_room(table, length)?;
+    let room = find_room(table, kernel, length)?;
     let pages = room.range().clone();
-    if pages.end > CAPACITY {
-        return Err(Errno::ENOMEM);
-    }
     kernel.file.punch(&pages)?;
     // SAFETY: it replaces our own mapping.
-    unsafe { Mapping::shared(&kernel.file.descriptor, &pages)?.place(pages.start, READ_WRITE) }?;
+    unsafe { kernel.file.map(&pages)?.place(pages.start, READ_WRITE) }?;
     table.unused.clear(&pages);
     table.pieces.set(&pages, Piece::Buffer { is_freed: false });
     Ok(room)
 }
 
 /// Where the program has unmapped a pin's pages, peers may still be storing into the file.
-fn find_room(table: &Locked<'_>, length: usize) -> os::Result<Mapping> {
+fn find_room(table: &mut Locked<'_>, kernel: &Kernel, length: usize) -> os::Result<Mapping> {
     let mut passed_over = RangeMap::default();
     let found = loop {
         match passed_over.reserve().and_then(|()| Mapping::anonymous(length)) {
@@ -70,7 +68,9 @@ fn find_room(table: &Locked<'_>, length: usize) -> os::Result<Mapping> {
                 passed_over.set(room.range(), ());
                 room.leak();
             }
-            found => break found,
+            found => {
+                break found.and_then(|room| kernel.reserve(table, room.range()).map(|()| room));
+            }
         }
     };
     // SAFETY: they were mapped above.

@@ -1,23 +1,26 @@
-//! The session's descriptors, and watching mappings through them.
+//! The session's descriptors, and the calls that go with them.
 
 use std::{ops::Range, sync::Arc};
 
 use ibvrs_core::{Doing, Errno, Result};
 
 use crate::{
-    file::File,
+    file::{CAPACITY, File},
     hooks,
     monitor::Monitor,
     notices::NoticesPage,
     os::{self, Maps, threads, userfault::Freezer},
     process::{Locked, Process},
+    ranges::shifted,
     table::Watched,
+    view::Windows,
 };
 
 /// Only the worker's thread can use it.
 pub struct Kernel {
     pub file: File,
     pub notices: Arc<NoticesPage>,
+    pub windows: Arc<Windows>,
     pub maps: Option<Maps>,
     pub freezer: Option<Freezer>,
     monitor: Option<Monitor>,
@@ -26,13 +29,35 @@ pub struct Kernel {
 impl Kernel {
     pub fn open(process: &'static Process) -> Result<Self> {
         let file = File::create().doing("create the file of shared pages")?;
-        let notices = Arc::new(NoticesPage::map(&file.descriptor).doing("map memory")?);
+        let notices = Arc::new(NoticesPage::map(&file.descriptor, file.span).doing("map memory")?);
         // Valgrind complains of a system call that it does not know.
         let (freezer, monitor) = match hooks::is_under_valgrind() {
             true => (None, None),
             false => (Freezer::open().ok(), Monitor::start(process, notices.clone())),
         };
-        Ok(Self { file, notices, maps: Maps::open().ok(), freezer, monitor })
+        let windows = Arc::new(Windows::new(file.locator, file.span));
+        Ok(Self { file, notices, windows, maps: Maps::open().ok(), freezer, monitor })
+    }
+
+    /// Takes these offsets for new pages, if they are contiguous in the file and nothing else has them.
+    pub fn reserve(&self, table: &mut Locked<'_>, offsets: &Range<usize>) -> os::Result<()> {
+        let (span, positions) = (self.file.span, self.file.span.positions(offsets));
+        if offsets.end > CAPACITY || positions.len() < offsets.len() || !table.are_free(offsets) {
+            return Err(Errno::EBUSY);
+        }
+        if span.wraps() {
+            let lap = offsets.start - positions.start;
+            let is_in_use = |(part, other): (Range<usize>, usize)| {
+                let theirs = shifted(&part, other);
+                other != lap && (!table.are_free(&theirs) || table.unused.overlaps(&theirs))
+            };
+            if table.laps.within(&positions).any(is_in_use) {
+                return Err(Errno::EBUSY);
+            }
+            table.laps.reserve()?;
+            table.laps.set(&positions, lap);
+        }
+        self.windows.cover(offsets, &self.file.descriptor)
     }
 
     /// A thread that has bypassed the hooks may be waiting to report a change that others can see.

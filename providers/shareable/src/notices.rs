@@ -15,6 +15,7 @@ use std::{
 use ibvrs_core::Errno;
 
 use crate::{
+    file::Span,
     os::{
         self, Descriptor, Mapping,
         userfault::{Event, Message},
@@ -55,7 +56,7 @@ pub enum Notice {
     Wait,
 }
 
-/// The first page of an owner's file.
+/// The last page of an owner's file.
 ///
 /// A cold accessor announces itself, so that [`quiesce`](crate::Accessors::quiesce) sees it, and does a
 /// `SeqCst` fence. Then it looks here, then reads the published [`Extent`](crate::Extent), and then
@@ -172,10 +173,9 @@ impl Drop for Announcement<'_> {
 pub struct NoticesPage(Mapping);
 
 impl NoticesPage {
-    /// `file` is sealed at a page or more.
-    pub fn map(file: &Descriptor) -> Result<Self, Errno> {
+    pub fn map(file: &Descriptor, span: Span) -> Result<Self, Errno> {
         const { assert!(size_of::<Notices>() <= 4096) };
-        Mapping::sparse(file, &(0..os::page_size())).map(Self)
+        Mapping::sparse(file, &span.notices()).map(Self)
     }
 }
 

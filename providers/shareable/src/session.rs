@@ -10,9 +10,10 @@ use crate::{
     kernel::Kernel,
     moving::{Caller, Mover},
     notices::NoticesPage,
-    os::{self, Worker, threads::BlockedSignals},
+    os::{Worker, threads::BlockedSignals},
     process::{Locked, Process},
     ranges::EVERYTHING,
+    view::Windows,
 };
 
 /// When the program's own pages are shared.
@@ -27,12 +28,8 @@ pub enum Policy {
 
 impl Policy {
     fn choose(holds_pages: bool) -> Self {
-        // Without hooks `mremap` would tell. Under a limit, views would use up the program's addresses.
-        let is_hidden = || {
-            hooks::are_installed()
-                && !hooks::is_under_valgrind()
-                && os::limit(libc::RLIMIT_AS as _).is_none()
-        };
+        // Without hooks, `mremap` would tell.
+        let is_hidden = || hooks::are_installed() && !hooks::is_under_valgrind();
         match std::env::var_os("IBVRS_SHM_DIRECT") {
             _ if !holds_pages => Self::Never,
             Some(value) if value == "0" => Self::Never,
@@ -48,6 +45,7 @@ pub struct Session {
     pub locator: Locator,
     pub holds_pages: bool,
     pub notices: Arc<NoticesPage>,
+    pub windows: Arc<Windows>,
     pub policy: Policy,
     /// Whether pages can be shared while the program's threads run.
     pub can_freeze_threads: bool,
@@ -59,11 +57,12 @@ impl Session {
             fork::install_handlers();
         }
         let worker = Arc::new(Worker::start("shm0-pages", || Kernel::open(process))?);
-        let policy = Policy::choose(worker.with(|kernel| kernel.file.holds_pages));
-        let session = worker.with(|Kernel { file, notices, freezer, .. }| Self {
+        let policy = Policy::choose(worker.with(|kernel| !kernel.file.span.is_empty()));
+        let session = worker.with(|Kernel { file, notices, windows, freezer, .. }| Self {
             process,
             locator: file.locator,
-            holds_pages: file.holds_pages,
+            holds_pages: !file.span.is_empty(),
+            windows: windows.clone(),
             notices: notices.clone(),
             policy,
             // Merely protecting pages would not reveal another thread's direct I/O.
@@ -96,6 +95,7 @@ impl Drop for Session {
         table.with_kernel(|table, kernel| {
             kernel.suspend(table, &EVERYTHING);
             table.watched.clear(&EVERYTHING);
+            table.laps.clear(&EVERYTHING);
         });
         let worker = table.worker.take();
         drop(table);

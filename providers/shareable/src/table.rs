@@ -29,6 +29,8 @@ pub struct Table {
     pub pieces: RangeMap<Piece>,
     /// Offsets that no pin needs any more, but that are not yet free.
     pub unused: RangeMap<()>,
+    /// In a file that wraps: what to add to a position for the offset that had it last.
+    pub laps: RangeMap<usize>,
     pub advice: Advice,
     /// Whether a piece has ever been moved from the address that is its offset.
     has_moved_pieces: bool,

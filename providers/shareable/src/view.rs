@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    mem,
     ops::Range,
     sync::{
         Arc,
@@ -13,28 +14,23 @@ use std::{
     },
 };
 
-use ibvrs_core::{Doing, Keeper, Result};
+use ibvrs_core::{Doing, Errno, Keeper, Result};
 
 use crate::{
-    file::{CAPACITY, Locator},
+    file::{CAPACITY, Locator, Span, WINDOW},
     notices::{Notices, NoticesPage},
-    os::{self, Mapping},
+    os::{self, Descriptor, Mapping, threads},
     process::Process,
 };
 
-/// The file is mapped in aligned parts of this size.
-const WINDOW: usize = 64 << 20;
 const SLOTS: usize = 1024;
 /// A slot holds a window's index above the number of the 4 KiB page at which it is mapped.
 const PAGE_BITS: u32 = 40;
 
 /// This process's mapping of some owner's file, which may be its own. It holds no descriptor.
 pub struct View {
-    locator: Locator,
     notices: Arc<NoticesPage>,
-    holds_pages: bool,
-    /// A hash table with linear probing, to which entries are only added.
-    windows: Box<[AtomicU64; SLOTS]>,
+    windows: Arc<Windows>,
     process: &'static Process,
 }
 
@@ -43,17 +39,17 @@ impl View {
     /// the two processes apart, or the owner has gone.
     pub fn open(locator: Locator) -> Result<Self> {
         let process = Process::get()?;
-        let (notices, holds_pages) = match process.session().filter(|it| it.locator == locator) {
-            Some(own) => (own.notices.clone(), own.holds_pages),
-            // The program may have used up its own descriptors.
-            None => (Keeper::get()?.run(|| {
-                let file = locator.open()?;
-                Ok((Arc::new(NoticesPage::map(&file)?), file.seek(0, libc::SEEK_END)? == CAPACITY))
-            }) as os::Result<_>)
-                .doing("open another process's shared pages")?,
+        let open = || -> os::Result<_> {
+            let file = locator.open()?;
+            let span = Span::of(&file)?;
+            Ok((Arc::new(NoticesPage::map(&file, span)?), Arc::new(Windows::new(locator, span))))
         };
-        let windows = Box::new([const { AtomicU64::new(0) }; SLOTS]);
-        Ok(Self { locator, notices, holds_pages, windows, process })
+        let (notices, windows) = match process.session().filter(|it| it.locator == locator) {
+            Some(own) => (own.notices.clone(), own.windows.clone()),
+            // The program may have used up its own descriptors.
+            None => Keeper::get()?.run(open).doing("open another process's shared pages")?,
+        };
+        Ok(Self { notices, windows, process })
     }
 
     /// What the owner has to say to a cold accessor.
@@ -65,26 +61,56 @@ impl View {
     /// A range of the owner's addresses around `address`, and where its start is mapped here for as
     /// long as the view lasts. No access within it raises a signal.
     ///
-    /// The first use of a range maps it, which needs two free descriptors for a moment, but neither
-    /// allocates nor takes a lock. If that fails, the owner's address is no substitute: the program may
-    /// have mapped something else there.
+    /// The first use of a range maps it, which neither allocates nor takes a lock, but needs addresses
+    /// and, for a moment, two descriptors. If that fails, the owner's address is no substitute: the
+    /// program may have mapped something else there. An owner's view of its shared pages never fails.
     #[inline]
     pub fn window(&self, address: usize) -> Option<(Range<usize>, *mut u8)> {
         let index = address / WINDOW;
-        let slot = self.windows[index % SLOTS].load(Acquire);
-        let start = mapped_at(slot, index).or_else(|| self.find_or_map(index))?;
+        let slot = self.windows.slots[index % SLOTS].load(Acquire);
+        let start = mapped_at(slot, index).or_else(|| self.windows.find_or_map(index, None))?;
         Some((index * WINDOW..(index + 1) * WINDOW, os::pointer(start)))
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        // A forked child inherits none of the mappings, and may have others at their addresses.
+        if !self.process.is_current() {
+            mem::forget((self.notices.clone(), self.windows.clone()));
+        }
+    }
+}
+
+/// The parts of a file that are mapped here.
+pub struct Windows {
+    /// A hash table with linear probing, to which entries are only added.
+    slots: [AtomicU64; SLOTS],
+    locator: Locator,
+    span: Span,
+}
+
+impl Windows {
+    pub fn new(locator: Locator, span: Span) -> Self {
+        Self { slots: [const { AtomicU64::new(0) }; SLOTS], locator, span }
+    }
+
+    /// The owner does this before it shares pages, so that it can always serve a peer that cannot map them.
+    pub fn cover(&self, offsets: &Range<usize>, file: &Descriptor) -> os::Result<()> {
+        let mut indices = offsets.start / WINDOW..offsets.end.div_ceil(WINDOW);
+        let is_covered = indices.len() <= SLOTS / 2
+            && indices.all(|index| self.find_or_map(index, Some(file)).is_some());
+        is_covered.then_some(()).ok_or(Errno::ENOMEM)
     }
 
     #[cold]
-    fn find_or_map(&self, index: usize) -> Option<usize> {
-        if !self.holds_pages || index >= CAPACITY / WINDOW {
+    fn find_or_map(&self, index: usize, file: Option<&Descriptor>) -> Option<usize> {
+        if self.span.is_empty() || index >= CAPACITY / WINDOW {
             return None;
         }
-        for slot in (0..SLOTS).map(|step| &self.windows[(index + step) % SLOTS]) {
+        for slot in (0..SLOTS).map(|step| &self.slots[(index + step) % SLOTS]) {
             if slot.load(Acquire) == 0 {
-                let offsets = index * WINDOW..(index + 1) * WINDOW;
-                let mapping = Mapping::sparse(&self.locator.open().ok()?, &offsets).ok()?;
+                let mapping = self.map(index, file).ok()?;
                 let entry = (index as u64 + 1) << PAGE_BITS | mapping.range().start as u64 >> 12;
                 if slot.compare_exchange(0, entry, AcqRel, Acquire).is_ok() {
                     mapping.leak();
@@ -95,6 +121,21 @@ impl View {
             }
         }
         None
+    }
+
+    fn map(&self, index: usize, file: Option<&Descriptor>) -> os::Result<Mapping> {
+        // The last quarter of a limit on addresses is left to the program.
+        if let Some(limit) = os::limit(libc::RLIMIT_AS as _)
+            && threads::status("VmSize:")
+                .is_none_or(|kib| (kib * 1024 + WINDOW) as u64 > limit / 4 * 3)
+        {
+            return Err(Errno::ENOMEM);
+        }
+        let positions = self.span.positions(&(index * WINDOW..(index + 1) * WINDOW));
+        match file {
+            Some(file) => Mapping::sparse(file, &positions),
+            None => Mapping::sparse(&self.locator.open()?, &positions),
+        }
     }
 }
 
@@ -108,14 +149,10 @@ fn start_of(slot: u64) -> usize {
     ((slot & ((1 << PAGE_BITS) - 1)) << 12) as usize
 }
 
-impl Drop for View {
+impl Drop for Windows {
     fn drop(&mut self) {
-        // A forked child inherits none of the mappings, and may have others at their addresses.
-        if !self.process.is_current() {
-            return std::mem::forget(self.notices.clone());
-        }
-        for slot in self.windows.iter_mut().map(|slot| *slot.get_mut()).filter(|&slot| slot != 0) {
-            // SAFETY: the view made it, and its pointers are valid no longer than the view.
+        for slot in self.slots.iter_mut().map(|slot| *slot.get_mut()).filter(|&slot| slot != 0) {
+            // SAFETY: it was mapped here, and its pointers are valid no longer than the views.
             drop(unsafe { Mapping::adopt(start_of(slot)..start_of(slot) + WINDOW) });
         }
     }

@@ -59,7 +59,7 @@ pub enum Refusal {
     Threads,
     ProgramThread,
     Pinned,
-    OffsetsInUse,
+    NoRoom,
     TooManyPieces,
     Kernel(Errno),
 }
@@ -91,7 +91,7 @@ impl fmt::Display for Refusal {
                 "other threads may be writing, and userfaultfd cannot stop them"
             }
             Self::Pinned => "a device may have pinned them",
-            Self::OffsetsInUse => "a region still has the pages that were there before",
+            Self::NoRoom => "other pages have their place in the file, or it cannot be mapped",
             Self::TooManyPieces => "too many ranges have been shared already",
             Self::Kernel(errno) => return write!(out, "the kernel refused: {}", errno.desc()),
         })

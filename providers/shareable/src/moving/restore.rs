@@ -93,7 +93,10 @@ impl Mover<'_, '_> {
             let (new, piece) = if frozen.is_some() || !is_writable || is_alone && !is_in_use {
                 (file::copy(&kernel.file.descriptor, &offsets)?, Piece::Restored)
             } else {
-                let new = Mapping::copy_on_write(&kernel.file.descriptor, &offsets)?;
+                let new = Mapping::copy_on_write(
+                    &kernel.file.descriptor,
+                    &kernel.file.span.positions(&offsets),
+                )?;
                 (new, Piece::CopyOnWrite { distance })
             };
             // SAFETY: either nothing writes until the copy is in place, or both mappings show the same

@@ -7,7 +7,7 @@ use crate::{
     file::CAPACITY,
     intervals::Id,
     os::{
-        self, Mapping, READ_WRITE, Vma,
+        self, READ_WRITE, Vma,
         threads::{self, Threads},
     },
     pin::Sharing,
@@ -18,6 +18,12 @@ use crate::{
 
 /// Each piece costs up to two of the 65,530 mappings that a process may have by default.
 const MAX_PIECES: usize = 4096;
+
+/// Steps are aligned, so that none spans the point at which the file wraps.
+fn step_around(address: usize) -> Range<usize> {
+    let start = address - address % STEP;
+    start..start + STEP
+}
 
 impl Mover<'_, '_> {
     /// Moves the next few of a pin's pages. `is_published` says whether peers may be using the pin.
@@ -33,7 +39,7 @@ impl Mover<'_, '_> {
             is_alone?;
         }
         if self.table.pieces.len() >= MAX_PIECES
-            && !self.table.pieces.overlaps(&(pages.start - 1..pages.end + 1))
+            && !self.table.pieces.overlaps(&(pages.start.saturating_sub(1)..pages.end + 1))
         {
             return Err(Refusal::TooManyPieces);
         }
@@ -46,9 +52,7 @@ impl Mover<'_, '_> {
         if !vma.is_anonymous {
             return self.make_anonymous(&pages, &threads).map(|()| Sharing::Done);
         }
-        if !self.table.are_free(&pages) {
-            return Err(Refusal::OffsetsInUse);
-        }
+        self.kernel.reserve(self.table, &pages).map_err(|_| Refusal::NoRoom)?;
         let has_accessors = self.table.on_demand.overlaps(&pages)
             || self.table.pins.overlapping(&pages).any(|other| is_published || other != id);
         let outcome = self.move_in(&pages, has_accessors, is_alone.is_err().then_some(&threads));
@@ -65,8 +69,7 @@ impl Mover<'_, '_> {
     /// Pages of one mapping, next to those that the pin has in the file if it has any.
     fn next_pages(&self, id: Id) -> Result<(Range<usize>, Vma)> {
         let (maps, entry) = (self.maps()?, &self.table.pins[id]);
-        // The first page of the file has the notices.
-        let whole = common(&os::pages_inside(&entry.bytes), &(os::page_size()..CAPACITY));
+        let whole = common(&os::pages_inside(&entry.bytes), &(0..CAPACITY));
         let (whole, shared) = (whole.ok_or(Refusal::Kind)?, &entry.extent.shared);
         let is_movable = |(pages, vma): &(Range<usize>, Vma)| {
             let is_copy_on_write = |piece| matches!(piece, Piece::CopyOnWrite { .. });
@@ -80,10 +83,14 @@ impl Mover<'_, '_> {
         };
         let found = if shared.is_empty() {
             let first = maps.within(&whole).find(is_movable);
-            first.map(|(pages, vma)| (pages.start..pages.end.min(pages.start + STEP), vma))
+            first
+                .map(|(pages, vma)| (pages.start..pages.end.min(step_around(pages.start).end), vma))
         } else {
-            beside(shared.end, shared.end..shared.end + STEP).or_else(|| {
-                beside(shared.start - 1, shared.start.saturating_sub(STEP)..shared.start)
+            beside(shared.end, shared.end..step_around(shared.end).end).or_else(|| {
+                beside(
+                    shared.start.wrapping_sub(1),
+                    step_around(shared.start.saturating_sub(1)).start..shared.start,
+                )
             })
         };
         // A region over the whole heap has what a freeze itself reads.
@@ -108,7 +115,7 @@ impl Mover<'_, '_> {
         // All that can be done beforehand is, so that the freeze lasts no longer than the copy. The
         // kernel takes only pages that are present and that no child has too.
         os::fault_in(pages, true)?;
-        let shared = Mapping::shared(&self.kernel.file.descriptor, pages)?;
+        let shared = self.kernel.file.map(pages)?;
         os::fault_in(shared.range(), true)?;
         let mut shared = Some(shared);
         self.exchange(pages, has_accessors, |table| {

@@ -31,33 +31,58 @@ fn it_has_no_descriptor_of_the_programs_and_leaves_no_thread() {
 }
 
 #[test]
-fn limits_on_size_leave_memory_cold() {
-    for (resource, value) in [(Resource::RLIMIT_FSIZE, 1 << 20), (Resource::RLIMIT_AS, 1 << 36)] {
+fn tight_limits_leave_memory_cold() {
+    for resource in [Resource::RLIMIT_FSIZE, Resource::RLIMIT_AS] {
         on(&[Host::OrdinaryUser], || {
-            limit(resource, value);
+            let size = fs::read_to_string("/proc/self/statm").unwrap();
+            let size = pages(size.split(' ').next().unwrap().parse().unwrap()) as u64;
+            limit(resource, (40 << 20) + if resource == Resource::RLIMIT_AS { size } else { 0 });
             let (device, own, (buffer, allocated)) = (Device::open(), Memory::new(2, 1), buffer(2));
             let regions = [own, allocated].map(Memory::register);
-            assert_eq!(
-                (regions[0].share(), regions[0].extent()),
-                (Sharing::Finished, Extent::default())
-            );
             for (region, memory) in regions.iter().zip([own, allocated]) {
+                region.share();
+                assert_eq!(region.extent(), Extent::default());
                 assert!(device.peer().fills(region.key, memory, 2) && memory.holds(2));
             }
             drop(buffer);
-            assert_eq!(regions[1].extent().lost.is_empty(), resource == Resource::RLIMIT_AS);
+            assert_eq!(regions[1].extent().lost, allocated.range());
         });
     }
 }
 
 #[test]
+fn a_short_file_is_shared_out() {
+    const SPAN: usize = 64 << 20;
+    on(EVERY_HOST, || {
+        limit(Resource::RLIMIT_FSIZE, 100 << 20);
+        limit(Resource::RLIMIT_AS, 1 << 36);
+        let (device, room) =
+            (Device::open(), Memory::map(0, 4 * SPAN, READ_WRITE, libc::MAP_PRIVATE));
+        // Both straddle the end of the file, at the same positions.
+        let [first, second] = [1, 2].map(|lap| Memory {
+            start: room.start.next_multiple_of(SPAN) + lap * SPAN - pages(1),
+            length: pages(2),
+        });
+        let (old, new) = (first.share(), second.register());
+        assert_eq!(new.share(), Sharing::Later);
+        succeeds(start_child(|| assert!(device.peer().fills(old.key, first, 2))));
+        succeeds(start_child(|| assert!(first.holds(2) && second.holds(0))));
+        drop(old);
+        assert_eq!((device.pages_in_file(), new.share()), (0, Sharing::Finished));
+        assert!(second.is_shared() && device.peer().fills(new.key, second, 3));
+        assert!(first.holds(2) && second.holds(3));
+    });
+}
+
+#[test]
 fn it_works_with_no_task_and_no_descriptor_to_spare() {
     on(&[Host::OrdinaryUser], || {
-        let (_device, memory) = (Device::open(), Memory::new(2, 1));
+        let (device, memory) = (Device::open(), Memory::new(2, 1));
         limit(Resource::RLIMIT_NPROC, 0);
         limit(Resource::RLIMIT_NOFILE, 32);
         let _all: Vec<_> = std::iter::from_fn(|| fs::File::open("/").ok()).collect();
         let region = memory.share();
+        assert!(device.peer().fills(region.key, memory, 1));
         memory.page(0).advise(libc::MADV_DONTNEED);
         drop(region);
         assert!(memory.page(0).holds(0) && memory.page(1).holds(1));
