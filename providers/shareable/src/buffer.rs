@@ -35,7 +35,7 @@ impl Buffer {
             |session: &SessionRef| session.with(|table, kernel| allocate(table, kernel, length));
         let (mapping, session) = match session.as_ref().map(in_file) {
             Some(Ok(mapping)) => (Ok(mapping), session),
-            _ => (Mapping::anonymous(length), None),
+            _ => (Mapping::for_the_program(length), None),
         };
         let start = mapping.doing(format_args!("allocate a buffer of {size} bytes"))?.leak();
         Ok(Self { pages: start..start + length, session })
@@ -63,7 +63,7 @@ fn allocate(table: &mut Locked<'_>, kernel: &Kernel, length: usize) -> os::Resul
 fn find_room(table: &mut Locked<'_>, kernel: &Kernel, length: usize) -> os::Result<Mapping> {
     let mut passed_over = RangeMap::default();
     let found = loop {
-        match passed_over.reserve().and_then(|()| Mapping::anonymous(length)) {
+        match passed_over.reserve().and_then(|()| Mapping::for_the_program(length)) {
             Ok(room) if !table.are_free(room.range()) => {
                 passed_over.set(room.range(), ());
                 room.leak();

@@ -85,8 +85,9 @@ fn replace_with_zeros(table: &mut Locked<'_>, pages: &Range<usize>) -> Result<()
         table.pieces.reserve()?;
         table.silently(&[&part], |table| {
             // SAFETY: the program has asked for zeros there.
-            unsafe { Mapping::anonymous(part.len())?.place(part.start, protection) }
-                .inspect(|()| table.unmapped(&part))
+            unsafe { Mapping::replacing(&part, protection) }
+                .map(Mapping::leak)
+                .inspect(|_| table.unmapped(&part))
         })?;
         table.pieces.set(&part, Piece::Restored);
         table.advice.replay(&part, protection);

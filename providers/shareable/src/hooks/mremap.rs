@@ -127,15 +127,14 @@ fn move_pieces(
 ) -> Result<usize> {
     let maps = open_maps()?;
     let last = last_of_one(&maps, table, old)?;
-    let mut room = Mapping::anonymous(length)?;
-    room.protect(last.protection)?;
-    if !target.is_empty() {
+    let room = if target.is_empty() {
+        let mut room = Mapping::for_the_program(length)?;
+        room.protect(last.protection).map(|()| room)?
+    } else {
         // SAFETY: the program has asked for what is there to be replaced.
-        room = unsafe {
-            room.place(target.start, last.protection).map(|()| Mapping::adopt(target.clone()))
-        }?;
-        table.unmapped(target);
-    }
+        unsafe { Mapping::replacing(target, last.protection) }
+            .inspect(|_| table.unmapped(target))?
+    };
     let (to, kept) = (room.range().start, old.start..old.end.min(old.start + length));
     let distance = to.wrapping_sub(old.start);
     if let Err((errno, moved)) = move_each(table, &maps, &kept, distance, dont_unmap) {
@@ -150,7 +149,7 @@ fn move_pieces(
         drop(unsafe { Mapping::adopt(kept.end..old.end) });
     } else if dont_unmap != 0 {
         // SAFETY: the program expects zeros there, and what is left would still show the file.
-        unsafe { Mapping::anonymous(length)?.place(old.start, last.protection) }?;
+        unsafe { Mapping::replacing(old, last.protection) }?.leak();
     }
     Ok(to)
 }

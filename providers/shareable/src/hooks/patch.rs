@@ -114,7 +114,7 @@ fn map_near(address: usize) -> os::Result<Mapping> {
     let is_near = |page: &Mapping| page.range().start.abs_diff(address) < processor::REACH;
     let hints = (1..TRIES).map(|step| step * (processor::REACH / TRIES));
     let hints = hints.flat_map(|distance| [address.wrapping_sub(distance), address + distance]);
-    let anywhere = Mapping::anonymous(1).ok().filter(is_near);
+    let anywhere = Mapping::for_the_program(1).ok().filter(is_near);
     anywhere
         .or_else(|| {
             hints.into_iter().find_map(|at| Mapping::anonymous_at(&os::pages_touching(at, 1)).ok())

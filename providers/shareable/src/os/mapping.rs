@@ -5,7 +5,7 @@ use std::{
     mem,
     ops::Range,
     ptr, slice,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use ibvrs_core::Errno;
@@ -50,13 +50,43 @@ fn synchronize(pages: &Range<usize>, flags: c_int) -> Result<()> {
     unsafe { syscall(libc::SYS_msync, [pages.start, pages.len(), flags as usize]) }.map(drop)
 }
 
+/// A hint for a mapping of ours, far below the program's and with room to grow.
+///
+/// The kernel would choose the hole that the program has just made. But a program with one thread may
+/// count on that staying free, and map over it.
+fn out_of_the_way() -> usize {
+    const STRIDE: usize = 128 << 20;
+    const PLACES: usize = 512;
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+
+    let top = libc::munmap as *const () as usize / STRIDE * STRIDE;
+    top.saturating_sub((PLACES / 2 + NEXT.fetch_add(1, Relaxed) % PLACES) * STRIDE)
+}
+
 /// A mapping of ours, which is unmapped when this is dropped.
 pub struct Mapping(Range<usize>);
 
 impl Mapping {
     /// Private zeros.
     pub fn anonymous(length: usize) -> Result<Self> {
+        Self::new(out_of_the_way(), length, ANONYMOUS, usize::MAX, 0)
+    }
+
+    /// Private zeros, where the program's own `mmap` would have put them.
+    pub fn for_the_program(length: usize) -> Result<Self> {
         Self::new(0, length, ANONYMOUS, usize::MAX, 0)
+    }
+
+    /// Private zeros in place of whatever is at these addresses.
+    ///
+    /// # Safety
+    ///
+    /// Whoever owns that memory expects this.
+    pub unsafe fn replacing(pages: &Range<usize>, protection: c_int) -> Result<Self> {
+        let flags = (ANONYMOUS | libc::MAP_FIXED) as usize;
+        let arguments = [pages.start, pages.len(), protection as usize, flags, usize::MAX];
+        // SAFETY: the caller answers for what was there.
+        unsafe { syscall(libc::SYS_mmap, arguments) }.map(|_| Self(pages.clone()))
     }
 
     /// Private zeros at these addresses, if they are free.
@@ -67,12 +97,18 @@ impl Mapping {
 
     /// Part of a file, each page of which is copied when it is first written.
     pub fn copy_on_write(file: &Descriptor, offsets: &Range<usize>) -> Result<Self> {
-        Self::new(0, offsets.len(), libc::MAP_PRIVATE, file.number(), offsets.start)
+        Self::new(out_of_the_way(), offsets.len(), libc::MAP_PRIVATE, file.number(), offsets.start)
     }
 
     /// Part of a file. Children do not inherit it.
     pub fn shared(file: &Descriptor, offsets: &Range<usize>) -> Result<Self> {
-        let mapping = Self::new(0, offsets.len(), libc::MAP_SHARED, file.number(), offsets.start)?;
+        let mapping = Self::new(
+            out_of_the_way(),
+            offsets.len(),
+            libc::MAP_SHARED,
+            file.number(),
+            offsets.start,
+        )?;
         advise(&mapping.0, libc::MADV_DONTFORK).map(|()| mapping)
     }
 

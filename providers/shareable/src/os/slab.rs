@@ -7,7 +7,7 @@ use std::{
     slice,
 };
 
-use super::{Mapping, Result, advise, page_size, pointer};
+use super::{Mapping, Result, page_size, pointer};
 
 /// Its items are never dropped.
 pub struct Slab<T> {
@@ -30,11 +30,7 @@ impl<T> Slab<T> {
         match &mut self.memory {
             Some(memory) if memory.range().len() >= needed => Ok(()),
             Some(memory) => memory.resize(size),
-            None => {
-                let memory = self.memory.insert(Mapping::anonymous(size)?);
-                // An unusual flag keeps it from merging with a mapping that will be watched.
-                advise(memory.range(), libc::MADV_RANDOM)
-            }
+            None => Mapping::anonymous(size).map(|memory| self.memory = Some(memory)),
         }
     }
 

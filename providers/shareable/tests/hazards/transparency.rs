@@ -62,6 +62,18 @@ fn a_mapping_moves_and_grows_with_its_pages() {
 }
 
 #[test]
+fn a_mapping_moves_back_to_the_hole_that_it_left() {
+    on(EVERY_HOST, || {
+        let (device, away) = (Device::open(), Memory::new(300, 0));
+        let home = Memory::map(0, away.length, READ_WRITE, libc::MAP_PRIVATE);
+        let (region, flags) = (home.share(), MAY_MOVE | libc::MREMAP_FIXED);
+        assert_eq!(home.remap(home.length, flags, away.start), Ok(away));
+        assert_eq!(away.remap(home.length, flags, home.start), Ok(home));
+        assert!(device.peer().fills(region.key, home, 2) && home.holds(2));
+    });
+}
+
+#[test]
 fn growing_does_not_reveal_a_neighbours_pages() {
     on(EVERY_HOST, || {
         let (_device, memory) = (Device::open(), Memory::new(4, 1));
