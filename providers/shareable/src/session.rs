@@ -10,9 +10,10 @@ use crate::{
     kernel::Kernel,
     moving::{Caller, Mover},
     notices::NoticesPage,
-    os::{self, Worker, threads::BlockedSignals},
+    os::{Worker, threads::BlockedSignals},
     process::{Locked, Process},
     ranges::EVERYTHING,
+    view::Windows,
 };
 
 /// When the program's own pages are shared.
@@ -27,12 +28,8 @@ pub enum Policy {
 
 impl Policy {
     fn choose(holds_pages: bool) -> Self {
-        // Without hooks `mremap` would tell. Under a limit, views would use up the program's addresses.
-        let is_hidden = || {
-            hooks::are_installed()
-                && !hooks::is_under_valgrind()
-                && os::limit(libc::RLIMIT_AS as _).is_none()
-        };
+        // Without hooks, `mremap` would tell.
+        let is_hidden = || hooks::are_installed() && !hooks::is_under_valgrind();
         match std::env::var_os("IBVRS_SHM_DIRECT") {
             _ if !holds_pages => Self::Never,
             Some(value) if value == "0" => Self::Never,
@@ -48,7 +45,9 @@ pub struct Session {
     pub locator: Locator,
     pub holds_pages: bool,
     pub notices: Arc<NoticesPage>,
+    pub windows: Arc<Windows>,
     pub policy: Policy,
+    /// Whether pages can be shared while the program's threads run.
     pub can_freeze_threads: bool,
 }
 
@@ -58,13 +57,18 @@ impl Session {
             fork::install_handlers();
         }
         let worker = Arc::new(Worker::start("shm0-pages", || Kernel::open(process))?);
-        let session = worker.with(|Kernel { file, notices, freezer, .. }| Self {
+        let policy = Policy::choose(worker.with(|kernel| !kernel.file.span.is_empty()));
+        let session = worker.with(|Kernel { file, notices, windows, freezer, .. }| Self {
             process,
             locator: file.locator,
-            holds_pages: file.holds_pages,
+            holds_pages: !file.span.is_empty(),
+            windows: windows.clone(),
             notices: notices.clone(),
-            policy: Policy::choose(file.holds_pages),
-            can_freeze_threads: freezer.as_ref().is_some_and(|it| it.holds_system_calls),
+            policy,
+            // Merely protecting pages would not reveal another thread's direct I/O.
+            can_freeze_threads: freezer.as_ref().is_some_and(|it| {
+                it.holds_system_calls && (it.can_take || policy == Policy::Always)
+            }),
         });
         let mut table = process.table();
         table.notices = Some(session.notices.clone());
@@ -79,20 +83,26 @@ impl Session {
 
     /// Like [`with`](Self::with), and the calling thread runs none of the program's code meanwhile.
     pub fn with_mover<T: Send>(&self, body: impl FnOnce(&mut Mover<'_, '_>) -> T + Send) -> T {
+        self.process.let_others_lock();
         let (_signals, caller) = (BlockedSignals::new(), Caller::new());
-        self.with(|table, kernel| body(&mut Mover { table, kernel, policy: self.policy, caller }))
+        self.with(|table, kernel| body(&mut Mover { table, kernel, session: self, caller }))
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
         let mut table = self.process.table();
-        table.silently(&[&EVERYTHING], |table| {
-            table.with_kernel(|table, _| table.watched.clear(&EVERYTHING));
+        table.with_kernel(|table, kernel| {
+            kernel.suspend(table, &EVERYTHING);
+            table.watched.clear(&EVERYTHING);
+            table.laps.clear(&EVERYTHING);
         });
-        let parts = (table.worker.take(), table.notices.take(), table.locator.take());
+        let worker = table.worker.take();
         drop(table);
-        uncancellable(|| drop(parts));
+        uncancellable(|| drop(worker));
+        // The monitor has ended, so no more events need the notices. Our own reference is the last.
+        let mut table = self.process.table();
+        (table.notices, table.locator) = (None, None);
     }
 }
 

@@ -13,7 +13,7 @@ use super::processor::{self, STUB_SIZE};
 use crate::os::{self, Mapping, syscall};
 
 /// The names that a function may have, and the call that it makes. `syscall` makes any.
-const FUNCTIONS: [(&[&CStr], Option<c_long>); 11] = [
+const FUNCTIONS: [(&[&CStr], Option<c_long>); 13] = [
     (&[c"syscall"], None),
     (&[c"munmap"], Some(libc::SYS_munmap)),
     (&[c"mmap"], Some(libc::SYS_mmap)),
@@ -21,9 +21,11 @@ const FUNCTIONS: [(&[&CStr], Option<c_long>); 11] = [
     (&[c"madvise"], Some(libc::SYS_madvise)),
     (&[c"mprotect"], Some(libc::SYS_mprotect)),
     (&[c"pkey_mprotect"], Some(libc::SYS_pkey_mprotect)),
+    (&[c"mlockall"], Some(libc::SYS_mlockall)),
     (&[c"brk"], Some(libc::SYS_brk)),
     (&[c"shmat"], Some(libc::SYS_shmat)),
     (&[c"shmdt"], Some(libc::SYS_shmdt)),
+    (&[c"clone"], Some(libc::SYS_clone)),
     (&[c"_Fork", c"fork"], Some(libc::SYS_clone)),
 ];
 
@@ -112,7 +114,7 @@ fn map_near(address: usize) -> os::Result<Mapping> {
     let is_near = |page: &Mapping| page.range().start.abs_diff(address) < processor::REACH;
     let hints = (1..TRIES).map(|step| step * (processor::REACH / TRIES));
     let hints = hints.flat_map(|distance| [address.wrapping_sub(distance), address + distance]);
-    let anywhere = Mapping::anonymous(1).ok().filter(is_near);
+    let anywhere = Mapping::for_the_program(1).ok().filter(is_near);
     anywhere
         .or_else(|| {
             hints.into_iter().find_map(|at| Mapping::anonymous_at(&os::pages_touching(at, 1)).ok())

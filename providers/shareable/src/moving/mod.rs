@@ -29,7 +29,7 @@ use crate::{
     },
     pin::Sharing,
     process::Locked,
-    session::Policy,
+    session::Session,
     table::Table,
 };
 
@@ -59,7 +59,7 @@ pub enum Refusal {
     Threads,
     ProgramThread,
     Pinned,
-    OffsetsInUse,
+    NoRoom,
     TooManyPieces,
     Kernel(Errno),
 }
@@ -91,7 +91,7 @@ impl fmt::Display for Refusal {
                 "other threads may be writing, and userfaultfd cannot stop them"
             }
             Self::Pinned => "a device may have pinned them",
-            Self::OffsetsInUse => "a region still has the pages that were there before",
+            Self::NoRoom => "other pages have their place in the file, or it cannot be mapped",
             Self::TooManyPieces => "too many ranges have been shared already",
             Self::Kernel(errno) => return write!(out, "the kernel refused: {}", errno.desc()),
         })
@@ -104,7 +104,7 @@ type Result<T> = std::result::Result<T, Refusal>;
 pub struct Mover<'a, 'table> {
     pub table: &'a mut Locked<'table>,
     pub kernel: &'a Kernel,
-    pub policy: Policy,
+    pub session: &'a Session,
     pub caller: Caller,
 }
 
