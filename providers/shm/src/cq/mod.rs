@@ -143,10 +143,11 @@ impl Cq {
         origin: Origin,
         with: impl FnOnce(),
     ) {
-        self.in_order(context, |queue| {
-            with();
-            queue.push(context, wc, origin);
-        });
+        let mut queue = self.queue.lock();
+        queue.collect(context);
+        with();
+        queue.push(context, wc, origin);
+        queue.publish();
     }
 
     /// Flushes a QP's receives if it `still_may`. Its requesters have been waited out.

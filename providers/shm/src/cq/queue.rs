@@ -15,6 +15,7 @@ use std::{
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Cookie, Doing, Errno, Error, Result, WorkError};
 use rustc_hash::FxHashMap;
+use self_cell::self_cell;
 
 use super::{Channel, pace::Pace};
 use crate::{
@@ -22,7 +23,7 @@ use crate::{
     fabric::{Block, Heap},
     os,
     receive::Receiver,
-    shared::{CqRecord, QpRecord, Ring, RingPlace, Urgency},
+    shared::{CqRecord, Entry, QpRecord, Ring, RingPlace, Urgency},
 };
 
 pub struct Queue {
@@ -38,9 +39,18 @@ pub struct Queue {
     pub stamps: bool,
 }
 
+self_cell!(
+    struct RingBlock {
+        owner: Block<AtomicU64>,
+        #[covariant]
+        dependent: Ring,
+    }
+);
+
 struct OwnRing {
-    words: Block<AtomicU64>,
-    bits: u32,
+    block: RingBlock,
+    /// For the record.
+    place: u64,
     head: u64,
     safe_until: u64,
 }
@@ -74,22 +84,22 @@ pub struct Origin {
 impl OwnRing {
     fn new(heap: &Arc<Heap>, capacity: usize) -> Result<Self> {
         let bits = (capacity + 1).ilog2();
-        Ok(Self { words: heap.block(Ring::words(bits))?, bits, head: 0, safe_until: 0 })
+        let words = heap.block(Ring::words(bits))?;
+        let place = RingPlace { place: words.place(), bits }.pack();
+        let block =
+            RingBlock::new(words, |words| Ring::new(words, bits).expect("it was made for that"));
+        Ok(Self { block, place, head: 0, safe_until: 0 })
     }
 
+    /// The next entry, if there is one yet.
     #[inline(always)]
-    fn shared(&self) -> Ring<'_> {
-        Ring::new(&self.words, self.bits).expect("the block was made for it")
-    }
-
-    fn place(&self) -> u64 {
-        RingPlace { place: self.words.place(), bits: self.bits }.pack()
+    fn peek(&self) -> Option<Entry> {
+        self.block.borrow_dependent().entry(self.head)
     }
 
     #[inline(always)]
     fn publish(&mut self, room: usize) {
-        let ring = Ring::new(&self.words, self.bits).expect("the block was made for it");
-        ring.publish(self.head, room as u64, &mut self.safe_until);
+        self.block.borrow_dependent().publish(self.head, room as u64, &mut self.safe_until);
     }
 }
 
@@ -127,7 +137,7 @@ impl Queue {
         let (capacity, record) = (granted(entries), heap.block::<CqRecord>(1)?);
         let (mut ring, older) = (OwnRing::new(heap, capacity)?, crate::reserved(capacity)?.into());
         ring.publish(capacity);
-        record[0].ring.store(ring.place(), SeqCst);
+        record[0].ring.store(ring.place, SeqCst);
         let notifier = Notifier { record, cookie: 0, channel: None, armed: 0, missed: None };
         let (receivers, pace, has_overrun, drops, stamps) = Default::default();
         Ok(Self { older, ring, notifier, receivers, pace, capacity, has_overrun, drops, stamps })
@@ -146,7 +156,7 @@ impl Queue {
     /// Takes the ring's next entry. `Some(None)` is for one that a stray store has made.
     #[inline(always)]
     fn take(&mut self, context: &Context) -> Option<Option<Completion>> {
-        let entry = self.ring.shared().entry(self.ring.head)?;
+        let entry = self.ring.peek()?;
         self.ring.head += 1;
         let receiver = self.receivers.get(&entry.qp);
         let Some((receiver, (wc, time))) =
@@ -165,7 +175,7 @@ impl Queue {
     /// Moves what is in the ring to the private queue. The caller then [publishes](Self::publish).
     #[inline(always)]
     pub fn collect(&mut self, context: &Context) {
-        if self.ring.shared().entry(self.ring.head).is_some() {
+        if self.ring.peek().is_some() {
             self.collect_some(context);
         }
     }
@@ -288,8 +298,8 @@ impl Queue {
 
         // Requesters go on meanwhile. Those who have the old ring in hand come before those of the new.
         let record = &self.notifier.record[0];
-        record.previous_ring.store(self.ring.place(), SeqCst);
-        record.ring.store(ring.place(), SeqCst);
+        record.previous_ring.store(self.ring.place, SeqCst);
+        record.ring.store(ring.place, SeqCst);
         context.segment().lanes.wait_out(|_| true);
         self.capacity = capacity;
         self.collect(context);

@@ -40,6 +40,7 @@ const LONGEST_PATH: usize = 90;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fabric {
     folder: PathBuf,
+    guid: u64,
 }
 
 impl Fabric {
@@ -72,7 +73,12 @@ impl Fabric {
             let cause = format!("the fabric {} has over {LONGEST_PATH} bytes", folder.display());
             return Err(Error::new(Errno::ENAMETOOLONG, cause));
         }
-        Ok(Self { folder })
+        // FNV-1a, of the name only: containers may see the folder at different paths.
+        let name = folder.file_name().unwrap_or_default().as_bytes();
+        let hash = name.iter().fold(0xcbf2_9ce4_8422_2325, |hash: u64, &byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        });
+        Ok(Self { guid: 0x02 << 56 | hash >> 8, folder })
     }
 
     /// Its folder.
@@ -82,12 +88,7 @@ impl Fabric {
 
     /// The GUID of the fabric's one port. It is locally administered, and differs between fabrics.
     pub fn guid(&self) -> u64 {
-        // FNV-1a, of the name only: containers may see the folder at different paths.
-        let name = self.folder.file_name().unwrap_or_default().as_bytes();
-        let hash = name.iter().fold(0xcbf2_9ce4_8422_2325, |hash: u64, &byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
-        0x02 << 56 | hash >> 8
+        self.guid
     }
 
     /// That port's one GID.

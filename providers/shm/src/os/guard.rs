@@ -263,6 +263,15 @@ mod sequences {
         // SAFETY: no step starts after `length` less its own size, and the caller may copy that much.
         unsafe {
             match length {
+                // Past the first level of the cache, this need not read the lines that it fills.
+                16384..
+                    if (from.addr() ^ to.addr()) % 64 == 0 && is_x86_feature_detected!("ermsb") =>
+                {
+                    let mut left = length - done;
+                    let _ = sequence!(at, word, ["rep movsb"], inout("rcx") left,
+                        inout("rsi") from.add(done) => _, inout("rdi") to.add(done) => _,);
+                    length - left
+                }
                 256.. if is_x86_feature_detected!("avx") => {
                     let done = steps!(256, 64, [
                         "vmovdqu ymm0, [{from} + {done}]",
@@ -417,10 +426,12 @@ mod tests {
     fn a_copy_of_any_length_and_alignment_changes_just_its_bytes() {
         let (word, mut random) = (AtomicU64::new(0), fastrand::Rng::with_seed(9));
         let guard = Guard::new(&word, Posters::get().current());
-        let from: Vec<u8> = (0..5000).map(|_| random.u8(1..)).collect();
-        for length in (0..700).chain([4096, 4799]) {
-            let (source, target, mut to) = (random.usize(..100), random.usize(..100), [0; 5000]);
-            // SAFETY: both ranges end before 5,000.
+        let from: Vec<u8> = (0..21_000).map(|_| random.u8(1..)).collect();
+        for length in (0..700).chain([4096, 4799, 20_000, 20_001]) {
+            let (source, target, mut to) = (random.usize(..100), random.usize(..100), [0; 21_000]);
+            let alike = (from[source..].as_ptr().addr().wrapping_sub(to.as_ptr().addr())) % 64;
+            let target = if length == 20_000 { alike } else { target };
+            // SAFETY: both ranges end before 21,000.
             unsafe { guard.copy(&from[source], to.as_mut_ptr().add(target), length) }.unwrap();
             assert_eq!(to[target..][..length], from[source..][..length]);
             assert_eq!(to.iter().filter(|&&byte| byte != 0).count(), length);

@@ -103,13 +103,22 @@ impl Home {
 
 /// Starts to fetch a cache line that another processor has written.
 #[inline(always)]
-pub fn prefetch<T>(at: &T) {
+pub fn prefetch<T>(at: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch changes nothing.
+    // SAFETY: a prefetch changes nothing, and cannot fault.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(at).cast());
+        std::arch::asm!("prefetcht0 [{}]", in(reg) at.addr(), options(nostack, nomem, preserves_flags));
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    let _ = at;
+}
+
+/// Starts to take a cache line from the processors that have read it.
+#[inline(always)]
+pub fn prefetch_to_write<T>(at: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the same.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) at.addr(), options(nostack, nomem, preserves_flags));
+    }
     let _ = at;
 }

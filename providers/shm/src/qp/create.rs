@@ -72,7 +72,7 @@ impl Qp {
             (IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV, _) => (Queue::None, Shape::default()),
             (_, Some(srq)) => (Queue::Shared(srq.queue.clone()), Shape::default()),
             (_, None) => {
-                let queue = OwnQueue::new(context, Shape::new(cap.max_recv_wr, cap.max_recv_sge))?;
+                let queue = OwnQueue::new(context, cap.max_recv_wr, cap.max_recv_sge)?;
                 let shape = queue.shape;
                 (Queue::Own(queue), shape)
             }

@@ -8,6 +8,7 @@
 mod control;
 mod create;
 mod datagram;
+mod fast;
 mod pending;
 mod post;
 mod requester;

@@ -115,7 +115,7 @@ pub struct Buffers<'a> {
     pub request: &'a Request,
     /// Its SGEs, or its inline data.
     data: &'a [ibv_sge],
-    pd: u32,
+    pub pd: u32,
     /// That of a datagram, which comes before them.
     grh: Option<&'a ibv_grh>,
 }

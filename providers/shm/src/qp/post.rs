@@ -71,10 +71,10 @@ impl SendBatch<Ah> for Sends<'_> {
         }
 
         let is_next = self.ending && state == IBV_QPS_RTS && queue.pending.requests.is_empty();
-        if let (true, &[sge]) = (is_next, request.sges) {
+        if let (true, [sge]) = (is_next, request.sges) {
             let request = &Request::new(request, length, 0);
             // SAFETY: the caller's promise.
-            if unsafe { queue.requester.try_fast(context, qp.domain().0, request, sge) }.is_some() {
+            if unsafe { queue.requester.try_fast(context, request, sge) }.is_some() {
                 queue.complete(context, qp, request, IBV_WC_SUCCESS, || ());
                 return Ok(());
             }

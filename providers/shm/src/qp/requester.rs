@@ -6,7 +6,8 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, log};
 
 use super::{
-    pending::{Buffers, Request},
+    fast::MappedPath,
+    pending::Buffers,
     route::Route,
     transfer::{Job, Transfer},
 };
@@ -15,7 +16,7 @@ use crate::{
     fabric::{Peer, PeerCache},
     limits::{LID, QP_INDEX_BITS},
     responder::{Data, Reason, check_port},
-    shared::{FastPath, Local, Packet, SRQ, Side},
+    shared::{Packet, SRQ},
 };
 
 /// A QP's side of its traffic.
@@ -23,10 +24,10 @@ use crate::{
 pub struct Requester {
     pub route: Route,
     /// The packet sequence number of the next request.
-    psn: u32,
+    pub(super) psn: u32,
+    pub(super) fast_path: Option<MappedPath>,
     /// The endpoint of the connected QP.
-    peer: Option<Arc<Peer>>,
-    fast_path: FastPath,
+    pub(super) peer: Option<Arc<Peer>>,
     /// Those of the UD QPs or XRC SRQs that it has sent to.
     pub(super) others: PeerCache,
     /// The rest is of the first pending request.
@@ -61,7 +62,7 @@ pub(super) const NOBODY: Reason = Reason::Timeout("no process has the destinatio
 
 impl Requester {
     pub fn set_route(&mut self, route: Route, changed: ibv_qp_attr_mask) {
-        (self.route, self.fast_path) = (route, FastPath::default());
+        (self.route, self.fast_path) = (route, None);
         if changed.contains(IBV_QP_SQ_PSN) {
             self.psn = route.first_psn;
         }
@@ -76,7 +77,7 @@ impl Requester {
         if lid != LID {
             return Err(Error::new(Errno::ENOENT, format!("dlid is {lid}, and shm0's is {LID}")));
         }
-        self.peer = Some(context.peer(slot)?);
+        (self.fast_path, self.peer) = (None, Some(context.peer(slot)?));
         Ok(())
     }
 
@@ -85,39 +86,6 @@ impl Requester {
     pub fn finish(&mut self) {
         self.transfer.clear();
         self.stage = Stage::First;
-    }
-
-    /// Tries the [fast path](FastPath) for a request that has not begun, and whose buffer is `sge`.
-    ///
-    /// # Safety
-    ///
-    /// Inline data is readable.
-    #[inline(always)]
-    #[allow(unsafe_code)]
-    pub unsafe fn try_fast(
-        &mut self,
-        context: &Context,
-        pd: u32,
-        request: &Request,
-        sge: ibv_sge,
-    ) -> Option<()> {
-        let peer = self.peer.as_deref().filter(|_| !request.is_local())?;
-        if context.endpoint.port().is_disturbed() {
-            return None;
-        }
-        let side =
-            Side { segment: context.segment(), window: |address| context.view.window(address) };
-        let (poster, Transfer { lane, progress, .. }) =
-            (context.posters.current(), &mut self.transfer);
-        let peer =
-            Side { segment: &peer.segment, window: |address| peer.view.as_ref()?.window(address) };
-        let packet = self.route.address(request.packet(), self.psn);
-        // SAFETY: the caller's promise. Both views outlive the fast path, which goes when the peer changes.
-        unsafe {
-            self.fast_path.run(Local { side, poster, pd, sge, lane }, &peer, &packet, progress)
-        }?;
-        self.psn = packet.next_psn;
-        Some(())
     }
 
     /// Whether nothing has been done for the first request.
@@ -169,9 +137,7 @@ impl Requester {
             return through_xrc(&mut self.transfer, &mut self.stage, &mut self.others, &job);
         }
         self.transfer.run(&job)?;
-        if peer.is_near && !route.is_unusual {
-            self.fast_path.learn(&peer.segment, packet, route.max_rd_atomic != 0);
-        }
+        self.learn(context, buffers.pd, packet);
         Ok(())
     }
 }

@@ -104,7 +104,7 @@ impl SendQueue {
         let request = buffers.request;
         if let Some(sge) = buffers.only().filter(|_| requester.is_fresh())
             // SAFETY: inline data is in the queue.
-            && unsafe { requester.try_fast(context, pd.0, request, sge) }.is_some()
+            && unsafe { requester.try_fast(context, request, &sge) }.is_some()
         {
             return Ok(());
         }

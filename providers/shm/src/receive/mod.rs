@@ -7,19 +7,42 @@ mod own;
 mod post;
 mod shared;
 
-use std::sync::{Arc, atomic::Ordering::*};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::*},
+};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Result, Subject};
+use self_cell::self_cell;
 
 pub use self::{own::OwnQueue, post::Recvs, shared::SharedQueue};
 use crate::{
     context::Context,
+    fabric::Block,
     limits::LID,
     os::Part,
-    shared::{Details, Entry, QpRecord, Status},
+    shared::{Details, Entry, QpRecord, Receives, Shape, Status},
     slots::Lease,
 };
+
+self_cell!(
+    /// The shared half of a receive queue.
+    struct ReceiveBlock {
+        owner: Block<AtomicU64>,
+        #[covariant]
+        dependent: Receives,
+    }
+);
+
+impl ReceiveBlock {
+    /// Returns its shape too.
+    fn allocate(context: &Context, depth: u32, max_sge: u32) -> Result<(Self, Shape)> {
+        let words = context.heap.block(Shape::new(depth, max_sge).words())?;
+        let shape = Shape { place: words.place(), ..Shape::new(depth, max_sge) };
+        Ok((Self::new(words, |words| Receives::new(words, shape)), shape))
+    }
+}
 
 /// The record of a QP or an SRQ.
 pub struct Record {

@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 use ibvrs_abi::verbs::ibv_sge;
 use ibvrs_core::{Result, SpinGuard, SpinLock, WorkError, checked_length};
 
+use super::ReceiveBlock;
 use crate::{
     context::Context,
-    fabric::Block,
     shared::{Details, QpRecord, Receive, Receives, Shape},
 };
 
 pub struct OwnQueue {
-    words: Block<AtomicU64>,
+    block: ReceiveBlock,
     pub shape: Shape,
     /// By tag: the `wr_id`, and how many SGEs there are.
     requests: Box<[(AtomicU64, AtomicU32)]>,
@@ -31,18 +31,17 @@ pub struct Staged<'a> {
 }
 
 impl OwnQueue {
-    pub fn new(context: &Context, shape: Shape) -> Result<Self> {
-        let words = context.heap.block(shape.words())?;
+    pub fn new(context: &Context, depth: u32, max_sge: u32) -> Result<Self> {
+        let (block, shape) = ReceiveBlock::allocate(context, depth, max_sge)?;
         let mut requests = crate::reserved(shape.depth() as usize)?;
         requests.resize_with(shape.depth() as usize, Default::default);
-        let (shape, (posting, posted, completed)) =
-            (Shape { place: words.place(), ..shape }, Default::default());
-        Ok(Self { words, shape, requests: requests.into(), posting, posted, completed })
+        let (posting, posted, completed) = Default::default();
+        Ok(Self { block, shape, requests: requests.into(), posting, posted, completed })
     }
 
     #[inline(always)]
-    fn receives(&self) -> Receives<'_> {
-        Receives::new(&self.words, self.shape)
+    fn receives(&self) -> &Receives<'_> {
+        self.block.borrow_dependent()
     }
 
     #[inline(always)]
@@ -70,6 +69,7 @@ impl OwnQueue {
         }
         let id = self.requests[self.tag(ordinal)].0.load(Relaxed);
         let details = has_details.then(|| self.receives().details(tag));
+        self.receives().take_back(ordinal);
         record.receiving.completed.store(ordinal.wrapping_add(1), Release);
         self.completed.store(ordinal.wrapping_add(1), Release);
         Some((id, details))
@@ -102,8 +102,9 @@ impl Staged<'_> {
             return Err(WorkError::QueueFull(depth));
         }
         let tag = queue.tag(self.next);
-        queue.requests[tag].0.store(id, Relaxed);
-        queue.requests[tag].1.store(sges.len() as u32, Relaxed);
+        let request = &queue.requests[tag];
+        request.0.store(id, Relaxed);
+        request.1.store(sges.len() as u32, Relaxed);
         queue.receives().write(tag as u16, sges);
         self.next = self.next.wrapping_add(1);
         Ok(())

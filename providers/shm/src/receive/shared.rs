@@ -1,17 +1,13 @@
 //! The receive queue of an SRQ. Its receives complete on several CQs, and so in any order.
 
-use std::{
-    collections::VecDeque,
-    sync::atomic::{AtomicU64, Ordering::*},
-};
+use std::{collections::VecDeque, sync::atomic::Ordering::*};
 
 use ibvrs_abi::verbs::ibv_sge;
 use ibvrs_core::{Error, Result, SpinGuard, SpinLock, WorkError, checked_length};
 
-use super::Record;
+use super::{ReceiveBlock, Record};
 use crate::{
     context::Context,
-    fabric::Block,
     os::{Backoff, Evicted, Part},
     responder::wait_for_queue,
     shared::{Cursor, Details, QpRecord, Receive, Receives, Shape, precedes},
@@ -24,7 +20,7 @@ pub struct SharedQueue {
 }
 
 struct State {
-    words: Block<AtomicU64>,
+    block: ReceiveBlock,
     shape: Shape,
     /// By tag, the `wr_id` and the ordinal of each receive that is posted.
     requests: Vec<Option<(u64, u32)>>,
@@ -43,8 +39,8 @@ pub struct Staged<'a>(SpinGuard<'a, State>);
 
 impl State {
     #[inline(always)]
-    fn receives(&self) -> Receives<'_> {
-        Receives::new(&self.words, self.shape)
+    fn receives(&self) -> &Receives<'_> {
+        self.block.borrow_dependent()
     }
 
     #[inline(always)]
@@ -64,11 +60,10 @@ impl State {
 
 impl SharedQueue {
     pub fn new(context: &Context, record: &Record, capacity: u32, max_sge: u32) -> Result<Self> {
-        let words = context.heap.block(Shape::new(capacity, max_sge).words())?;
-        let shape = Shape { place: words.place(), ..Shape::new(capacity, max_sge) };
+        let (block, shape) = ReceiveBlock::allocate(context, capacity, max_sge)?;
         let (requests, (free, staged, posted, completed)) =
             (crate::reserved(capacity as usize)?, Default::default());
-        let state = State { words, shape, requests, free, staged, capacity, posted, completed };
+        let state = State { block, shape, requests, free, staged, capacity, posted, completed };
         let (number, record) = (record.number, record.shared.clone());
         record.settings.receives.store(shape.pack(), Release);
         Ok(Self { number, record, state: state.into() })
@@ -110,15 +105,16 @@ impl SharedQueue {
             return Err(Error::invalid(cause));
         }
         if capacity > state.shape.depth() {
-            let shape = Shape::new(capacity, state.shape.max_sge.into());
-            let words = context.heap.block(shape.words())?;
-            let (shape, mut backoff) =
-                (Shape { place: words.place(), ..shape }, Backoff::default());
-            while self.try_move(context, state.receives(), (&words, shape)) != Ok(true) {
+            let (block, shape) =
+                ReceiveBlock::allocate(context, capacity, state.shape.max_sge.into())?;
+            let mut backoff = Backoff::default();
+            while self.try_move(context, state.receives(), (block.borrow_dependent(), shape))
+                != Ok(true)
+            {
                 let me = context.posters.current().id();
                 wait_for_queue(context.segment(), self.number, me, &mut backoff);
             }
-            (state.words, state.shape) = (words, shape);
+            (state.block, state.shape) = (block, shape);
         }
         state.capacity = capacity;
         Ok(())
@@ -129,8 +125,8 @@ impl SharedQueue {
     fn try_move(
         &self,
         context: &Context,
-        old: Receives<'_>,
-        (words, shape): (&[AtomicU64], Shape),
+        old: &Receives<'_>,
+        (new, shape): (&Receives<'_>, Shape),
     ) -> Result<bool, Evicted> {
         let (lanes, poster) = (&context.segment().lanes, context.posters.current());
         let Some(access) = &lanes.take(&mut 0, poster, self.number, 0) else { return Ok(false) };
@@ -138,7 +134,7 @@ impl SharedQueue {
         let Some(lock) = self.record.requests.lock.try_take(access, ours)? else {
             return Ok(false);
         };
-        old.copy_to(Receives::new(words, shape), Cursor::unpack(lock.note).next);
+        old.copy_to(new, Cursor::unpack(lock.note).next);
         access.guard.store(&self.record.settings.receives, shape.pack()).map(|()| true)
     }
 }

@@ -199,13 +199,11 @@ impl<'a> Responder<'a> {
     }
 
     fn complete(&self, target: Target<'_>, status: ibv_wc_status) -> Step<()> {
-        let (packet, receive) = (self.request.packet, (target.receives, target.receive.tag));
-        let cq: &CqRecord =
-            self.segment.at(self.record.settings.cq.load(Relaxed)).ok_or(DAMAGED)?;
-        match packet.complete((self.segment, self.access), receive, cq, status) {
+        let (packet, cq) = (self.request.packet, Cq::of(self.segment, self.record).ok_or(DAMAGED)?);
+        match packet.complete(self.access, (&target.receives, target.receive.tag), &cq, status) {
             Ok(()) => Ok(()),
             Err(NotAdded::Evicted) => Err(Break::Evicted),
-            Err(NotAdded::Full) if cq.drops.load(Relaxed) != 0 => {
+            Err(NotAdded::Full) if cq.record.drops.load(Relaxed) != 0 => {
                 self.segment.call_attention(packet.to);
                 Err(Break::Wait(Wait::Moment))
             }

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
-use super::{Access, Segment};
+use super::{Access, Header, QpRecord, Segment};
 use crate::{
     limits::MAX_QP,
     os::{self, LINE},
@@ -146,30 +146,35 @@ impl<'a> Ring<'a> {
     }
 
     #[inline(always)]
-    fn of(segment: &'a Segment, word: &AtomicU64) -> Option<Self> {
-        let RingPlace { place, bits } = RingPlace::unpack(word.load(SeqCst));
+    fn at(segment: &'a Segment, word: u64) -> Option<Self> {
+        let RingPlace { place, bits } = RingPlace::unpack(word);
         Self::new(segment.slice(place, Self::words(bits))?, bits)
+    }
+
+    #[inline(always)]
+    fn cell(&self, position: u64) -> &'a AtomicU64 {
+        &self.cells[position as usize & (self.cells.len() - 1)]
     }
 
     /// The cell of a position, what it holds, and how many times it has been filled for this position
     /// or a later one.
     #[inline(always)]
-    fn look(self, position: u64) -> (&'a AtomicU64, u64, u64) {
-        let cell = &self.cells[position as usize & (self.cells.len() - 1)];
+    fn look(&self, position: u64) -> (&'a AtomicU64, u64, u64) {
+        let cell = self.cell(position);
         let found = cell.load(Acquire);
         (cell, found, (found >> LAP_SHIFT).wrapping_sub(position >> self.bits) % LAPS)
     }
 
     /// The entry at a position, if there is one yet.
     #[inline(always)]
-    pub fn entry(self, position: u64) -> Option<Entry> {
+    pub fn entry(&self, position: u64) -> Option<Entry> {
         let (_, found, fills) = self.look(position);
         (fills == 1).then(|| Entry::unpack(found))
     }
 
     /// Adds an entry. That is a sequentially consistent fence.
     #[inline(always)]
-    pub fn push(self, access: &Access<'_>, entry: Entry) -> Result<(), NotAdded> {
+    pub fn push(&self, access: &Access<'_>, entry: Entry) -> Result<(), NotAdded> {
         let (mut position, mut tried_head) = (self.marks[TAIL].load(Relaxed), None);
         loop {
             match self.look(position) {
@@ -184,6 +189,11 @@ impl<'a> Ring<'a> {
                     if before.map_err(|_| NotAdded::Evicted)? == found {
                         os::fence_after_exchange();
                         let _ = access.guard.store(&self.marks[TAIL], position);
+                        if position.is_multiple_of(LINE as u64 / 8) {
+                            os::prefetch_to_write(
+                                self.cell(position.wrapping_add(LINE as u64 / 8)),
+                            );
+                        }
                         return Ok(());
                     }
                 }
@@ -202,7 +212,7 @@ impl<'a> Ring<'a> {
     /// For the owner: says that it has taken the entries before `head`, and has `room` for so many
     /// more, which is less than the number of cells. `safe_until` is its own copy of that mark.
     #[inline(always)]
-    pub fn publish(self, head: u64, room: u64, safe_until: &mut u64) {
+    pub fn publish(&self, head: u64, room: u64, safe_until: &mut u64) {
         self.marks[HEAD].store(head, Release);
         self.marks[LIMIT].store(head + room, Release);
         // Requesters read this mark for each message, so it moves only when it must, or is far behind.
@@ -213,7 +223,7 @@ impl<'a> Ring<'a> {
         }
     }
 
-    fn holds(self, qp: u32, tag: u16) -> bool {
+    fn holds(&self, qp: u32, tag: u16) -> bool {
         // A cell that has been filled again had an entry that is taken, and later ones may follow.
         let head = self.marks[HEAD].load(Acquire);
         let cells = (0..self.cells.len() as u64).map(|ahead| self.look(head.wrapping_add(ahead)));
@@ -224,21 +234,44 @@ impl<'a> Ring<'a> {
     }
 }
 
-impl CqRecord {
+/// A CQ as a requester uses it, within one lane or for as long as it [is current](Self::is_current).
+#[derive(Clone, Copy)]
+pub struct Cq<'a> {
+    header: &'a Header,
+    pub record: &'a CqRecord,
+    /// The ring, and the word that led to it.
+    ring: Ring<'a>,
+    place: u64,
+}
+
+impl<'a> Cq<'a> {
+    /// The one that a record's receives complete on.
+    #[inline]
+    pub fn of(segment: &'a Segment, qp: &QpRecord) -> Option<Self> {
+        let record: &CqRecord = segment.at(qp.settings.cq.load(Relaxed))?;
+        let place = record.ring.load(SeqCst);
+        Some(Self { header: segment, record, ring: Ring::at(segment, place)?, place })
+    }
+
+    #[inline(always)]
+    pub fn is_current(&self) -> bool {
+        self.record.ring.load(SeqCst) == self.place
+    }
+
     /// Adds a completion, and sees to the event that it is due.
     #[inline(always)]
-    pub fn push(&self, of: &Segment, access: &Access<'_>, entry: Entry) -> Result<(), NotAdded> {
-        Ring::of(of, &self.ring).ok_or(NotAdded::Full)?.push(access, entry)?;
+    pub fn push(&self, access: &Access<'_>, entry: Entry) -> Result<(), NotAdded> {
+        self.ring.push(access, entry)?;
         // The owner sets `armed`, fences, and looks at the ring. So it sees the entry, or we the flag.
-        if entry.urgency.fires(self.armed.load(Relaxed)) {
-            of.call_attention(entry.qp);
+        if entry.urgency.fires(self.record.armed.load(Relaxed)) {
+            self.header.call_attention(entry.qp);
         }
         Ok(())
     }
 
     /// Whether the completion of a receive is in the ring. If not, it may have been taken already.
-    pub fn holds(&self, of: &Segment, qp: u32, tag: u16) -> bool {
-        let mut rings = [&self.ring, &self.previous_ring].into_iter();
-        rings.any(|word| Ring::of(of, word).is_some_and(|ring| ring.holds(qp, tag)))
+    pub fn holds(&self, segment: &Segment, qp: u32, tag: u16) -> bool {
+        let previous = || Ring::at(segment, self.record.previous_ring.load(SeqCst));
+        self.ring.holds(qp, tag) || previous().is_some_and(|ring| ring.holds(qp, tag))
     }
 }

@@ -19,181 +19,203 @@ use crate::os::{Evicted, Poster};
 /// Longer requests are made in pieces, so that nobody waits long for their lane.
 pub const PIECE: u32 = 1 << 20;
 
-/// An endpoint's segment, and its shared pages.
-pub struct Side<'a, W> {
+/// How many receives ahead their cache lines are fetched.
+const AHEAD: u32 = 16;
+
+/// An endpoint's shared pages.
+pub trait Pages {
+    /// A range around one of its addresses that is mapped here, and where.
+    fn window(&self, address: usize) -> Option<(Range<usize>, *mut u8)>;
+}
+
+/// An endpoint's segment, and its pages.
+pub struct Side<'a, P> {
     pub segment: &'a Segment,
-    /// Gives a range around one of its addresses that is mapped here, and where.
-    pub window: W,
+    pub pages: &'a P,
 }
 
-#[derive(Default)]
-pub struct FastPath {
-    responder: Checked,
-    local: MappedKey,
-    remote: MappedKey,
-    receive: MappedKey,
-}
-
-/// A QP that takes our requests, for as long as its status stays the same.
-#[derive(Default)]
-struct Checked {
-    /// That of its record, or 0.
-    place: u32,
+/// For a QP that takes our requests, for as long as its status stays the same.
+pub struct FastPath<'a, P> {
+    header: &'a Header,
+    record: &'a QpRecord,
     status: Status,
     generation: u32,
-    pd: u32,
-    cq: u32,
-    /// Those of its own, if it has any.
-    receives: Shape,
     allowed: ibv_access_flags,
     /// Up to this length, the two path MTUs do not matter.
     longest: u32,
+    /// Its own, if it has any.
+    receives: Option<(Receives<'a>, Cq<'a>)>,
+    local: Keys<'a, P>,
+    remote: Keys<'a, P>,
+    receive: Keys<'a, P>,
 }
 
-/// A run of shared pages of a region, for as long as two words of its record stay the same.
-#[derive(Default)]
-struct MappedKey {
+/// Finds the keys of one PD, and remembers the last.
+struct Keys<'a, P> {
+    side: Side<'a, P>,
+    pd: u32,
+    last: Option<MappedKey<'a>>,
+}
+
+/// A run of shared pages of a region, for as long as its seal stays the same.
+#[derive(Clone, Copy)]
+struct MappedKey<'a> {
     key: u32,
-    /// That of its record, or 0.
-    place: u32,
-    words: [u64; 2],
     access: ibv_access_flags,
+    record: &'a KeyRecord,
+    /// The seal, and the pages that are shared. Another region may get the same seal.
+    words: [u64; 2],
     iova: u64,
     length: u64,
     /// Where the run is in this process.
     start: usize,
 }
 
-type Window = Option<(Range<usize>, *mut u8)>;
+fn words_of(record: &KeyRecord) -> [u64; 2] {
+    [record.seal.load(SeqCst), record.shared.load(SeqCst)]
+}
 
-impl MappedKey {
-    /// Where the bytes are in this process. The PD that is needed is always the same.
+impl MappedKey<'_> {
+    #[inline(always)]
+    fn find(&self, address: u64, length: u32) -> Option<*mut u8> {
+        let offset = address.wrapping_sub(self.iova);
+        let is_inside = offset < self.length && u64::from(length) <= self.length - offset;
+        is_inside.then(|| (self.start + offset as usize) as *mut u8)
+    }
+}
+
+impl<'a, P: Pages> Keys<'a, P> {
+    fn new(side: &Side<'a, P>, pd: u32) -> Self {
+        Self { side: Side { ..*side }, pd, last: None }
+    }
+
+    /// Where the bytes are in this process.
     #[inline(always)]
     fn find(
         &mut self,
-        side: &Side<'_, impl Fn(usize) -> Window>,
-        (key, address, length): (u32, u64, u32),
-        need: Need,
+        key: u32,
+        address: u64,
+        length: u32,
+        access: ibv_access_flags,
     ) -> Option<*mut u8> {
-        let is_current = |record: &KeyRecord| Self::words(record) == self.words;
-        let covers = |it: &Self| {
-            let offset = address.wrapping_sub(it.iova);
-            (offset < it.length && u64::from(length) <= it.length - offset).then_some(offset)
-        };
-        let is_known = self.key == key && self.access.contains(need.access);
-        let offset = match covers(self).filter(|_| is_known) {
-            Some(offset) if side.segment.at(self.place).is_some_and(is_current) => offset,
-            _ => {
-                *self = Self::look_up(side, key, address, need)?;
-                covers(self)?
-            }
-        };
-        Some((self.start + offset as usize) as *mut u8)
-    }
-
-    #[inline(always)]
-    fn words(record: &KeyRecord) -> [u64; 2] {
-        [record.seal.load(SeqCst), record.shared.load(SeqCst)]
+        if let Some(last) = &self.last
+            && (last.key == key && last.access.contains(access))
+            && (last.record.seal.load(SeqCst) == last.words[0])
+            && (last.record.shared.load(SeqCst) == last.words[1])
+            && let found @ Some(_) = last.find(address, length)
+        {
+            return found;
+        }
+        std::hint::cold_path();
+        self.look_up(key, address, length, access)
     }
 
     #[inline(never)]
     fn look_up(
-        side: &Side<'_, impl Fn(usize) -> Window>,
+        &mut self,
         key: u32,
         address: u64,
-        need: Need,
-    ) -> Option<Self> {
-        let (record, place) = side.segment.key(key >> 8)?;
-        let words = Self::words(record);
-        let Registered { span, grant, .. } =
-            side.segment.translate((key, address, 1), need).ok()?;
+        length: u32,
+        access: ibv_access_flags,
+    ) -> Option<*mut u8> {
+        let (Side { segment, pages }, need) = (&self.side, Need { pd: self.pd, qp: None, access });
+        let record = segment.key(key >> 8)?.0;
+        let words = words_of(record);
+        let Registered { span, grant, .. } = segment.translate((key, address, 1), need).ok()?;
         let (region, (backing, shared)) = (grant.region, record.backing(span.address));
         // A window's pages are told by another record.
-        if backing != Backing::Shared || !region.access.contains(LOCAL) {
+        if backing != Backing::Shared || !region.access.contains(LOCAL) || words_of(record) != words
+        {
             return None;
         }
-        let (mapped, at) = (side.window)(span.address)?;
+        let (mapped, at) = pages.window(span.address)?;
         let first = shared.start.max(mapped.start).max(region.start as usize);
         let end = shared.end.min(mapped.end).min((region.start + region.length) as usize);
-        (Self::words(record) == words).then(|| Self {
+        let found = MappedKey {
             key,
-            place,
-            words,
             access: region.access,
+            record,
+            words,
             iova: region.iova + (first as u64 - region.start),
             length: (end - first) as u64,
             start: at as usize + (first - mapped.start),
-        })
+        };
+        self.last.insert(found).find(address, length)
     }
 }
 
-/// The requester's half of a request.
-pub struct Local<'a, W> {
-    pub side: Side<'a, W>,
-    pub poster: &'a Poster,
-    pub pd: u32,
-    pub sge: ibv_sge,
-    /// The lane that it last had at the responder.
-    pub lane: &'a mut u8,
-}
-
-impl FastPath {
-    /// Looks at the responder after `packet` has succeeded the long way. The requester may read and
-    /// make atomics if `reads`. Its peer and its own settings stay the same for the life of `self`.
-    pub fn learn(&mut self, segment: &Segment, packet: &Packet, reads: bool) {
-        let Some((QpRecord { settings, .. }, place)) = segment.qp(packet.to) else { return };
-        let status = settings.status();
-        if (self.responder.place, self.responder.status) == (place, status) {
-            return;
-        }
-        *self = Self::default();
-        if packet.is_heard(settings, status).is_err() || settings.pkey_index.load(Relaxed) != 0 {
-            return;
-        }
+impl<'a, P: Pages> FastPath<'a, P> {
+    /// Looks at the responder after `packet` has succeeded the long way. The requester's keys are of
+    /// `pd`, and it may read and make atomics if `reads`. Its settings do not change while this is in use.
+    pub fn new(
+        ours: &Side<'a, P>,
+        pd: u32,
+        reads: bool,
+        theirs: &Side<'a, P>,
+        packet: &Packet,
+    ) -> Option<Self> {
+        let (segment, record) = (theirs.segment, theirs.segment.qp(packet.to)?.0);
+        let (settings, status) = (&record.settings, record.settings.status());
+        packet
+            .is_heard(settings, status)
+            .ok()
+            .filter(|()| settings.pkey_index.load(Relaxed) == 0)?;
         let mut allowed = ibv_access_flags(settings.access.load(Relaxed));
         if !reads || settings.max_dest_rd_atomic.load(Relaxed) == 0 {
             allowed -= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
         }
-        let mtu = settings.mtu.load(Relaxed);
-        self.responder = Checked {
-            place,
+        let (mtu, their_pd) = (settings.mtu.load(Relaxed), settings.pd.load(Relaxed));
+        Some(Self {
+            header: segment,
+            record,
             status,
             generation: settings.generation.load(Relaxed),
-            pd: settings.pd.load(Relaxed),
-            cq: settings.cq.load(Relaxed),
-            receives: settings.shape(),
             allowed,
             longest: if mtu == packet.mtu { PIECE } else { mtu.min(packet.mtu) },
-        };
+            receives: Receives::of(segment, settings.shape()).zip(Cq::of(segment, record)),
+            local: Keys::new(ours, pd),
+            remote: Keys::new(theirs, their_pd),
+            receive: Keys::new(theirs, their_pd),
+        })
     }
 
-    /// Carries out a request. If it gives up, `progress` says how far it came.
+    /// Whether there is no need for a new one.
+    pub fn is_current(&self) -> bool {
+        self.record.settings.status() == self.status
+            && self.receives.is_none_or(|(_, cq)| cq.is_current())
+    }
+
+    /// Carries out a request whose own buffer is `sge`. If it gives up, `progress` says how far it came.
     ///
     /// # Safety
     ///
-    /// Inline data is readable, and the windows are true and stay mapped for the life of `self`.
+    /// Inline data is readable, and the windows are true.
     #[inline(always)]
     pub unsafe fn run(
         &mut self,
-        local: Local<'_, impl Fn(usize) -> Window>,
-        peer: &Side<'_, impl Fn(usize) -> Window>,
+        (poster, lane): (&Poster, &mut u8),
         packet: &Packet,
+        sge: &ibv_sge,
         progress: &mut Progress,
     ) -> Option<()> {
-        let (responder, segment, length) = (&self.responder, peer.segment, packet.length);
+        let (header, record, length) = (self.header, self.record, packet.length);
         let is_unusual = matches!(packet.opcode, IBV_WR_SEND_WITH_INV | IBV_WR_ATOMIC_WRITE);
-        let is_allowed = responder.allowed.contains(packet.rights());
-        if is_unusual || !is_allowed || length.wrapping_sub(1) >= responder.longest {
+        if is_unusual
+            || !self.allowed.contains(packet.rights())
+            || length.wrapping_sub(1) >= self.longest
+        {
             return None;
         }
-        let record: &QpRecord = segment.at(responder.place)?;
+        if packet.consumes_a_receive() && self.receives.is_none() {
+            return None;
+        }
         let writes = if packet.opcode == IBV_WR_RDMA_READ { 0 } else { WRITES };
-        let _using_keys = local.poster.using_keys.enter_unfenced();
-        let access = &segment.lanes.take(local.lane, local.poster, packet.to, writes)?;
+        let _using_keys = poster.using_keys.enter_unfenced();
+        let access = &header.lanes.take(lane, poster, packet.to, writes)?;
         let sequence = record.requests.sequence();
-        if record.settings.status() != responder.status
-            || !segment.liveness.is_alive()
-            || segment.atomics.is_in_demand()
+        if record.settings.status() != self.status
+            || !header.liveness.is_alive()
+            || header.atomics.is_in_demand()
             || sequence.psn != packet.psn
             || sequence.is_receiving
         {
@@ -201,52 +223,50 @@ impl FastPath {
         }
 
         let ours = match packet.flags.contains(IBV_SEND_INLINE) {
-            true => local.sge.addr as *mut u8,
-            false => {
-                let need = Need::local(local.pd, packet.reads());
-                self.local.find(&local.side, (local.sge.lkey, local.sge.addr, length), need)?
-            }
+            true => sge.addr as *mut u8,
+            false => self.local.find(
+                sge.lkey,
+                sge.addr,
+                length,
+                Need::local(0, packet.reads()).access,
+            )?,
         };
-        let mut receive = None;
+        let mut target = None;
         if packet.consumes_a_receive() {
-            let receives = Receives::of(segment, responder.receives)?;
-            receive = Some((receives, receives.get(sequence.receive)?));
-            receives.prefetch(sequence.receive.wrapping_add(16));
+            let (receives, cq) = self.receives.as_ref().filter(|(_, cq)| cq.is_current())?;
+            target = Some((receives, receives.get(sequence.receive)?, cq));
+            receives.prefetch(sequence.receive.wrapping_add(AHEAD));
         }
-        let theirs = match receive.filter(|_| packet.is_send()) {
-            Some((receives, receive)) => {
-                let sge = receives.sges(receive).next().filter(|sge| length <= sge.length)?;
-                let need = Need::local(responder.pd, true);
-                self.receive.find(peer, (sge.lkey, sge.addr, length), need)?
+        let theirs = match target.filter(|_| packet.is_send()) {
+            Some((receives, receive, _)) => {
+                let sge = receives.first_sge(receive).filter(|sge| length <= sge.length)?;
+                self.receive.find(sge.lkey, sge.addr, length, Need::local(0, true).access)?
             }
-            None => {
-                let need = Need { pd: responder.pd, qp: None, access: packet.rights() };
-                self.remote.find(peer, (packet.rkey, packet.address, length), need)?
-            }
+            None => self.remote.find(packet.rkey, packet.address, length, packet.rights())?,
         };
-        let is_word = length == 8 && (packet.address | theirs as u64).is_multiple_of(8);
-        if packet.is_atomic() && !is_word {
+        if packet.is_atomic()
+            && (length != 8 || !(packet.address | theirs as u64).is_multiple_of(8))
+        {
             return None;
         }
 
-        let accepted =
-            Sequence { psn: packet.next_psn, is_receiving: receive.is_some(), ..sequence };
+        let (is_established, is_receiving) = (true, target.is_some());
+        let accepted = Sequence { psn: packet.next_psn, is_established, is_receiving, ..sequence };
         access.guard.store(&record.requests.sequence, accepted.pack()).ok()?;
         let mut give_up = |done| {
-            let generation = responder.generation;
+            let generation = self.generation;
             *progress = Progress { is_accepted: 1, generation, done, ..Progress::default() };
+            None
         };
         // SAFETY: both ranges are inline data or in regions that allow this, whose deregistration waits
         // for the phase that we are in, and waits for our lane or evicts it.
-        unsafe { transfer(access, packet, ours, theirs) }.map_err(|_| give_up(0)).ok()?;
-        if let Some((receives, Receive { tag, .. })) = receive {
-            let complete =
-                |cq| packet.complete((segment, access), (receives, tag), cq, IBV_WC_SUCCESS);
-            segment
-                .at(responder.cq)
-                .map_or(Err(NotAdded::Full), complete)
-                .map_err(|_| give_up(length))
-                .ok()?;
+        if unsafe { transfer(access, packet, ours, theirs) }.is_err() {
+            return give_up(0);
+        }
+        if let Some((receives, Receive { tag, .. }, cq)) = target {
+            if packet.complete(access, (receives, tag), cq, IBV_WC_SUCCESS).is_err() {
+                return give_up(length);
+            }
             let _ = access.guard.store(&record.requests.sequence, accepted.received().pack());
         }
         Some(())
@@ -276,7 +296,7 @@ unsafe fn transfer(
 }
 
 /// Carries out an atomic with the processor's own, and returns the old value.
-#[inline]
+#[inline(always)]
 pub fn apply_atomic(
     access: &Access<'_>,
     packet: &Packet,

@@ -86,6 +86,7 @@ crate::shared_struct! {
 
 impl Header {
     /// Has the progress thread look at a QP or an SRQ.
+    #[inline(never)]
     pub fn call_attention(&self, number: u32) {
         self.attention.insert(number);
         self.doorbell.ring();

@@ -5,9 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ibvrs_abi::verbs::*;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{
-    Access, CqRecord, Details, Entry, NotAdded, Receives, Segment, Settings, Status, Urgency,
-};
+use super::{Access, Cq, Details, Entry, NotAdded, Receives, Settings, Status, Urgency};
 use crate::os;
 
 /// The room for a GRH at the start of a datagram's receive.
@@ -132,12 +130,12 @@ impl Packet {
     #[inline(always)]
     pub fn complete(
         &self,
-        (segment, access): (&Segment, &Access<'_>),
-        (receives, tag): (Receives<'_>, u16),
-        cq: &CqRecord,
+        access: &Access<'_>,
+        (receives, tag): (&Receives<'_>, u16),
+        cq: &Cq<'_>,
         status: ibv_wc_status,
     ) -> Result<(), NotAdded> {
-        let (is_good, stamps) = (status == IBV_WC_SUCCESS, cq.stamps.load(Relaxed) != 0);
+        let (is_good, stamps) = (status == IBV_WC_SUCCESS, cq.record.stamps.load(Relaxed) != 0);
         let is_connected = matches!(self.kind, IBV_QPT_RC | IBV_QPT_UC);
         let is_plain = self.opcode == IBV_WR_SEND && is_connected && is_good && !stamps;
         let length = (is_plain && self.length <= Entry::LONGEST).then_some(self.length as u16);
@@ -147,7 +145,7 @@ impl Packet {
             receives.set_details(access, tag, &details).map_err(|_| NotAdded::Evicted)?;
         }
         let urgency = Urgency::of(!is_good || self.flags.contains(IBV_SEND_SOLICITED));
-        cq.push(segment, access, Entry { qp: self.to, tag, urgency, length })
+        cq.push(access, Entry { qp: self.to, tag, urgency, length })
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use ibvrs_abi::verbs::*;
 
-use super::{Access, CqRecord, QpRecord, Segment};
+use super::{Access, Cq, QpRecord, Segment};
 use crate::{
     limits::{MAX_QP, MAX_SGE, MAX_WR, QP_INDEX_BITS},
     os::{self, Evicted},
@@ -82,57 +82,63 @@ pub struct Details {
     pub time: u64,
 }
 
-/// A ring of cells by ordinal, and then SGEs and details by tag.
 #[derive(Clone, Copy)]
 pub struct Receives<'a> {
-    words: &'a [AtomicU64],
-    shape: Shape,
+    /// A ring, by ordinal. The other two are by tag.
+    cells: &'a [AtomicU64],
+    sges: &'a [[AtomicU64; 2]],
+    details: &'a [[AtomicU64; DETAILS as usize]],
+    max_sge: usize,
 }
 
 impl<'a> Receives<'a> {
     /// `words` has as many as the shape takes.
     #[inline(always)]
     pub fn new(words: &'a [AtomicU64], shape: Shape) -> Self {
-        Self { words, shape }
+        let (depth, max_sge) = (shape.depth() as usize, usize::from(shape.max_sge));
+        let (cells, rest) = words.split_at(depth);
+        let (sges, details) = rest.split_at(2 * depth * max_sge);
+        Self { cells, sges: sges.as_chunks().0, details: details.as_chunks().0, max_sge }
     }
 
     #[inline(always)]
     pub fn of(segment: &'a Segment, shape: Shape) -> Option<Self> {
-        Some(Self { words: segment.slice(shape.place, shape.words())?, shape })
+        Some(Self::new(segment.slice(shape.place, shape.words())?, shape))
     }
 
     #[inline(always)]
-    fn index(self, number: u32) -> usize {
-        (number & (self.shape.depth() - 1)) as usize
+    fn index(&self, number: u32) -> usize {
+        number as usize & (self.cells.len() - 1)
     }
 
     #[inline(always)]
-    fn sge_words(self, tag: u16) -> &'a [[AtomicU64; 2]] {
-        let stride = 2 * usize::from(self.shape.max_sge);
-        let start = self.shape.depth() as usize + self.index(tag.into()) * stride;
-        self.words[start..start + stride].as_chunks().0
+    fn sge_words(&self, tag: u16) -> &'a [[AtomicU64; 2]] {
+        &self.sges[self.index(tag.into()) * self.max_sge..][..self.max_sge]
     }
 
     #[inline(always)]
-    fn detail_words(self, tag: u16) -> &'a [AtomicU64; DETAILS as usize] {
-        let start = self.shape.depth() as usize * (1 + 2 * usize::from(self.shape.max_sge));
-        &self.words[start..].as_chunks().0[self.index(tag.into())]
+    fn detail_words(&self, tag: u16) -> &'a [AtomicU64; DETAILS as usize] {
+        &self.details[self.index(tag.into())]
     }
 
     /// For the owner: writes at most `max_sge` SGEs, which nobody reads until they are posted.
     #[inline(always)]
-    pub fn write(self, tag: u16, sges: &[ibv_sge]) {
-        for ([address, rest], sge) in self.sge_words(tag).iter().zip(sges) {
+    pub fn write(&self, tag: u16, sges: &[ibv_sge]) {
+        let store = |([address, rest], sge): (&[AtomicU64; 2], &ibv_sge)| {
             address.store(sge.addr, Relaxed);
             rest.store(u64::from(sge.lkey) << 32 | u64::from(sge.length), Relaxed);
+        };
+        match sges {
+            [only] => store((&self.sges[usize::from(tag) * self.max_sge], only)),
+            _ => self.sge_words(tag).iter().zip(sges).for_each(store),
         }
     }
 
     /// For the owner: makes a receive the one with this ordinal.
     #[inline(always)]
-    pub fn post(self, ordinal: u32, Receive { tag, sges }: Receive) {
+    pub fn post(&self, ordinal: u32, Receive { tag, sges }: Receive) {
         let rest = u64::from(sges) << 16 | u64::from(tag);
-        self.words[self.index(ordinal)].store(Self::mark(ordinal) | rest, Release);
+        self.cells[self.index(ordinal)].store(Self::mark(ordinal) | rest, Release);
     }
 
     #[inline(always)]
@@ -141,17 +147,17 @@ impl<'a> Receives<'a> {
     }
 
     /// For the owner: withdraws all receives, when nobody can be reading them.
-    pub fn clear(self) {
-        self.words[..self.shape.depth() as usize].iter().for_each(|cell| cell.store(0, Relaxed));
+    pub fn clear(&self) {
+        self.cells.iter().for_each(|cell| cell.store(0, Relaxed));
     }
 
     /// For the owner: fills a deeper queue with what this one has, from the ordinal `next` on.
-    pub fn copy_to(self, new: Self, next: u32) {
+    pub fn copy_to(&self, new: &Receives<'_>, next: u32) {
         let copy = |from: &[AtomicU64], to: &[AtomicU64]| {
             from.iter().zip(to).for_each(|(from, to)| to.store(from.load(Relaxed), Relaxed));
         };
         new.clear();
-        for (tag, ordinal) in (0..self.shape.depth()).zip(next..) {
+        for (tag, ordinal) in (0..self.cells.len()).zip(next..) {
             let tag = tag as u16;
             copy(self.sge_words(tag).as_flattened(), new.sge_words(tag).as_flattened());
             copy(self.detail_words(tag), new.detail_words(tag));
@@ -161,29 +167,52 @@ impl<'a> Receives<'a> {
 
     /// The receive with this ordinal, if it has been posted.
     #[inline(always)]
-    pub fn get(self, ordinal: u32) -> Option<Receive> {
-        let cell = self.words[self.index(ordinal)].load(Acquire);
+    pub fn get(&self, ordinal: u32) -> Option<Receive> {
+        let cell = self.cells[self.index(ordinal)].load(Acquire);
         let receive = Receive { tag: cell as u16 % MAX_WR as u16, sges: (cell >> 16) as u8 };
         (cell >> 32 == Self::mark(ordinal) >> 32).then_some(receive)
     }
 
     #[inline(always)]
-    pub fn sges(self, receive: Receive) -> impl Iterator<Item = ibv_sge> + use<'a> {
-        self.sge_words(receive.tag).iter().take(receive.sges.into()).map(|[address, rest]| {
-            let (addr, rest) = (address.load(Relaxed), rest.load(Relaxed));
-            ibv_sge { addr, length: rest as u32, lkey: (rest >> 32) as u32 }
-        })
+    pub fn sges(&self, receive: Receive) -> impl Iterator<Item = ibv_sge> + use<'a> {
+        self.sge_words(receive.tag).iter().take(receive.sges.into()).map(load_sge)
     }
 
-    /// Starts to fetch a receive of a queue whose tags follow its ordinals.
     #[inline(always)]
-    pub fn prefetch(self, ordinal: u32) {
-        os::prefetch(&self.words[self.index(ordinal)]);
-        self.sge_words(ordinal as u16).first().inspect(|sge| os::prefetch(*sge));
+    pub fn first_sge(&self, receive: Receive) -> Option<ibv_sge> {
+        let first = self.sges.get(usize::from(receive.tag) * self.max_sge);
+        first.filter(|_| receive.sges != 0).map(load_sge)
+    }
+
+    /// Where a receive is, in a queue whose tags follow its ordinals.
+    #[inline(always)]
+    fn places(&self, ordinal: u32) -> [*const AtomicU64; 2] {
+        let (cells, sges, index) = (self.cells.as_ptr(), self.sges.as_ptr(), self.index(ordinal));
+        [cells.wrapping_add(index), sges.wrapping_add(index * self.max_sge).cast()]
+    }
+
+    /// Starts to fetch such a receive.
+    #[inline(always)]
+    pub fn prefetch(&self, ordinal: u32) {
+        self.places(ordinal).into_iter().for_each(os::prefetch);
+    }
+
+    /// For the owner, when such a receive has completed: starts to take back the cache lines that the
+    /// requester has now done with, so that the next post to them need not wait.
+    #[inline(always)]
+    pub fn take_back(&self, ordinal: u32) {
+        // A line has the SGEs of at most four.
+        if ordinal % 4 == 3 || self.max_sge > 1 {
+            let [cell, sges] = self.places(ordinal);
+            os::prefetch_to_write(sges);
+            if ordinal % 8 == 7 {
+                os::prefetch_to_write(cell);
+            }
+        }
     }
 
     #[inline]
-    pub fn set_details(self, access: &Access<'_>, tag: u16, to: &Details) -> Result<(), Evicted> {
+    pub fn set_details(&self, access: &Access<'_>, tag: u16, to: &Details) -> Result<(), Evicted> {
         let small = to.status.0 | to.flags.0 << 5 | u32::from(to.is_write) << 9;
         let small = u64::from(small | u32::from(to.sl % 16) << 10);
         let words = [
@@ -196,7 +225,7 @@ impl<'a> Receives<'a> {
     }
 
     #[inline]
-    pub fn details(self, tag: u16) -> Details {
+    pub fn details(&self, tag: u16) -> Details {
         const FLAGS: ibv_wc_flags = IBV_WC_GRH.union(IBV_WC_WITH_IMM).union(IBV_WC_WITH_INV);
 
         let [first, second, time] = self.detail_words(tag).each_ref().map(|it| it.load(Relaxed));
@@ -212,6 +241,12 @@ impl<'a> Receives<'a> {
             time,
         }
     }
+}
+
+#[inline(always)]
+fn load_sge([address, rest]: &[AtomicU64; 2]) -> ibv_sge {
+    let (addr, rest) = (address.load(Relaxed), rest.load(Relaxed));
+    ibv_sge { addr, length: rest as u32, lkey: (rest >> 32) as u32 }
 }
 
 /// Where a requester is in a queue. It is also the note of that one's lock, if it has many.
@@ -246,8 +281,7 @@ impl Cursor {
     pub fn recover(self, segment: &Segment, queue: &QpRecord) -> Self {
         let is_in_ring = || {
             let tag = Receives::of(segment, queue.settings.shape())?.get(self.next)?.tag;
-            let cq = segment.at::<CqRecord>(segment.qp(self.qp)?.0.settings.cq.load(Relaxed))?;
-            Some(cq.holds(segment, self.qp, tag))
+            Some(Cq::of(segment, segment.qp(self.qp)?.0)?.holds(segment, self.qp, tag))
         };
         let is_counted = || precedes(self.next, queue.receiving.completed.load(Acquire));
         if is_in_ring() == Some(true) || is_counted() { self.advanced() } else { self }

@@ -12,7 +12,7 @@ fn send(end: Endpoint, tag: u16) -> Result<(), NotAdded> {
     let access =
         end.segment.lanes.take(&mut (tag as u8), &POSTERS[usize::from(tag)], QP, 0).unwrap();
     end.place(&access, tag, tag as u8 + 1);
-    end.cq().push(end.segment, &access, entry(tag, 1))
+    end.cq().push(&access, entry(tag, 1))
 }
 
 #[test]
@@ -64,7 +64,7 @@ fn arming_finds_the_entry_or_the_requester_rings() {
     model::check_ordering(move || {
         end.create_cq(1);
         let requester = thread::spawn(move || send(end, 0));
-        end.cq().armed.store(Urgency::Ordinary as u32, SeqCst);
+        end.cq().record.armed.store(Urgency::Ordinary as u32, SeqCst);
         fence(SeqCst);
         let found = end.ring().entry(0).is_some();
         requester.join().unwrap().unwrap();

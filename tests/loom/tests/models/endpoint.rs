@@ -1,6 +1,7 @@
 //! A responder's segment, with one QP, one CQ and one region, as its owner would set them up.
 
 use std::{
+    ops::Range,
     os::fd::AsFd,
     sync::{Arc, atomic::Ordering::*},
 };
@@ -60,8 +61,8 @@ impl Endpoint {
         self.segment.at(KEYS).unwrap()
     }
 
-    pub fn cq(self) -> &'static CqRecord {
-        self.segment.at(CQ).unwrap()
+    pub fn cq(self) -> Cq<'static> {
+        Cq::of(self.segment, self.qp()).unwrap()
     }
 
     fn words(self, place: u32, count: u32) -> &'static [AtomicU64] {
@@ -79,16 +80,16 @@ impl Endpoint {
     /// With room for so many completions.
     pub fn create_cq(self, room: u64) {
         self.ring().publish(0, room, &mut 0);
-        self.cq().ring.store(RING.pack(), Relaxed);
+        self.segment.at::<CqRecord>(CQ).unwrap().ring.store(RING.pack(), Relaxed);
+        self.segment.qp_chunks[0].store(QPS, Relaxed);
+        self.qp().settings.cq.store(CQ, Relaxed);
     }
 
     /// An RC QP in RTS, whose peer is the QP 0, with a CQ.
     pub fn create_qp(self) {
         self.create_cq(3);
-        self.segment.qp_chunks[0].store(QPS, Relaxed);
         let settings = &self.qp().settings;
         settings.kind.store(IBV_QPT_RC.0, Relaxed);
-        settings.cq.store(CQ, Relaxed);
         settings.receives.store(RECEIVES.pack(), Relaxed);
         settings.access.store(u32::MAX, Relaxed);
         settings.max_dest_rd_atomic.store(1, Relaxed);
@@ -126,6 +127,12 @@ impl Endpoint {
     pub fn place(self, access: &Access<'_>, tag: u16, byte: u8) -> bool {
         // SAFETY: the page is never freed.
         unsafe { access.guard.copy(&byte, self.buffer(tag) as *mut u8, 1) }.is_ok()
+    }
+}
+
+impl Pages for Endpoint {
+    fn window(&self, _: usize) -> Option<(Range<usize>, *mut u8)> {
+        Some((self.page..self.page + 4096, self.page as *mut u8))
     }
 }
 

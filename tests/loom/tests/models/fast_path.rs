@@ -6,7 +6,7 @@ use ibvrs_abi::verbs::*;
 use ibvrs_loom::{model, shared::*};
 use loom::thread::{self, JoinHandle};
 
-use crate::{check_with_and_without_stops, endpoint::*};
+use crate::{check_with_and_without_stops, endpoint::*, leak};
 
 /// Returns whether the request of one inline byte, 42, has succeeded, and how far it has come if not.
 fn request(end: Endpoint, opcode: ibv_wr_opcode) -> JoinHandle<(bool, Progress)> {
@@ -27,15 +27,14 @@ fn request(end: Endpoint, opcode: ibv_wr_opcode) -> JoinHandle<(bool, Progress)>
         address,
         ..Packet::default()
     };
-    let mut path = FastPath::default();
-    path.learn(end.segment, &packet, true);
+    let side = Side { segment: end.segment, pages: leak(end) };
+    let mut path = FastPath::new(&side, 0, true, &side, &packet).unwrap();
     thread::spawn(move || {
-        let window = |_| Some((end.page..end.page + 4096, end.page as *mut u8));
-        let (side, mut progress) = (|| Side { segment: end.segment, window }, Progress::default());
         let sge = ibv_sge { addr: &42u8 as *const u8 as u64, length: 1, lkey: 0 };
-        let local = Local { side: side(), poster: &POSTERS[0], pd: 0, sge, lane: &mut 0 };
+        let mut progress = Progress::default();
         // SAFETY: the byte is a constant, and the page is never freed.
-        (unsafe { path.run(local, &side(), &packet, &mut progress) }.is_some(), progress)
+        let outcome = unsafe { path.run((&POSTERS[0], &mut 0), &packet, &sge, &mut progress) };
+        (outcome.is_some(), progress)
     })
 }
 

@@ -15,8 +15,8 @@ fn send(end: Endpoint, poster: usize) -> bool {
     let Ok(Some(mut lock)) = queue.requests.lock.try_take(&access, ours) else { return false };
     let cursor = Cursor::unpack(lock.note);
     let Some(Receive { tag, .. }) = end.receives().get(cursor.next) else { return false };
-    let is_sent = end.place(&access, tag, byte)
-        && end.cq().push(end.segment, &access, entry(tag, byte.into())).is_ok();
+    let is_sent =
+        end.place(&access, tag, byte) && end.cq().push(&access, entry(tag, byte.into())).is_ok();
     if is_sent {
         lock.note = cursor.advanced().pack();
     }

@@ -1,0 +1,122 @@
+//! A connection's [`FastPath`], with the mappings that it points into.
+
+#![allow(unsafe_code)]
+
+use std::{ops::Range, sync::Arc};
+
+use ibvrs_abi::verbs::*;
+use ibvrs_shareable::View;
+use self_cell::self_cell;
+
+use super::{pending::Request, requester::Requester, transfer::Transfer};
+use crate::{
+    context::Context,
+    fabric::{Heap, Peer},
+    shared::{FastPath, Packet, Pages, Side},
+};
+
+struct Mappings {
+    ours: (Arc<Heap>, Arc<View>),
+    theirs: (Arc<Peer>, Arc<View>),
+}
+
+type ViewedPath<'a> = FastPath<'a, View>;
+
+self_cell!(
+    pub(super) struct MappedPath {
+        owner: Mappings,
+        #[covariant]
+        dependent: ViewedPath,
+    }
+);
+
+impl Pages for View {
+    fn window(&self, address: usize) -> Option<(Range<usize>, *mut u8)> {
+        self.window(address)
+    }
+}
+
+impl Requester {
+    /// Makes the fast path anew if need be, after `packet` has succeeded the long way.
+    pub(super) fn learn(&mut self, context: &Context, pd: u32, packet: &Packet) {
+        let is_current = |path: &MappedPath| path.borrow_dependent().is_current();
+        if self.route.is_unusual || self.fast_path.as_ref().is_some_and(is_current) {
+            return;
+        }
+        let Some(theirs) = self.peer.as_ref().and_then(|it| Some((it.clone(), it.view.clone()?)))
+        else {
+            return;
+        };
+        let mappings = Mappings { ours: (context.heap.clone(), context.view.clone()), theirs };
+        let path = MappedPath::try_new(mappings, |Mappings { ours, theirs }| {
+            let ours = Side { segment: ours.0.segment(), pages: &*ours.1 };
+            let theirs = Side { segment: &theirs.0.segment, pages: &*theirs.1 };
+            FastPath::new(&ours, pd, self.route.max_rd_atomic != 0, &theirs, packet).ok_or(())
+        });
+        self.fast_path = path.ok();
+    }
+
+    /// Tries the fast path for a request that has not begun, and whose only buffer is `sge`.
+    ///
+    /// # Safety
+    ///
+    /// Inline data is readable.
+    #[inline(always)]
+    pub unsafe fn try_fast(
+        &mut self,
+        context: &Context,
+        request: &Request,
+        sge: &ibv_sge,
+    ) -> Option<()> {
+        const SEND: u32 = IBV_WR_SEND.0;
+        const WRITE: u32 = IBV_WR_RDMA_WRITE.0;
+
+        let Packet { opcode, flags, address, rkey, .. } = request.packet();
+        // SAFETY: inline data is readable, as the caller promises.
+        unsafe {
+            match opcode.0 {
+                SEND => self.run_opcode::<SEND>(context, sge, flags, 0, 0),
+                WRITE => self.run_opcode::<WRITE>(context, sge, flags, address, rkey),
+                _ if request.is_local() => None,
+                _ => self.run_any(context, sge, request.packet()),
+            }
+        }
+    }
+
+    /// The commonest opcodes each have their own copy of the code, with their arguments in registers.
+    #[inline(never)]
+    unsafe fn run_opcode<const OPCODE: u32>(
+        &mut self,
+        context: &Context,
+        sge: &ibv_sge,
+        flags: ibv_send_flags,
+        address: u64,
+        rkey: u32,
+    ) -> Option<()> {
+        let (opcode, length) = (ibv_wr_opcode(OPCODE), sge.length);
+        let packet = Packet { opcode, flags, length, address, rkey, ..Packet::default() };
+        // SAFETY: the contract is that of `try_fast`, the only caller.
+        unsafe { self.run(context, sge, packet) }
+    }
+
+    #[inline(never)]
+    unsafe fn run_any(&mut self, context: &Context, sge: &ibv_sge, packet: Packet) -> Option<()> {
+        // SAFETY: the contract is that of `try_fast`, the only caller.
+        unsafe { self.run(context, sge, packet) }
+    }
+
+    #[inline(always)]
+    unsafe fn run(&mut self, context: &Context, sge: &ibv_sge, packet: Packet) -> Option<()> {
+        let path = self.fast_path.as_mut().filter(|_| !context.endpoint.port().is_disturbed())?;
+        let (poster, Transfer { lane, progress, .. }) =
+            (context.posters.current(), &mut self.transfer);
+        let packet = self.route.address(packet, self.psn);
+        path.with_dependent_mut(
+            #[inline(always)]
+            // SAFETY: inline data is readable, as `try_fast` requires, and a view's windows are true.
+            |_, path| unsafe { path.run((poster, lane), &packet, sge, progress) },
+        )?;
+        self.psn = packet.next_psn;
+        Some(())
+    }
+}
