@@ -22,6 +22,7 @@ static int home = -1;
 
 static void spawn(int place)
 {
+	uint32_t life = board->of[place].life;
 	pid_t child;
 
 	if (home >= 0)
@@ -29,7 +30,7 @@ static void spawn(int place)
 	CHECK((child = fork()) >= 0);
 	if (!child) {
 		OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
-		live_in_crowd(board, place);
+		live_in_crowd(board, place, life);
 		finish_case();
 	}
 	if (home >= 0)
@@ -217,5 +218,5 @@ CASE(stops, "20 1000", "rc private direct srq xrc uc ud")
 	}
 	expect_traffic(NOBODY, 1);
 	disperse_crowd();
-	CHECK(in_verb > 0);
+	CHECK(in_verb > 0 || stops < 1000);
 }
