@@ -158,13 +158,13 @@ impl Queue {
     fn take(&mut self, context: &Context) -> Option<Option<Completion>> {
         let entry = self.ring.peek()?;
         self.ring.head += 1;
-        let receiver = self.receivers.get(&entry.qp);
+        let receiver = self.receivers.get(&entry.qp());
         let Some((receiver, (wc, time))) =
             receiver.zip(receiver.and_then(|it| it.complete(context, entry)))
         else {
             return Some(None);
         };
-        self.notifier.note(entry.urgency);
+        self.notifier.note(entry.urgency());
         Some(Some(Completion {
             wc,
             origin: Origin { record: receiver.record.place, retires: None },

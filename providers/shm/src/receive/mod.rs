@@ -110,10 +110,10 @@ impl Receiver {
     #[inline(always)]
     pub fn complete(&self, context: &Context, entry: Entry) -> Option<(ibv_wc, u64)> {
         let record = &*self.record.shared;
-        let has_details = entry.length.is_none();
+        let has_details = entry.length().is_none();
         let found = match &self.queue {
-            Queue::Own(queue) => queue.finish(record, entry.tag, has_details),
-            Queue::Shared(queue) => queue.finish(entry.tag, has_details),
+            Queue::Own(queue) => queue.finish(record, entry.tag(), has_details),
+            Queue::Shared(queue) => queue.finish(entry.tag(), has_details),
             Queue::None => None,
         };
         let Some((wr_id, details)) = found else {
@@ -122,7 +122,7 @@ impl Receiver {
             return None;
         };
         let details = details.unwrap_or_else(|| Details {
-            length: entry.length.unwrap_or(0).into(),
+            length: entry.length().unwrap_or(0),
             from: record.settings.peer.load(Relaxed),
             to: self.record.number,
             ..Details::default()

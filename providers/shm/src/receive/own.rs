@@ -1,6 +1,9 @@
 //! The receive queue of a QP that has no SRQ. It completes in order, so tags follow ordinals.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::{
+    ops::RangeInclusive,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::*},
+};
 
 use ibvrs_abi::verbs::ibv_sge;
 use ibvrs_core::{Result, SpinGuard, SpinLock, WorkError, checked_length};
@@ -11,9 +14,14 @@ use crate::{
     shared::{Details, QpRecord, Receive, Receives, Shape},
 };
 
+/// A program that keeps its queue full would post to the very cache line that the requester reads next.
+/// So at these depths the ring is twice as long as the queue.
+const PADDED: RangeInclusive<u32> = 32..=1024;
+
 pub struct OwnQueue {
     block: ReceiveBlock,
     pub shape: Shape,
+    depth: u32,
     /// By tag: the `wr_id`, and how many SGEs there are.
     requests: Box<[(AtomicU64, AtomicU32)]>,
     /// Posters take turns by this, and those who complete by the CQ's lock.
@@ -32,11 +40,12 @@ pub struct Staged<'a> {
 
 impl OwnQueue {
     pub fn new(context: &Context, depth: u32, max_sge: u32) -> Result<Self> {
-        let (block, shape) = ReceiveBlock::allocate(context, depth, max_sge)?;
+        let room = if PADDED.contains(&depth) { depth + 1 } else { depth };
+        let (block, shape) = ReceiveBlock::allocate(context, room, max_sge)?;
         let mut requests = crate::reserved(shape.depth() as usize)?;
         requests.resize_with(shape.depth() as usize, Default::default);
         let (posting, posted, completed) = Default::default();
-        Ok(Self { block, shape, requests: requests.into(), posting, posted, completed })
+        Ok(Self { block, shape, depth, requests: requests.into(), posting, posted, completed })
     }
 
     #[inline(always)]
@@ -96,7 +105,7 @@ impl OwnQueue {
 impl Staged<'_> {
     #[inline(always)]
     pub fn push(&mut self, id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
-        let (queue, depth) = (self.queue, self.queue.requests.len() as u32);
+        let (queue, depth) = (self.queue, self.queue.depth);
         checked_length(sges, queue.shape.max_sge.into())?;
         if self.next.wrapping_sub(queue.completed.load(Acquire)) >= depth {
             return Err(WorkError::QueueFull(depth));

@@ -12,17 +12,17 @@ pub struct Recvs<'a>(To<'a>);
 enum To<'a> {
     Qp(own::Staged<'a>, &'a Qp, &'a Context),
     Srq(shared::Staged<'a>),
-    Nowhere(WorkError),
+    Nowhere(&'static WorkError),
 }
 
 impl<'a> Recvs<'a> {
     #[inline(always)]
     pub(crate) fn of_qp(context: &'a Context, qp: &'a Qp) -> Self {
         Self(match &qp.receiver.queue {
-            _ if !context.home.is_here() => To::Nowhere(WorkError::Forked),
+            _ if !context.home.is_here() => To::Nowhere(&WorkError::Forked),
             Queue::Own(queue) => To::Qp(queue.stage(), qp, context),
-            Queue::Shared(_) => To::Nowhere(WorkError::HasSrq),
-            Queue::None => To::Nowhere(WorkError::Invalid(&"an XRC QP has no receive queue")),
+            Queue::Shared(_) => To::Nowhere(&WorkError::HasSrq),
+            Queue::None => To::Nowhere(&WorkError::Invalid(&"an XRC QP has no receive queue")),
         })
     }
 
@@ -31,7 +31,7 @@ impl<'a> Recvs<'a> {
         Self(if context.home.is_here() {
             To::Srq(queue.stage())
         } else {
-            To::Nowhere(WorkError::Forked)
+            To::Nowhere(&WorkError::Forked)
         })
     }
 }
@@ -44,7 +44,7 @@ impl RecvBatch for Recvs<'_> {
             To::Qp(_, qp, _) if qp.state() == IBV_QPS_RESET => Err(WorkError::State(IBV_QPS_RESET)),
             To::Qp(staged, ..) => staged.push(id, sges),
             To::Srq(staged) => staged.push(id, sges),
-            To::Nowhere(error) => Err(*error),
+            To::Nowhere(error) => Err(**error),
         }
     }
 }

@@ -47,18 +47,9 @@ impl Urgency {
     }
 }
 
-/// The completion of a receive.
+/// The completion of a receive. From the lowest bit: the QP, the tag, the urgency and the length.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Entry {
-    /// The index of the QP, or of the SRQ if it is one of XRC.
-    pub qp: u32,
-    /// Which receive of that one's queue.
-    pub tag: u16,
-    pub urgency: Urgency,
-    /// The length of a plain send, of which there is no more to say. Otherwise the queue has the
-    /// [`Details`](super::Details).
-    pub length: Option<u16>,
-}
+pub struct Entry(u64);
 
 /// A cell has a count of laps above its entry.
 const LAP_SHIFT: u32 = 44;
@@ -69,22 +60,40 @@ impl Entry {
     pub const LONGEST: u32 = (1 << 14) - 2;
 
     #[inline(always)]
-    fn pack(self) -> u64 {
-        let length = self.length.map_or(0, |length| u64::from(length) + 1);
-        let solicited = u64::from(self.urgency == Urgency::Solicited);
-        let qp = u64::from(self.qp) % (1 << 14);
-        length << 30 | solicited << 29 | u64::from(self.tag) << 14 | qp
+    pub fn new(qp: u32, tag: u16, urgency: Urgency, length: Option<u32>) -> Self {
+        const { assert!(MAX_QP == 1 << 14) };
+        let length = length.map_or(0, |length| u64::from(length) + 1);
+        let solicited = u64::from(urgency == Urgency::Solicited);
+        Self(length << 30 | solicited << 29 | u64::from(tag) << 14 | (u64::from(qp) % (1 << 14)))
     }
 
     #[inline(always)]
-    fn unpack(cell: u64) -> Self {
-        const { assert!(MAX_QP == 1 << 14) };
-        Self {
-            qp: cell as u32 % (1 << 14),
-            tag: (cell >> 14) as u16 % (1 << 15),
-            urgency: Urgency::of(cell >> 29 & 1 != 0),
-            length: ((cell >> 30) as u16 % (1 << 14)).checked_sub(1),
-        }
+    fn in_cell(cell: u64) -> Self {
+        Self(cell % (1 << LAP_SHIFT))
+    }
+
+    /// The index of the QP, or of the SRQ if it is one of XRC.
+    #[inline(always)]
+    pub fn qp(self) -> u32 {
+        self.0 as u32 % (1 << 14)
+    }
+
+    /// Which receive of that one's queue.
+    #[inline(always)]
+    pub fn tag(self) -> u16 {
+        (self.0 >> 14) as u16 % (1 << 15)
+    }
+
+    #[inline(always)]
+    pub fn urgency(self) -> Urgency {
+        Urgency::of(self.0 >> 29 & 1 != 0)
+    }
+
+    /// The length of a plain send, of which there is no more to say. Otherwise the queue has the
+    /// [`Details`](super::Details).
+    #[inline(always)]
+    pub fn length(self) -> Option<u32> {
+        ((self.0 >> 30) as u32).checked_sub(1)
     }
 }
 
@@ -169,7 +178,7 @@ impl<'a> Ring<'a> {
     #[inline(always)]
     pub fn entry(&self, position: u64) -> Option<Entry> {
         let (_, found, fills) = self.look(position);
-        (fills == 1).then(|| Entry::unpack(found))
+        (fills == 1).then(|| Entry::in_cell(found))
     }
 
     /// Adds an entry. That is a sequentially consistent fence.
@@ -183,7 +192,7 @@ impl<'a> Ring<'a> {
                     if !is_before(SAFE_UNTIL) && !is_before(LIMIT) {
                         return Err(NotAdded::Full);
                     }
-                    let new = (found >> LAP_SHIFT).wrapping_add(1) << LAP_SHIFT | entry.pack();
+                    let new = (found >> LAP_SHIFT).wrapping_add(1) << LAP_SHIFT | entry.0;
                     let before = access.guard.compare_and_swap(cell, found, new);
                     position = position.wrapping_add(1);
                     if before.map_err(|_| NotAdded::Evicted)? == found {
@@ -228,8 +237,8 @@ impl<'a> Ring<'a> {
         let head = self.marks[HEAD].load(Acquire);
         let cells = (0..self.cells.len() as u64).map(|ahead| self.look(head.wrapping_add(ahead)));
         cells.take_while(|&(_, _, fills)| fills != 0).any(|(_, found, fills)| {
-            let entry = Entry::unpack(found);
-            fills == 1 && (entry.qp, entry.tag) == (qp % MAX_QP as u32, tag)
+            let entry = Entry::in_cell(found);
+            fills == 1 && (entry.qp(), entry.tag()) == (qp % MAX_QP as u32, tag)
         })
     }
 }
@@ -263,8 +272,8 @@ impl<'a> Cq<'a> {
     pub fn push(&self, access: &Access<'_>, entry: Entry) -> Result<(), NotAdded> {
         self.ring.push(access, entry)?;
         // The owner sets `armed`, fences, and looks at the ring. So it sees the entry, or we the flag.
-        if entry.urgency.fires(self.record.armed.load(Relaxed)) {
-            self.header.call_attention(entry.qp);
+        if entry.urgency().fires(self.record.armed.load(Relaxed)) {
+            self.header.call_attention(entry.qp());
         }
         Ok(())
     }

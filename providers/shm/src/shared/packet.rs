@@ -138,14 +138,14 @@ impl Packet {
         let (is_good, stamps) = (status == IBV_WC_SUCCESS, cq.record.stamps.load(Relaxed) != 0);
         let is_connected = matches!(self.kind, IBV_QPT_RC | IBV_QPT_UC);
         let is_plain = self.opcode == IBV_WR_SEND && is_connected && is_good && !stamps;
-        let length = (is_plain && self.length <= Entry::LONGEST).then_some(self.length as u16);
+        let length = (is_plain && self.length <= Entry::LONGEST).then_some(self.length);
         if length.is_none() {
             let time = if stamps { os::clock() } else { 0 };
             let details = Details { time, ..self.details(status) };
             receives.set_details(access, tag, &details).map_err(|_| NotAdded::Evicted)?;
         }
         let urgency = Urgency::of(!is_good || self.flags.contains(IBV_SEND_SOLICITED));
-        cq.push(access, Entry { qp: self.to, tag, urgency, length })
+        cq.push(access, Entry::new(self.to, tag, urgency, length))
     }
 
     #[inline(always)]

@@ -22,7 +22,7 @@ fn each_entry_is_added_once_and_after_its_data() {
         end.create_cq(2);
         let other = thread::spawn(move || send(end, 1));
         send(end, 0).unwrap();
-        let tags = || (0..3).map_while(|position| Some(end.ring().entry(position)?.tag));
+        let tags = || (0..3).map_while(|position| Some(end.ring().entry(position)?.tag()));
         assert!(tags().all(|tag| end.byte(tag) == tag as u8 + 1));
         other.join().unwrap().unwrap();
         assert!(matches!(tags().collect::<Vec<_>>()[..], [0, 1] | [1, 0]));
@@ -54,7 +54,7 @@ fn an_entry_is_not_overwritten_before_it_is_taken() {
             end.ring().publish(head + 1, 3, &mut safe_until);
         }
         let added = requester.join().unwrap();
-        assert!((2..).map_while(|at| end.ring().entry(at)?.length).eq(2..3 + added as u16));
+        assert!((2..).map_while(|at| end.ring().entry(at)?.length()).eq(2..3 + added as u32));
     });
 }
 

@@ -137,5 +137,5 @@ impl Pages for Endpoint {
 }
 
 pub fn entry(tag: u16, length: u16) -> Entry {
-    Entry { qp: QP, tag, urgency: Urgency::Ordinary, length: Some(length) }
+    Entry::new(QP, tag, Urgency::Ordinary, Some(length.into()))
 }
