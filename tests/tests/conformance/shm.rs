@@ -12,6 +12,8 @@ const LONG: &str = "shm_!(soak.in_containers*)";
 /// These take a minute together, and have a short form.
 #[cfg(feature = "lab")]
 const LONGEST: &str = "shm_soak.stops/1000-*";
+/// These step through thousands of instructions each.
+const STEPPED: &str = "stopped.requester_*";
 
 /// Runs the suite on a fabric of its own, under the command in `wrapper`, if any.
 fn run(wrapper: &str, cases: &str) -> Outcome {
@@ -23,7 +25,7 @@ fn run(wrapper: &str, cases: &str) -> Outcome {
 
 #[test]
 fn conforms() {
-    let run = run("", &format!("{LEFT_OUT} --exclude {LONG}"));
+    let run = run("", &format!("{LEFT_OUT} --exclude {LONG} --exclude {STEPPED}"));
     Expected::load("shm", Library::Ours).check(&run, &suite::names(&suite::binary(), ""));
 }
 
@@ -37,11 +39,21 @@ fn the_long_cases_pass() {
     Expected::load("shm", Library::Ours).check_part(&run("", &cases));
 }
 
+#[cfg(feature = "lab")]
+#[test]
+fn a_stepped_requester_holds_up_nobody() {
+    let names = suite::matching(&suite::binary(), STEPPED);
+    let step = if ibvrs_tests::every_case() { 1 } else { 6 };
+    let cases = Vec::from_iter(names.into_iter().step_by(step));
+    let passed = Expected::load("shm", Library::Ours).check_part(&run("", &cases.join(" ")));
+    assert_eq!(passed.len(), cases.len());
+}
+
 /// The cases that move data, or take memory away from under a peer.
 #[test]
 fn conforms_in_direct_mode() {
     let cases = match ibvrs_tests::every_case() {
-        true => &format!("{LEFT_OUT} --exclude shm_*"),
+        true => &format!("{LEFT_OUT} --exclude shm_* --exclude {STEPPED}"),
         false => "atomic.* data.* death.* local_fault.* mr.* mw.* order.* remote_fault.* shm.*",
     };
     Expected::load("shm", Library::Ours).check_part(&run("IBVRS_SHM_DIRECT=1", cases));
@@ -61,7 +73,8 @@ fn valgrind_finds_nothing() {
     // Valgrind only imitates the limit on descriptors, and hangs up on a call beyond it.
     let file_limit = "--exclude shm.first_datagram_outlives_its_qp/*";
     // These step through a process, or change the limits and mappings that Valgrind lives in.
-    let unfit = "--exclude @(contention|daemon|limits|pinning|stopped).* --exclude arrival.no_*";
+    let unfit = "--exclude @(contention|?(cm_)daemon|?(cm_)limits|pinning|stopped).* \
+        --exclude arrival.no_*";
     let options = format!("{LEFT_OUT} {too_slow} {userfaultfd} {file_limit} {unfit}");
     let names = suite::names(&binary, &options);
     let mut cases = suite::matching(&binary, ALWAYS);
