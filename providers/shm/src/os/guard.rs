@@ -265,7 +265,7 @@ mod sequences {
             match length {
                 // Past the first level of the cache, this need not read the lines that it fills.
                 16384..
-                    if (from.addr() ^ to.addr()) % 64 == 0 && is_x86_feature_detected!("ermsb") =>
+                    if from.addr() % 64 == to.addr() % 64 && is_x86_feature_detected!("ermsb") =>
                 {
                     let mut left = length - done;
                     let _ = sequence!(at, word, ["rep movsb"], inout("rcx") left,
