@@ -1,5 +1,6 @@
 //! The lab's scripts, programs and modules, by name.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -28,10 +29,12 @@ pub fn compile_c(source: &str) -> PathBuf {
 /// The same, with these options for the linker instead.
 #[must_use]
 pub fn compile_c_with(source: &str, linking: &[&str]) -> PathBuf {
-    prepared(source, || {
+    let options = BuildHasherDefault::<DefaultHasher>::default().hash_one(linking);
+    let name = format!("{}-{options:x}", source.trim_end_matches(".c").replace('/', "-"));
+    prepared(&name, || {
         let folder = env::current_exe().expect("the test's own path").with_file_name("c");
         fs::create_dir_all(&folder).expect("the target folder is writable");
-        let binary = folder.join(source.trim_end_matches(".c").replace('/', "-"));
+        let binary = folder.join(&name);
         stdout_of(
             Command::new("cc")
                 .args(["-O2", "-g", "-Wall", "-Werror", "-pthread", "-o"])

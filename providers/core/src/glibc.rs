@@ -17,7 +17,7 @@ use std::{
 
 use nix::libc;
 
-fn find(name: &CStr) -> Option<NonNull<c_void>> {
+pub fn find(name: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: the name is a C string.
     NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) })
 }

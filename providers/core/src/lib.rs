@@ -17,6 +17,7 @@ pub mod log;
 mod process;
 mod provider;
 pub mod rules;
+mod sanitizers;
 mod threads;
 mod waiting;
 mod work;
@@ -37,6 +38,7 @@ pub use self::{
     keeper::{Keeper, Kept},
     process::*,
     provider::*,
+    sanitizers::declare_root,
     threads::*,
     waiting::*,
     work::*,

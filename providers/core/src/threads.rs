@@ -7,7 +7,10 @@ use std::{
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use crate::{Doing, Error, Result, errno_of, glibc};
+use crate::{
+    Doing, Error, Result, errno_of, glibc,
+    sanitizers::{Annotations, Unwatched},
+};
 
 /// Under `mlockall` all of a stack is resident, so it is far smaller than the usual 8 MiB.
 const STACK: usize = 256 << 10;
@@ -15,18 +18,19 @@ const STACK: usize = 256 << 10;
 /// Starts a thread that the application's signals are never delivered to, and that does not keep the
 /// process alive once the application's last thread has ended.
 ///
-/// It has its name when this returns. A name that starts with `shm0-` promises that the thread
-/// writes none of the application's memory outside registered regions, which direct mode relies on.
+/// It has its name when this returns. Direct mode goes by that to tell shm0's threads, which write none of
+/// the application's memory outside registered regions.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     // The thread inherits the mask, so there is no moment at which it lacks it.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).doing("block signals")?;
     let builder = Builder::new().name(name.to_owned()).stack_size(STACK + *glibc::STACK_OVERHEAD);
-    let started = Arc::new(Barrier::new(2));
+    let (started, annotations) = (Arc::new(Barrier::new(2)), Annotations::find());
     let thread = glibc::start_uncounted(|| {
         let started = started.clone();
         builder.spawn(move || {
             started.wait();
             let _ending = glibc::CountedAgain;
+            let _unwatched = Unwatched::begin(annotations);
             body();
         })
     });

@@ -12,7 +12,7 @@ use ibvrs_core::Errno;
 
 use crate::{
     file,
-    os::{self, Descriptor, Mapping, Maps, READ_WRITE, Slab, threads::BlockedSignals},
+    os::{self, Descriptor, Mapping, Maps, READ_WRITE, Slab},
     process::{Locked, Process},
     ranges::{EVERYTHING, RangeMap, shifted},
     table::Piece,
@@ -22,8 +22,6 @@ use crate::{
 pub struct Fork {
     snapshots: Slab<Snapshot>,
     table: Locked<'static>,
-    /// In the child, a signal's handler could find pages missing.
-    _signals: Option<BlockedSignals>,
 }
 
 struct Snapshot {
@@ -34,9 +32,7 @@ struct Snapshot {
 
 impl Fork {
     pub fn prepare(process: &'static Process) -> Self {
-        let table = process.table();
-        let signals = (table.pieces.len() > 0).then(BlockedSignals::new);
-        Self { snapshots: Slab::default(), table, _signals: signals }
+        Self { snapshots: Slab::default(), table: process.table() }
     }
 
     /// If it fails, the child would lack some pages.

@@ -1,6 +1,6 @@
 //! The session's descriptors, and the calls that go with them.
 
-use std::{ops::Range, sync::Arc};
+use std::{mem, ops::Range, sync::Arc};
 
 use ibvrs_core::{Doing, Errno, Result};
 
@@ -58,6 +58,22 @@ impl Kernel {
             table.laps.set(&positions, lap);
         }
         self.windows.cover(offsets, &self.file.descriptor)
+    }
+
+    /// Frees the pages that no pin needs, and that the program has unmapped before they were restored.
+    pub fn free_orphans(&self, table: &mut Locked<'_>) {
+        let mut rest = mem::take(&mut table.orphans);
+        while let Some((offsets, ())) = table.unused.step(&mut rest) {
+            let shown = table.pieces_showing(&offsets).filter_map(|(pages, piece)| {
+                Some(shifted(&pages, piece.distance()?.wrapping_neg()))
+            });
+            let shown = shown.min_by_key(|shown| shown.start).unwrap_or(offsets.end..offsets.end);
+            let free = offsets.start..shown.start;
+            if !free.is_empty() && self.file.punch(&free).is_ok() {
+                table.unused.clear(&free);
+            }
+            rest.start = shown.end;
+        }
     }
 
     /// A thread that has bypassed the hooks may be waiting to report a change that others can see.
@@ -140,6 +156,9 @@ impl Locked<'_> {
         let outcome = body(self);
         if is_armed(self) {
             self.with_kernel(|table, kernel| ranges.iter().for_each(|it| kernel.resume(table, it)));
+        }
+        if !self.orphans.is_empty() {
+            self.with_kernel(|table, kernel| kernel.free_orphans(table));
         }
         outcome
     }

@@ -20,8 +20,8 @@ pub struct Extent {
     /// The whole pages that are in the file, which may stick out beyond the pin's bytes. It only grows.
     /// They are never lost: as on an adapter, peers go on reaching the old pages.
     pub shared: Range<usize>,
-    /// Covers every cold byte whose page has been unmapped, replaced, discarded or moved since the pin
-    /// was made, and whatever lies between two such. It does not apply to `shared`.
+    /// The latest cold bytes whose pages have been unmapped, replaced, discarded or moved. Earlier ones
+    /// stay lost, and the observer keeps track of them. It does not apply to `shared`.
     pub lost: Range<usize>,
 }
 
@@ -67,6 +67,11 @@ impl Pin {
         observer: Box<dyn Observer>,
     ) -> Result<Self> {
         populate(start, length, writable)?;
+        Self::of_populated(start, length, observer)
+    }
+
+    /// [`new`](Self::new), for a caller that has just called [`populate`].
+    pub fn of_populated(start: usize, length: usize, observer: Box<dyn Observer>) -> Result<Self> {
         let (session, observer) = (SessionRef::get()?, Arc::<dyn Observer>::from(observer));
         let (pages, stack) = (os::pages_touching(start, length), (&raw const start).addr());
         let enter = |table: &mut Locked<'_>| {
@@ -96,7 +101,7 @@ impl Pin {
 
     /// For an on-demand region, which may be the whole address space. It follows addresses, so it is
     /// never shared or lost, and [`Notice::Unmapped`](crate::Notice::Unmapped) does not apply to it.
-    pub fn on_demand(start: usize, length: usize, _observer: Box<dyn Observer>) -> Result<Self> {
+    pub fn on_demand(start: usize, length: usize) -> Result<Self> {
         let session = SessionRef::get()?;
         let id = session.process.table().on_demand.insert(os::pages_touching(start, length), ());
         Ok(Self { id: id.doing("record the region")?, observer: None, is_private: false, session })
@@ -200,7 +205,7 @@ pub fn can_share_in_background() -> bool {
 /// Returns once every unmapping that has returned to the program has been reported to the observers.
 /// The caller has no cold access announced.
 #[inline]
-pub fn settle() {
+pub fn catch_up() {
     if let Some(process) = Process::current().filter(|process| process.has_events()) {
         drop(process.table());
     }

@@ -20,7 +20,10 @@ use std::{
 use ibvrs_core::{Doing, Result, lock, uncancellable};
 
 use crate::{
-    os::{self, Guard, Lock, Mapping, threads},
+    os::{
+        self, Guard, Lock, Mapping,
+        threads::{self, BlockedSignals},
+    },
     session::{Accessors, Session},
     table::Table,
 };
@@ -86,14 +89,16 @@ impl Process {
         self.is_current.store(false, Relaxed);
     }
 
-    /// Whether this is a signal's handler that has interrupted the holder of the table.
+    /// Whether the calling thread holds the table.
     pub fn is_reentered(&self) -> bool {
         self.table.is_held_by_caller()
     }
 
     /// Locks the table, which then reflects every change that has returned to the program.
     pub fn table(&self) -> Locked<'_> {
-        let mut table = Locked { process: self, guard: ManuallyDrop::new(self.table.lock()) };
+        let signals = Some(BlockedSignals::new());
+        let mut table =
+            Locked { process: self, guard: ManuallyDrop::new(self.table.lock()), signals };
         table.apply_events();
         table
     }
@@ -147,9 +152,16 @@ impl Process {
 pub struct Locked<'a> {
     pub process: &'a Process,
     guard: ManuallyDrop<Guard<'a, Table>>,
+    /// A handler may fork, or hold its thread for a collector that then changes mappings.
+    signals: Option<BlockedSignals>,
 }
 
 impl Locked<'_> {
+    /// Unlocks it, and goes on holding the thread's signals back.
+    pub fn unlock(mut self) -> Option<BlockedSignals> {
+        self.signals.take()
+    }
+
     pub fn apply_events(&mut self) {
         self.process.apply_events(&mut self.guard);
     }

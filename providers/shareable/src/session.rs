@@ -10,7 +10,7 @@ use crate::{
     kernel::Kernel,
     moving::{Caller, Mover},
     notices::NoticesPage,
-    os::{Worker, threads::BlockedSignals},
+    os::Worker,
     process::{Locked, Process},
     ranges::EVERYTHING,
     view::Windows,
@@ -53,6 +53,7 @@ pub struct Session {
 
 impl Session {
     fn new(process: &'static Process) -> Result<Self> {
+        ibvrs_core::declare_root(process);
         if !hooks::install() {
             fork::install_handlers();
         }
@@ -81,10 +82,10 @@ impl Session {
         self.process.table().with_kernel(body).expect("a session has a worker")
     }
 
-    /// Like [`with`](Self::with), and the calling thread runs none of the program's code meanwhile.
+    /// [`with`](Self::with), for moving pages.
     pub fn with_mover<T: Send>(&self, body: impl FnOnce(&mut Mover<'_, '_>) -> T + Send) -> T {
         self.process.let_others_lock();
-        let (_signals, caller) = (BlockedSignals::new(), Caller::new());
+        let caller = Caller::new();
         self.with(|table, kernel| body(&mut Mover { table, kernel, session: self, caller }))
     }
 }

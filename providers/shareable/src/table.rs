@@ -29,6 +29,8 @@ pub struct Table {
     pub pieces: RangeMap<Piece>,
     /// Offsets that no pin needs any more, but that are not yet free.
     pub unused: RangeMap<()>,
+    /// Covers those of them that the program has unmapped since, which can be freed at once.
+    pub orphans: Range<usize>,
     /// In a file that wraps: what to add to a position for the offset that had it last.
     pub laps: RangeMap<usize>,
     pub advice: Advice,
@@ -119,6 +121,12 @@ impl Table {
     pub fn unmapped(&mut self, pages: &Range<usize>) {
         self.lose(pages);
         self.watched.clear(pages);
+        for (part, piece) in self.pieces.within(pages) {
+            let offsets = piece.distance().map(|distance| shifted(&part, distance.wrapping_neg()));
+            if let Some(offsets) = offsets.filter(|offsets| self.unused.overlaps(offsets)) {
+                self.orphans = hull(&self.orphans, &offsets);
+            }
+        }
         self.pieces.clear(pages);
     }
 
@@ -145,8 +153,8 @@ impl Table {
         self.update_pins(pages, |_, entry| {
             let cold = without(pages, &entry.extent.shared);
             let lost = cold.filter_map(|part| common(&part, &entry.bytes));
-            let lost = lost.fold(entry.extent.lost.clone(), |all, part| hull(&all, &part));
-            Extent { lost, ..entry.extent.clone() }
+            let lost = lost.reduce(|first, second| hull(&first, &second));
+            Extent { lost: lost.unwrap_or(entry.extent.lost.clone()), ..entry.extent.clone() }
         });
     }
 

@@ -85,14 +85,14 @@ impl Drop for View {
 /// The parts of a file that are mapped here.
 pub struct Windows {
     /// A hash table with linear probing, to which entries are only added.
-    slots: [AtomicU64; SLOTS],
+    slots: Box<[AtomicU64]>,
     locator: Locator,
     span: Span,
 }
 
 impl Windows {
     pub fn new(locator: Locator, span: Span) -> Self {
-        Self { slots: [const { AtomicU64::new(0) }; SLOTS], locator, span }
+        Self { slots: (0..SLOTS).map(|_| 0.into()).collect(), locator, span }
     }
 
     /// The owner does this before it shares pages, so that it can always serve a peer that cannot map them.
@@ -124,12 +124,16 @@ impl Windows {
     }
 
     fn map(&self, index: usize, file: Option<&Descriptor>) -> os::Result<Mapping> {
-        // The last quarter of a limit on addresses is left to the program.
-        if let Some(limit) = os::limit(libc::RLIMIT_AS as _)
-            && threads::status("VmSize:")
-                .is_none_or(|kib| (kib * 1024 + WINDOW) as u64 > limit / 4 * 3)
-        {
-            return Err(Errno::ENOMEM);
+        // The last quarter of a limit on addresses is left to the program, also while it forks and so
+        // needs a copy of its own shared pages.
+        if let Some(limit) = os::limit(libc::RLIMIT_AS as _) {
+            let mapped = self.slots.iter().filter(|slot| slot.load(Acquire) != 0).count();
+            let needed = WINDOW * if file.is_some() { mapped + 2 } else { 1 };
+            if threads::status("VmSize:")
+                .is_none_or(|kib| (kib * 1024 + needed) as u64 > limit / 4 * 3)
+            {
+                return Err(Errno::ENOMEM);
+            }
         }
         let positions = self.span.positions(&(index * WINDOW..(index + 1) * WINDOW));
         match file {

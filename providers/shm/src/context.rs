@@ -1,12 +1,12 @@
 //! An open device's objects, which its program's threads and its progress thread share.
 
 use std::sync::{
-    Arc, Mutex, MutexGuard,
-    atomic::{AtomicBool, Ordering::Relaxed},
+    Arc, Mutex, MutexGuard, Weak,
+    atomic::{AtomicBool, Ordering::*},
 };
 
 use ibvrs_abi::verbs::ibv_event_type;
-use ibvrs_core::{Errno, Error, Events, Pd, Result};
+use ibvrs_core::{Errno, Error, Events, Pd, PerProcess, Result};
 use ibvrs_shareable::{Accessors, Locator, Membership, View};
 use rustc_hash::FxHashMap;
 
@@ -75,6 +75,23 @@ impl Accessors for Copiers {
     }
 }
 
+/// Tells this process's endpoints that they may have the same memory, if they are several.
+fn meet_siblings(heap: &Arc<Heap>) -> Result<()> {
+    static HEAPS: PerProcess<Mutex<Vec<Weak<Heap>>>> = PerProcess::new();
+
+    let mut all = lock(HEAPS.get_or_make(|| Ok(Mutex::default()))?);
+    all.retain(|other| other.strong_count() != 0);
+    // If there are more, they know already.
+    if let Some(other) = all.iter().find_map(Weak::upgrade) {
+        heap.segment().has_siblings.store(1, SeqCst);
+        if other.segment().has_siblings.swap(1, SeqCst) == 0 {
+            other.segment().lanes.wait_out(Holding::writes);
+        }
+    }
+    all.push(Arc::downgrade(heap));
+    Ok(())
+}
+
 impl Context {
     pub fn new(fabric: &Fabric) -> Result<Self> {
         let endpoint = Endpoint::join(fabric)?;
@@ -83,6 +100,7 @@ impl Context {
             return Err(Error::new(Errno::ENODEV, "the device has been removed"));
         }
         let heap = Heap::create(endpoint.keeper(), fabric, endpoint.slot())?;
+        meet_siblings(&heap)?;
         let posters = Posters::get();
         let membership = ibvrs_shareable::join(Arc::new(Copiers(heap.clone(), posters)))?;
 

@@ -13,7 +13,7 @@ use crate::{
     cq::Cq,
     lock,
     receive::{Queue, Receiver, Record, SharedQueue},
-    shared::SRQ,
+    shared::{LIMIT_REACHED, SRQ},
 };
 
 pub struct Srq {
@@ -86,16 +86,20 @@ impl Srq {
         rules::at_most("srq_limit", attr.srq_limit, attr.max_wr)?;
         self.queue.resize(context, attr.max_wr)?;
         if mask.contains(IBV_SRQ_LIMIT) {
-            self.receiver.record.shared.requests.limit.store(attr.srq_limit.into(), SeqCst);
+            let limit = &self.receiver.record.shared.requests.limit;
+            limit.update(SeqCst, SeqCst, |old| old & LIMIT_REACHED | u64::from(attr.srq_limit));
         }
         Ok(())
     }
 
     /// Does the progress thread's work for this SRQ.
     pub(crate) fn attend(&self, context: &Context) {
-        let (events, has_overrun) = self.receiver.record.take_events(Subject::Srq);
+        let record = &self.receiver.record;
+        let (events, has_overrun) = record.take_events(Subject::Srq);
         self.cq.attend(context, has_overrun);
-        for kind in events {
+        let limit = record.shared.requests.limit.fetch_and(!LIMIT_REACHED, SeqCst);
+        let reached = (limit & LIMIT_REACHED != 0).then_some(IBV_EVENT_SRQ_LIMIT_REACHED);
+        for kind in events.chain(reached) {
             lock(&self.cookie).inspect(|&cookie| context.events.raise(cookie, kind));
         }
     }
@@ -108,7 +112,9 @@ impl Srq {
         let record = &self.receiver.record;
         record.shared.settings.set_state(IBV_QPS_RESET);
         // A request to one of XRC may be in the name of any QP.
-        context.segment().lanes.wait_out(|_| self.is_xrc());
+        if self.is_xrc() {
+            context.segment().lanes.wait_out(|_| true);
+        }
         self.cq.purge(context, &self.receiver, || self.receiver.rewind());
         self.cq.detach(Some(&self.receiver));
         record.depart(context);

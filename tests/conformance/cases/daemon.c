@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/stat.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 
 static bool is_closed(int fd)
@@ -188,4 +189,54 @@ CASE(signals_are_the_programs, "rc rc-hot")
 		OK(kill(getpid(), numbers[i]));
 		CHECK_EQ(sigtimedwait(&one, NULL, &(struct timespec){ .tv_sec = 1 }), numbers[i]);
 	}
+}
+
+/* A daemon opens its device first, and then confines itself. Its peer has new regions later. */
+CASE(confines_itself, "setuid chroot", "2p")
+{
+	struct end *a;
+	struct ibv_send_wr *wr;
+	struct ibv_mr *late = NULL;
+
+	NEED(!geteuid(), "needs root");
+	a = connected_pair((struct shape){});
+	if (!a->here)
+		OK(variant("setuid") ? setuid(65534) : chroot("/proc/sys"));
+	for (int count = 0; count < 1000; count++)
+		late = region(a, 0, 8, full_access());
+	wr = request(a->peer, IBV_WR_RDMA_WRITE, 0, 0, 8);
+	aim(wr, (uintptr_t)a->buffer, late->rkey);
+	transfer(a->peer, wr, NULL);
+}
+
+static struct ibv_mr *spare;
+
+static void clean_up_and_exit(int signal)
+{
+	(void)signal;
+	_exit(ibv_dereg_mr(spare));
+}
+
+/* That is not safe in a handler, but it is what programs do on SIGINT, and on an adapter it works. */
+CASE(handler_deregisters_during_a_post)
+{
+	pid_t child;
+	int status;
+
+	CHECK((child = fork()) >= 0);
+	if (!child) {
+		struct end *a = connected_pair((struct shape){ .size = 1 << 20 });
+		struct ibv_send_wr *wr = request(a, IBV_WR_RDMA_WRITE, 0, 0, a->size);
+
+		spare = region(a, 0, 8, 0);
+		alarm(WAIT_MS / 1000);
+		signal(SIGPROF, clean_up_and_exit);
+		OK(setitimer(ITIMER_PROF, &(struct itimerval){ .it_value.tv_usec = 1 }, NULL));
+		for (;;) {
+			post(a, wr);
+			expect_done(a, wr, IBV_WC_SUCCESS);
+		}
+	}
+	CHECK_EQ(waitpid(child, &status, 0), child);
+	CHECK_EQ(status, 0);
 }

@@ -286,3 +286,17 @@ CASE(source_of_a_datagram, "replaced unmapped", "ud-2p")
 	}
 	verify(a->peer);
 }
+
+/* A balloon or an allocator gives back single pages of a large region. */
+CASE(pages_between_lost_ones_are_kept, "write read", "small large")
+{
+	struct end *a = connected_pair((struct shape){ .size = variant("large") ? 1 << 20 : 0 });
+	struct end *b = a->peer;
+	size_t page = page_size(), last = b->size - page;
+
+	for (size_t at = 0; at <= last; at += last) {
+		OK(madvise(b->buffer + at, page, MADV_DONTNEED));
+		memset(b->shadow + at, 0, page);
+	}
+	move(a, variant_opcode(), page, page, last - page);
+}

@@ -7,10 +7,12 @@
 #include "fixture/debugger.h"
 #include "fixture/fakehca.h"
 #include "fixture/random.h"
+#include "fixture/shm.h"
 #include "fixture/star.h"
 #include "fixture/task.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 /* A server may reach a breakpoint between setting up its end and the client's setting up the other. */
 CASE(before_first_contact,
@@ -308,4 +310,84 @@ CASE(stranger_holds_up_no_control_call)
 			continue_child();
 	}
 	*over = true;
+}
+
+/* Where only the receiver can take a datagram, it may be dropped. It holds up no other. */
+CASE(receiver_holds_up_no_datagram, "ud", "2p-nodump")
+{
+	struct end *a = connected_pair((struct shape){}), *b = a->peer;
+	int64_t start;
+
+	post_receive(b, receive(b, 0, 100));
+	if (a->here) {
+		stop_child();
+		start = now_ms();
+		for (int count = 0; count < 8; count++) {
+			struct ibv_send_wr *wr = request(a, IBV_WR_SEND, 0, 0, 8);
+
+			post(a, wr);
+			expect_done(a, wr, IBV_WC_SUCCESS);
+		}
+		CHECK(now_ms() - start < 2 * PROMPT_MS);
+		continue_child();
+	}
+	meet();
+	accept_contents(b);
+}
+
+/* A request that has begun ends before the queue counts as drained. */
+CASE(drain_waits_for_the_request_in_progress, "rc", "2p-nodump")
+{
+	struct end *a = connected_pair((struct shape){});
+	struct ibv_send_wr *wr = request(a, IBV_WR_RDMA_WRITE, 0, 0, 8);
+
+	need_shm0();
+	model(a, wr, NULL);
+	if (a->here) {
+		struct ibv_async_event event;
+
+		stop_child();
+		post(a, wr);
+		a->attr.en_sqd_async_notify = true;
+		OK(try_move_to(a, IBV_QPS_SQD, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
+		expect_no_event();
+		continue_child();
+		expect_done(a, wr, IBV_WC_SUCCESS);
+		event = expect_event(IBV_EVENT_SQ_DRAINED);
+		ibv_ack_async_event(&event);
+	}
+	meet();
+}
+
+/* It finds out that the requester is stopped with no descriptor to do so. */
+CASE(requester_delays_no_server_at_its_limit, "rc-2p")
+{
+	enum { ROUNDS = 5 };
+	_Atomic bool *over = shared_memory(sizeof(*over));
+	struct end *a = connected_pair((struct shape){ .size = 1 << 20 }), *b = a->peer;
+	struct ibv_send_wr *wr = request(b, IBV_WR_RDMA_WRITE, 0, 0, b->size);
+	struct ibv_mr *unrelated[ROUNDS];
+
+	for (int round = 0; round < ROUNDS; round++)
+		unrelated[round] = region(a, 0, 8, 0);
+	model(b, wr, NULL);
+	if (a->here) {
+		set_limit(RLIMIT_NOFILE, 64);
+		while (dup(2) >= 0)
+			continue;
+		for (int round = 0; round < ROUNDS; round++) {
+			sleep_ms(5);
+			stop_child();
+			release(unrelated[round]);
+			continue_child();
+		}
+		*over = true;
+		set_limit(RLIMIT_NOFILE, 1024);
+	} else {
+		do {
+			post(b, wr);
+			expect_done(b, wr, IBV_WC_SUCCESS);
+		} while (!*over);
+	}
+	meet();
 }

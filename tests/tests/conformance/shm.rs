@@ -73,7 +73,7 @@ fn valgrind_finds_nothing() {
     // Valgrind only imitates the limit on descriptors, and hangs up on a call beyond it.
     let file_limit = "--exclude shm.first_datagram_outlives_its_qp/*";
     // These step through a process, or change the limits and mappings that Valgrind lives in.
-    let unfit = "--exclude @(contention|?(cm_)daemon|?(cm_)limits|pinning|stopped).* \
+    let unfit = "--exclude @(aliasing|contention|?(cm_)daemon|?(cm_)limits|pinning|stopped).* \
         --exclude arrival.no_*";
     let options = format!("{LEFT_OUT} {too_slow} {userfaultfd} {file_limit} {unfit}");
     let names = suite::names(&binary, &options);

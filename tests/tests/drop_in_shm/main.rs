@@ -3,6 +3,7 @@
 mod cm;
 mod loading;
 mod middleware;
+mod sanitizers;
 
 use ibvrs_tests::OrdinaryUser;
 use rstest::rstest;

@@ -10,9 +10,14 @@ use std::{
     sync::atomic::Ordering::SeqCst,
 };
 
+use corosensei::stack::DefaultStack;
 use ibvrs_core::Errno;
 
-use super::{madvise::madvise, mlockall::mlockall, mremap::mremap};
+use super::{
+    madvise::{madvise, process_madvise},
+    mlockall::mlockall,
+    mremap::mremap,
+};
 use crate::{
     fork::Fork,
     notices::Change,
@@ -41,6 +46,10 @@ impl Call {
     pub fn with<const N: usize>(mut self, arguments: [usize; N]) -> Self {
         self.arguments[..N].copy_from_slice(&arguments);
         self
+    }
+
+    pub fn madvise(start: usize, length: usize, advice: usize) -> Self {
+        Self { number: libc::SYS_madvise, arguments: [start, length, advice, 0, 0, 0] }
     }
 
     /// What most of the calls name first.
@@ -76,6 +85,7 @@ pub extern "C" fn intercept(call: &mut Call) -> Resume {
         libc::SYS_mremap => mremap,
         libc::SYS_mlockall if call.has_flag(0, libc::MCL_CURRENT) => mlockall,
         libc::SYS_madvise => madvise,
+        libc::SYS_process_madvise => process_madvise,
         libc::SYS_mprotect | libc::SYS_pkey_mprotect => mprotect,
         libc::SYS_brk if call.arguments[0] != 0 => brk,
         libc::SYS_shmat if call.has_flag(2, libc::SHM_REMAP) => shmat,
@@ -98,7 +108,7 @@ pub extern "C" fn intercept(call: &mut Call) -> Resume {
 pub fn pass_on(table: Locked<'_>, call: &Call) -> Result<usize> {
     let calls = &table.process.unlocked_calls;
     calls.fetch_add(1, SeqCst);
-    drop(table);
+    let _signals = table.unlock();
     let outcome = call.make();
     calls.fetch_sub(1, SeqCst);
     outcome
@@ -222,7 +232,17 @@ fn is_fork(call: &Call) -> bool {
     flags & (libc::CLONE_VM | libc::CLONE_SETTLS) as usize == 0 && stack == 0
 }
 
+/// The child lacks the shared pages at first, and a fiber's stack may be in those.
 fn fork(process: &'static Process, call: &Call) -> Result<usize> {
+    let (call, here) = (*call, os::pages_touching(address_of(&raw const process), 1));
+    if !process.table().pieces.overlaps(&here) {
+        return make_child(process, &call);
+    }
+    let stack = DefaultStack::new(256 << 10).map_err(|_| Errno::ENOMEM)?;
+    corosensei::on_stack(stack, move || make_child(process, &call))
+}
+
+fn make_child(process: &'static Process, call: &Call) -> Result<usize> {
     let mut fork = Fork::prepare(process);
     // As with pinned pages, there is no child unless there is memory for its copies.
     fork.take_snapshots().map_err(|_| Errno::ENOMEM)?;

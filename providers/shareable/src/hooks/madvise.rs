@@ -8,7 +8,7 @@ use ibvrs_core::Errno;
 use super::calls::{Call, NOTHING, give_up, pass_on};
 use crate::{
     advice::{Advice, Placement},
-    os::{Mapping, Maps, READ_WRITE, Result},
+    os::{self, Mapping, Maps, READ_WRITE, Result},
     process::{Locked, Process},
     table::Piece,
 };
@@ -55,6 +55,34 @@ pub fn madvise(process: &'static Process, call: &Call) -> Result<usize> {
     }
 }
 
+/// Since Linux 6.13 a process can give itself any advice this way.
+pub fn process_madvise(process: &'static Process, call: &Call) -> Result<usize> {
+    const FOR_OTHERS: [c_int; 4] =
+        [libc::MADV_COLD, libc::MADV_PAGEOUT, libc::MADV_WILLNEED, libc::MADV_COLLAPSE];
+
+    let [pidfd, vector, count, advice, ..] = call.arguments;
+    let is_readable = (1..=libc::UIO_MAXIOV as usize).contains(&count)
+        && os::fault_in(&os::pages_touching(vector, count * size_of::<libc::iovec>()), false)
+            .is_ok();
+    if FOR_OTHERS.contains(&(advice as c_int)) || !is_readable {
+        return call.make();
+    }
+    // With no ranges, the kernel only checks that the descriptor is for this process.
+    call.with([pidfd, vector, 0]).make()?;
+    let mut done = 0;
+    for index in 0..count {
+        // SAFETY: the vector is readable, and an `iovec` is two words.
+        let [start, length] =
+            unsafe { os::pointer::<[usize; 2]>(vector).add(index).read_unaligned() };
+        match madvise(process, &Call::madvise(start, length, advice)) {
+            Ok(_) => done += length,
+            Err(errno) if done == 0 => return Err(errno),
+            Err(_) => break,
+        }
+    }
+    Ok(done)
+}
+
 /// What a child gets of the file's pages is up to [`Fork`](crate::fork::Fork), so the kernel must not hear of it.
 fn advise_around_file(table: &Locked<'_>, call: &Call) -> Result<usize> {
     let (mut rest, advice) = (call.pages(), call.arguments[2] as c_int);
@@ -75,10 +103,8 @@ fn advise_around_file(table: &Locked<'_>, call: &Call) -> Result<usize> {
 fn replace_with_zeros(table: &mut Locked<'_>, pages: &Range<usize>) -> Result<()> {
     let is_in_file =
         |it: &(_, Piece)| matches!(it.1, Piece::Shared { .. } | Piece::CopyOnWrite { .. });
-    let mut maps = None;
     while let Some((part, _)) = { table.pieces.within(pages).find(is_in_file) } {
-        let maps = maps.get_or_insert_with(Maps::open).as_ref().ok();
-        let found = maps.and_then(|maps| maps.within(&part).next());
+        let found = Maps::with(|maps| Ok(maps.within(&part).next())).ok().flatten();
         let (part, protection) =
             found.map_or((part, READ_WRITE), |(part, vma)| (part, vma.protection));
         let placement = Placement::of(&part);

@@ -63,7 +63,9 @@ pub fn mremap(process: &'static Process, call: &Call) -> Result<usize> {
         give_up(table, [&old, &target], |table| {
             let kept = start..old.end.min(start + length);
             let to = match is_divided {
-                true => move_pieces(table, &old, length, &target, flags & DONT_UNMAP)?,
+                true => Maps::with(|maps| {
+                    move_pieces(table, maps, &old, length, &target, flags & DONT_UNMAP)
+                })?,
                 false => call.make().inspect(|_| table.unmapped(&target))?,
             };
             table.unmapped(&old);
@@ -96,12 +98,8 @@ fn last_of_one(maps: &Maps, table: &Locked<'_>, pages: &Range<usize>) -> Result<
     last.filter(|_| end == pages.end).ok_or(Errno::EFAULT)
 }
 
-fn open_maps() -> Result<Maps> {
-    Maps::open().map_err(|_| Errno::ENOMEM)
-}
-
 fn grow(table: &mut Locked<'_>, old: &Range<usize>, tail: &Range<usize>) -> Result<()> {
-    let last = last_of_one(&open_maps()?, table, old)?;
+    let last = Maps::with(|maps| last_of_one(maps, table, old))?;
     table.pieces.reserve()?;
     let mut zeros = Mapping::anonymous_at(tail)?;
     zeros.protect(last.protection)?;
@@ -120,13 +118,13 @@ fn continue_mapping(table: &mut Locked<'_>, old_end: usize, tail: &Range<usize>)
 
 fn move_pieces(
     table: &mut Locked<'_>,
+    maps: &Maps,
     old: &Range<usize>,
     length: usize,
     target: &Range<usize>,
     dont_unmap: usize,
 ) -> Result<usize> {
-    let maps = open_maps()?;
-    let last = last_of_one(&maps, table, old)?;
+    let last = last_of_one(maps, table, old)?;
     let room = if target.is_empty() {
         let mut room = Mapping::for_the_program(length)?;
         room.protect(last.protection).map(|()| room)?
@@ -137,8 +135,8 @@ fn move_pieces(
     };
     let (to, kept) = (room.range().start, old.start..old.end.min(old.start + length));
     let distance = to.wrapping_sub(old.start);
-    if let Err((errno, moved)) = move_each(table, &maps, &kept, distance, dont_unmap) {
-        let _ = move_each(table, &maps, &shifted(&moved, distance), distance.wrapping_neg(), 0);
+    if let Err((errno, moved)) = move_each(table, maps, &kept, distance, dont_unmap) {
+        let _ = move_each(table, maps, &shifted(&moved, distance), distance.wrapping_neg(), 0);
         return Err(errno);
     }
     room.leak();

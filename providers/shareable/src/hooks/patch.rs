@@ -13,12 +13,13 @@ use super::processor::{self, STUB_SIZE};
 use crate::os::{self, Mapping, syscall};
 
 /// The names that a function may have, and the call that it makes. `syscall` makes any.
-const FUNCTIONS: [(&[&CStr], Option<c_long>); 13] = [
+const FUNCTIONS: [(&[&CStr], Option<c_long>); 14] = [
     (&[c"syscall"], None),
     (&[c"munmap"], Some(libc::SYS_munmap)),
     (&[c"mmap"], Some(libc::SYS_mmap)),
     (&[c"mremap"], Some(libc::SYS_mremap)),
     (&[c"madvise"], Some(libc::SYS_madvise)),
+    (&[c"process_madvise"], Some(libc::SYS_process_madvise)),
     (&[c"mprotect"], Some(libc::SYS_mprotect)),
     (&[c"pkey_mprotect"], Some(libc::SYS_pkey_mprotect)),
     (&[c"mlockall"], Some(libc::SYS_mlockall)),
@@ -46,7 +47,11 @@ fn find_sites() -> Option<Sites> {
     }
     let mut sites = Sites::new();
     for (names, number) in FUNCTIONS {
-        let code = names.iter().find_map(|name| code_of(library, name))?;
+        let code = match names.iter().find_map(|name| code_of(library, name)) {
+            // It came with glibc 2.36.
+            None if number == Some(libc::SYS_process_madvise) => continue,
+            code => code?,
+        };
         let is_hooked_by_another =
             number.is_some_and(|it| it != libc::SYS_clone) && processor::starts_with_jump(code);
         if !is_hooked_by_another {

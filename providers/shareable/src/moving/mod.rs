@@ -24,7 +24,7 @@ use crate::{
     kernel::Kernel,
     notices::Change,
     os::{
-        Maps,
+        self, Maps,
         threads::{self, Threads},
     },
     pin::Sharing,
@@ -170,7 +170,7 @@ impl<'a> Mover<'a, '_> {
                 announcement.end();
             };
             // Valgrind would fork. Without a child, a stop in the next millisecond delays the peers.
-            if hooks::is_under_valgrind() || threads::run_unstoppable(&mut run).is_err() {
+            if hooks::is_under_valgrind() || os::run_unstoppable(&mut run).is_err() {
                 run();
             }
             if let Some(outcome) = outcome {

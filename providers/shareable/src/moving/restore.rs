@@ -8,16 +8,24 @@ use super::{Mover, Refusal, Result, STEP, freeze::Frozen};
 use crate::{
     advice::Placement,
     file,
-    os::{self, Mapping, READ_WRITE, Vma, threads::Threads},
+    os::{self, Mapping, Maps, READ_WRITE, Vma, threads::Threads},
     ranges::{EVERYTHING, shifted},
     table::Piece,
 };
+
+/// How many mappings may be looked at for each range that is restored, counting at least eight.
+const MAPPINGS_FOR_EACH: usize = 32;
 
 impl Mover<'_, '_> {
     /// Makes the pages that no pin needs private again, and frees their offsets: those among `offsets`,
     /// and any that earlier calls had to leave. Says whether none is left.
     pub fn free_unused(&mut self, offsets: &Range<usize>) -> bool {
-        let may_have_pins = OnceCell::new();
+        self.kernel.free_orphans(self.table);
+        // Finding out takes a look at each shared mapping. If those are many, pages wait for company.
+        let cost = self.maps().map_or(0, Maps::cost_of_search);
+        let is_dear =
+            *offsets != EVERYTHING && cost > MAPPINGS_FOR_EACH * self.table.unused.len().max(8);
+        let may_have_pins = if is_dear { OnceCell::from(true) } else { OnceCell::new() };
         for mut rest in [offsets.clone(), EVERYTHING] {
             while let Some((offsets, ())) = self.table.unused.step(&mut rest) {
                 let is_vacant = self.vacate(&offsets, &may_have_pins).is_ok();

@@ -1,6 +1,11 @@
 //! What the kernel says of this process's mappings.
 
-use std::{ffi::c_int, iter, mem, ops::Range};
+use std::{
+    ffi::c_int,
+    iter, mem,
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use ibvrs_core::Errno;
 use linux_raw_sys::general::{procmap_query, procmap_query_flags::*};
@@ -73,12 +78,24 @@ impl Vma {
     }
 }
 
-pub struct Maps(Descriptor);
+/// With how many shared mappings the last search for a ring looked at.
+pub struct Maps(Descriptor, AtomicUsize);
 
 impl Maps {
     pub fn open() -> Result<Self> {
         // `/proc/self` is empty once the main thread has exited.
-        Descriptor::open(format_args!("/proc/thread-self/maps"), libc::O_RDONLY).map(Self)
+        Descriptor::open(format_args!("/proc/thread-self/maps"), libc::O_RDONLY)
+            .map(|file| Self(file, 0.into()))
+    }
+
+    /// Runs `body` on them, even if the program has used up its descriptors.
+    pub fn with<T>(mut body: impl FnMut(&Self) -> Result<T>) -> Result<T> {
+        let mut outcome = Err(Errno::ENOMEM);
+        let mut run = || Self::open().map(|maps| outcome = body(&maps));
+        if run() == Err(Errno::EMFILE) {
+            let _ = super::with_spare_descriptor(&mut || _ = run());
+        }
+        outcome
     }
 
     /// The mapping that holds `address`.
@@ -150,13 +167,20 @@ impl Maps {
             PROCMAP_QUERY_VMA_SHARED as u64 | PROCMAP_QUERY_VMA_WRITABLE as u64;
 
         let mut address = 0;
+        self.1.store(0, Relaxed);
         while let Some(vma) = self.search(address, SHARED_WRITABLE, |vma| vma.is_ring) {
             if vma.is_ring {
                 return true;
             }
             address = vma.range.end;
+            self.1.fetch_add(1, Relaxed);
         }
         false
+    }
+
+    /// How many mappings that looked at the last time.
+    pub fn cost_of_search(&self) -> usize {
+        self.1.load(Relaxed)
     }
 
     /// Reports each of every private mapping's `VmFlags`, with its protection key. It is slow, since

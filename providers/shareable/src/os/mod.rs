@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod child;
 mod descriptor;
 mod lock;
 mod mapping;
@@ -19,6 +20,7 @@ use std::{ffi::c_long, ops::Range};
 use ibvrs_core::{Errno, errno_of};
 
 pub use self::{
+    child::{run_unstoppable, with_spare_descriptor},
     descriptor::Descriptor,
     lock::{Guard, Lock},
     mapping::{Mapping, READ_WRITE, advise, fault_in, is_locked, pointer},

@@ -40,6 +40,10 @@ pub struct Key(&'static [AtomicUsize; 4]);
 
 impl Observer for Key {
     fn update(&self, Extent { shared, lost }: &Extent) {
+        let lost = match self.extent().lost {
+            before if before.is_empty() => lost.clone(),
+            before => before.start.min(lost.start)..before.end.max(lost.end),
+        };
         // In this order an empty range grows without passing through a wider one.
         for (word, value) in self.0.iter().zip([shared.start, shared.end, lost.start, lost.end]) {
             word.store(value, SeqCst);
@@ -111,7 +115,7 @@ impl Memory {
 
 impl Region {
     pub fn extent(&self) -> Extent {
-        settle();
+        catch_up();
         self.key.extent()
     }
 

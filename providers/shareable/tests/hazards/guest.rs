@@ -129,7 +129,7 @@ fn a_stale_locator_opens_nothing() {
 }
 
 #[test]
-fn registering_watched_memory_makes_one_system_call() {
+fn registering_watched_memory_only_faults_it_in() {
     on(EVERY_HOST, || {
         let (device, memory, key) = (Device::open(), Memory::new(8, 1), Key::new());
         let register = |page| {
@@ -138,7 +138,7 @@ fn registering_watched_memory_makes_one_system_call() {
         register(0);
         std::mem::forget(device);
         filter(
-            &[libc::SYS_madvise, libc::SYS_exit_group],
+            &[libc::SYS_madvise, libc::SYS_rt_sigprocmask, libc::SYS_exit_group],
             SeccompAction::Allow,
             SeccompAction::KillProcess,
         );
@@ -187,5 +187,39 @@ fn a_later_mlockall_locks_all_but_the_views() {
         }
         assert!([memory, Memory::new(1, 1)].iter().all(|it| it.has("lo") && !it.has("lf")));
         assert_eq!(device.pages_in_file(), 1);
+    });
+}
+
+#[test]
+fn pages_that_a_ring_kept_shared_are_freed_when_they_are_unmapped() {
+    on(EVERY_HOST, || {
+        let (device, memory, mut ring) = (Device::open(), Memory::new(4, 1), 0usize);
+        let region = memory.share();
+        assert_eq!(inline_call(libc::SYS_io_setup, [1, &raw mut ring as _, 0, 0, 0, 0]), 0);
+        drop(region);
+        memory.pages(1..3).unmap();
+        assert!(device.pages_in_file() == 2 && memory.page(0).holds(1) && memory.page(3).holds(1));
+    });
+}
+
+#[test]
+fn a_program_with_a_name_like_ours_is_not_taken_for_the_library() {
+    on(&[Host::NoUserfault], || {
+        nix::sys::prctl::set_name(c"shm0-test").unwrap();
+        let (_device, memory) = (Device::open(), Memory::new(1, 1));
+        start_bystander();
+        assert_eq!(memory.register().share(), Sharing::Later);
+    });
+}
+
+#[test]
+fn shared_pages_are_remapped_with_no_descriptor_to_spare() {
+    on(EVERY_HOST, || {
+        let (_device, memory) = (Device::open(), Memory::new(2, 1));
+        let _region = memory.share();
+        limit(Resource::RLIMIT_NOFILE, 32);
+        let _all: Vec<_> = std::iter::from_fn(|| fs::File::open("/").ok()).collect();
+        let grown = memory.remap(pages(9), libc::MREMAP_MAYMOVE, 0).unwrap();
+        assert!(grown.pages(0..2).holds(1) && grown.pages(2..9).holds(0));
     });
 }

@@ -10,6 +10,7 @@ mod guest;
 mod hosts;
 mod memory;
 mod sharing;
+mod signals;
 mod stopped;
 mod transparency;
 mod unmapping;

@@ -89,7 +89,7 @@ fn a_library_thread_shares_only_if_it_can_hold_the_others() {
     on(EVERY_HOST, || {
         let (_device, memory) = (Device::open(), Memory::new(1, 1));
         let in_background = |region: &Region| {
-            let thread = thread::Builder::new().name("shm0-test".into());
+            let thread = thread::Builder::new().name("shm0-progress".into());
             thread::scope(|scope| {
                 thread.spawn_scoped(scope, || region.share()).unwrap().join().unwrap()
             })
@@ -130,8 +130,7 @@ fn the_old_key_keeps_the_old_pages() {
 fn an_on_demand_region_follows_pages_that_move() {
     on(EVERY_HOST, || {
         let (device, memory, key) = (Device::open(), Memory::new(1, 1), Key::new());
-        let (everything, peer) =
-            (Pin::on_demand(0, usize::MAX, Box::new(key)).unwrap(), device.peer());
+        let (everything, peer) = (Pin::on_demand(0, usize::MAX).unwrap(), device.peer());
         assert_eq!(everything.share(), Sharing::Finished);
         let region = memory.share();
         assert!(peer.fills(key, memory, 2) && memory.holds(2));

@@ -20,7 +20,7 @@ fn writes_to_a_stopped_owner(work: impl Fn(Memory, Memory)) {
     let [announced, written, locator @ ..] = shared_words::<6>();
     let owner = start_child(|| {
         let device = Device::with(announced);
-        let _everything = Pin::on_demand(0, usize::MAX, Box::new(key)).unwrap();
+        let _everything = Pin::on_demand(0, usize::MAX).unwrap();
         locator
             .iter()
             .zip(device.membership.locator().0)

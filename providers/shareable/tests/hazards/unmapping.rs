@@ -178,7 +178,7 @@ fn an_address_that_another_thread_has_just_given_up_is_registered_anew() {
         std::thread::yield_now();
         assert_eq!(key.extent(), Extent::default());
         unmap(memory);
-        ibvrs_shareable::settle();
+        ibvrs_shareable::catch_up();
         assert_eq!(key.extent().lost, memory.range());
         drop(pin);
     };
@@ -208,5 +208,23 @@ fn a_range_that_has_another_userfaultfd_is_watched_and_stays_cold() {
         assert!(memory.has("um") && memory.holds(1));
         memory.unmap();
         assert_eq!(region.extent(), Extent { shared: 0..0, lost: memory.range() });
+    });
+}
+
+#[test]
+fn process_madvise_discards_as_madvise_does() {
+    on(EVERY_HOST, || {
+        let (_device, shared, cold) = (Device::open(), Memory::new(1, 1), Memory::new(1, 1));
+        let regions = [shared.share(), cold.register()];
+        let vector = [shared, cold].map(|memory| [memory.start, memory.length]);
+        // SAFETY: it discards the test's own pages.
+        let done = unsafe {
+            let us = libc::syscall(libc::SYS_pidfd_open, libc::getpid(), 0);
+            libc::syscall(libc::SYS_process_madvise, us, &vector, 2, libc::MADV_DONTNEED, 0)
+        };
+        // Before Linux 6.13 it is refused, and then nothing changes.
+        let (byte, lost) = if done < 0 { (1, 0..0) } else { (0, cold.range()) };
+        assert!(shared.holds(byte) && cold.holds(byte));
+        assert_eq!(regions[1].extent().lost, lost);
     });
 }

@@ -79,7 +79,7 @@ fn another_threads_new_mapping_is_not_replaced() {
 fn a_cold_peer_loses_no_write() {
     on(EVERY_HOST, || {
         let (device, memory, key) = (Device::open(), Memory::new(COUNT, 0), Key::new());
-        let _everything = Pin::on_demand(0, usize::MAX, Box::new(key)).unwrap();
+        let _everything = Pin::on_demand(0, usize::MAX).unwrap();
         let [written, stop] = shared_words();
         let words = memory.length / 8;
         let peer = start_child(|| {

@@ -6,7 +6,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering::*},
 };
 
 use ibvrs_core::{Doing, Keeper, Kept, PerProcess, PrivateFd, Result, lock};
@@ -30,7 +30,8 @@ pub struct Endpoint {
     fabric: Fabric,
     /// The inode of the commons.
     fabric_id: u64,
-    keeper: Arc<Keeper>,
+    /// It leads to the segments after the program has changed its root or its user.
+    folder: Arc<Kept<PrivateFd>>,
 }
 
 /// What an endpoint holds. It leaves the fabric when this is dropped.
@@ -68,18 +69,22 @@ impl Endpoint {
         // The linker keeps only those parts of a library that something refers to.
         std::hint::black_box(&LEAVE_AT_EXIT);
         let (keeper, mut joined) = (Keeper::get()?, None);
+        let mut subfolder = None;
         let locks = keeper.keep(|| {
             let version = Some(folder::declare_version(fabric, version)?);
             let mut locks = Locks { fabric: fabric.clone(), version, commons: None };
-            let (Folder { locks: file, commons, .. }, slot) = Folder::join(fabric)?;
+            let (Folder { locks: file, commons, folder }, slot) = Folder::join(fabric)?;
             let file = &locks.commons.insert((file, slot)).0;
             joined = Some((commons, slot, os::inspect(file).doing("inspect the fabric")?.st_ino));
+            subfolder = Some(folder);
             Ok(locks)
         })?;
+        let folder = Arc::new(keeper.keep(|| Ok(subfolder.expect("the locks were taken")))?);
         let (commons, slot, fabric_id) = joined.expect("the locks were taken");
         let id = super::random()? << SLOT_BITS | u64::from(slot);
+        commons.occupants[slot as usize].store(id, SeqCst);
         lock(OPEN.get_or_make(|| Ok(Mutex::default()))?).insert(id, locks);
-        Ok(Self { id, commons, fabric: fabric.clone(), fabric_id, keeper })
+        Ok(Self { id, commons, fabric: fabric.clone(), fabric_id, folder })
     }
 
     /// Random bits above the slot. It is never zero, and not that of any endpoint before or since.
@@ -89,6 +94,12 @@ impl Endpoint {
 
     pub fn slot(&self) -> u32 {
         slot_of(self.id)
+    }
+
+    /// Whether no later endpoint has taken the slot of the one with this id.
+    #[inline]
+    pub fn is_occupant(&self, id: u64) -> bool {
+        self.commons.occupants[slot_of(id) as usize].load(Acquire) == id
     }
 
     pub fn fabric(&self) -> &Fabric {
@@ -101,7 +112,11 @@ impl Endpoint {
     }
 
     pub fn keeper(&self) -> &Arc<Keeper> {
-        &self.keeper
+        self.folder.keeper()
+    }
+
+    pub fn folder(&self) -> &Arc<Kept<PrivateFd>> {
+        &self.folder
     }
 
     pub fn commons(&self) -> &Commons {
@@ -117,7 +132,7 @@ impl Endpoint {
     pub fn hold_name(&self, name: u64) -> Result<(Kept<PrivateFd>, bool)> {
         let (path, byte, mut was_held) =
             (self.fabric.file(COMMONS), FIRST_NAME + (name >> 2), false);
-        let file = self.keeper.keep(|| {
+        let file = self.keeper().keep(|| {
             let doing = format_args!("lock {}", path.display());
             let file = os::open(&path, OFlag::O_RDONLY).doing(doing)?;
             os::lock_byte(&file, Hold::Shared, byte).doing(doing)?;
@@ -181,6 +196,7 @@ mod tests {
         drop(first);
         let third = Endpoint::join(&fabric).unwrap();
         assert!(third.slot() == slot && third.id() != id);
+        assert!(second.is_occupant(third.id()) && !second.is_occupant(id));
         fs::create_dir_all(fabric.file("another").join("library")).unwrap();
         drop((second, third));
         assert!(!fabric.folder.exists());
@@ -203,6 +219,12 @@ mod tests {
         fs::set_permissions(&fabric.folder, fs::Permissions::from_mode(0o750)).unwrap();
         assert_eq!(Endpoint::join(&fabric).err().unwrap().errno(), Errno::EACCES);
         assert!(fabric.folder.exists());
+    }
+
+    #[test]
+    fn a_folder_that_cannot_be_made_is_an_error() {
+        let fabric = Fabric::at("/proc/fabric".into()).unwrap();
+        assert!(Endpoint::join(&fabric).err().unwrap().cause().contains("make the fabric /proc"));
     }
 
     #[test]

@@ -6,6 +6,9 @@
 //! by a compare-and-swap that fails if anyone has joined since. Anyone who finds it doomed removes it,
 //! through a descriptor, so that a slow one cannot hit its successor.
 //!
+//! The fabric's own folder keeps other users out. The subfolder and the segments do not, so that an
+//! endpoint which has dropped its privileges still reaches them through its descriptor.
+//!
 //! All of this runs on the [`Keeper`](ibvrs_core::Keeper)'s thread.
 
 use std::{
@@ -33,7 +36,7 @@ use super::{Fabric, Groups, Port};
 use crate::{
     limits::{SLOT_BITS, SLOTS},
     os::{self, Hold, Mapped},
-    shared::{Joins, Lock},
+    shared::{Aliases, Joins},
 };
 
 /// The name of the file of the [`Commons`]. An endpoint locks the byte of its slot there.
@@ -44,6 +47,8 @@ const VERSIONS: &str = "members";
 const ALL_VERSIONS: Range<u64> = 0..1 << 16;
 /// How the name of a subfolder starts that is not in place yet, or no longer.
 const ASIDE: &str = "aside-";
+/// Each further try at joining means that the last endpoint was removing the fabric just then.
+const ROUNDS: usize = 1000;
 
 crate::shared_struct! {
     /// What all endpoints share. It starts as zeros.
@@ -53,15 +58,15 @@ crate::shared_struct! {
         /// A bit for each slot that seems to be taken. Only the locks know.
         taken: [AtomicU64; (1 << SLOT_BITS) / 64],
         pub groups: Groups,
-        /// For atomics on pages that are not shared, which several endpoints may have registered. The
-        /// note is the slot of the endpoint that the holder's lane is in.
-        pub atomics: [Lock; 512],
+        /// The id of each slot's latest endpoint. The one before may still be in the middle of ending.
+        pub occupants: [AtomicU64; 1 << SLOT_BITS],
+        pub aliases: Aliases,
     }
 }
 
 /// A subfolder, as it was found.
 pub struct Folder {
-    folder: PrivateFd,
+    pub folder: PrivateFd,
     /// The file of the commons, for locks. A mapping would keep those in forked children.
     pub locks: PrivateFd,
     pub commons: Mapped<Commons>,
@@ -123,8 +128,7 @@ impl Folder {
 
     /// Joins the fabric, which is made if need be. Returns the slot too.
     pub fn join(fabric: &Fabric) -> Result<(Self, u32)> {
-        // Each further round means that the last endpoint was removing the fabric just then.
-        for _ in 0..1000 {
+        for _ in 0..ROUNDS {
             match Self::open(fabric)? {
                 None => create(fabric)?,
                 Some(folder) if folder.remove_if_abandoned(fabric)? => {}
@@ -156,10 +160,10 @@ impl Commons {
     }
 }
 
-/// Makes a folder that its user alone can enter, whatever the umask.
-fn make_private(path: &Path) -> std::io::Result<()> {
-    DirBuilder::new().mode(0o700).create(path)?;
-    fs::set_permissions(path, Permissions::from_mode(0o700))
+/// Makes a folder with this mode, whatever the umask.
+fn make_folder(path: &Path, mode: u32) -> std::io::Result<()> {
+    DirBuilder::new().mode(mode).create(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
 /// Makes the fabric's folder if need be, and checks that it is closed to other users. Returns `false`
@@ -167,7 +171,7 @@ fn make_private(path: &Path) -> std::io::Result<()> {
 fn prepare(fabric: &Fabric) -> Result<bool> {
     let (path, folder) = (fabric.folder(), fabric.folder().display());
     let has_parent = || path.parent().is_some_and(Path::exists);
-    match make_private(path) {
+    match make_folder(path, 0o700) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
         Err(error) if error.kind() == ErrorKind::NotFound && has_parent() => return Ok(false),
         made => made.doing(format_args!("make the fabric {folder}"))?,
@@ -191,12 +195,13 @@ fn prepare(fabric: &Fabric) -> Result<bool> {
 pub fn declare_version(fabric: &Fabric, version: u64) -> Result<PrivateFd> {
     let path = fabric.folder().join(VERSIONS);
     let doing = format_args!("lock {}", path.display());
-    let file = loop {
-        match prepare(fabric)?.then(|| os::open(&path, OFlag::O_RDWR | OFlag::O_CREAT)) {
-            None | Some(Err(Errno::ENOENT)) => {}
-            Some(file) => break file.doing(doing)?,
+    let mut file = Err(Errno::ENOENT);
+    for _ in 0..ROUNDS {
+        if matches!(file, Err(Errno::ENOENT)) && prepare(fabric)? {
+            file = os::open(&path, OFlag::O_RDWR | OFlag::O_CREAT);
         }
-    };
+    }
+    let file = file.doing(format_args!("make the fabric {}", fabric.folder().display()))?;
     os::lock_byte(&file, Hold::Shared, version).doing(doing)?;
     for others in [ALL_VERSIONS.start..version, version + 1..ALL_VERSIONS.end] {
         if let Some(theirs) = os::locked_byte(&file, others).doing(doing)? {
@@ -219,7 +224,7 @@ fn aside(fabric: &Fabric) -> Result<PathBuf> {
 fn create(fabric: &Fabric) -> Result<()> {
     let (path, doing) =
         (aside(fabric)?, format_args!("make the fabric {}", fabric.folder().display()));
-    match prepare(fabric)?.then(|| make_private(&path)) {
+    match prepare(fabric)?.then(|| make_folder(&path, 0o711)) {
         None => return Ok(()),
         Some(Err(error)) if error.kind() == ErrorKind::NotFound => return Ok(()),
         Some(made) => made.doing(doing)?,

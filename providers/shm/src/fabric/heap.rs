@@ -10,7 +10,10 @@ use std::{
 };
 
 use ibvrs_core::{Doing, Errno, Error, Keeper, Kept, PrivateFd, Result, lock};
-use nix::fcntl::OFlag;
+use nix::{
+    fcntl::OFlag,
+    sys::stat::{Mode, fchmod},
+};
 use rustc_hash::FxHashMap;
 
 use super::Fabric;
@@ -60,6 +63,7 @@ impl Heap {
             let _ = std::fs::remove_file(&path);
             let file = os::open(&path, OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL);
             let file = file.doing(format_args!("make {}", path.display()))?;
+            fchmod(&file, Mode::from_bits_truncate(0o666)).doing("open the segment to peers")?;
             os::allocate(&file, 0..length).map_err(|it| super::out_of_room(fabric, length, it))?;
             Ok(file)
         })?;

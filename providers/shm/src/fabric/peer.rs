@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
 };
 
-use ibvrs_core::{Doing, Errno, Error, Result, lock};
+use ibvrs_core::{Doing, Errno, Error, Result, lock, log};
 use ibvrs_shareable::{Locator, View};
 use nix::fcntl::OFlag;
 use rustc_hash::FxHashMap;
@@ -34,31 +34,46 @@ impl Peer {
         self.segment.liveness.is_alive()
     }
 
-    /// This allocates nothing.
+    /// Whether it is the one that requests to its slot are for.
+    #[inline]
+    fn is_current(&self, context: &Context) -> bool {
+        self.is_alive() && context.endpoint.is_occupant(self.id)
+    }
+
+    /// Whether it is known to be. This allocates nothing.
     pub fn is_stopped(&self) -> bool {
         let process = self.segment.identity.process.load(Relaxed);
-        os::thread_state(Some(process), self.segment.liveness.thread()) == ThreadState::Stopped
+        self.is_near
+            && os::thread_state(Some(process), self.segment.liveness.thread())
+                == ThreadState::Stopped
     }
 }
 
 /// Maps the segment of the endpoint in a slot. `ENOENT` means that there is none.
 pub fn open_segment(me: &Endpoint, slot: u32) -> Result<Segment> {
-    let (path, keeper) = (me.fabric().file(&slot.to_string()), me.keeper().clone());
-    let (memory, inode) = keeper.run(|| -> Result<_> {
+    let (folder, name) = (me.folder().clone(), slot.to_string());
+    let path = me.fabric().file(&name);
+    let (memory, inode) = folder.with(|folder| -> Result<_> {
         let doing = format_args!("open {}", path.display());
-        let file = os::open(&path, OFlag::O_RDWR).doing(doing)?;
+        let file = os::open_in(folder, &*name, OFlag::O_RDWR).doing(doing)?;
         Ok((Growing::new(file.as_fd())?, os::inspect(&file).doing(doing)?.st_ino))
     })?;
     // No descriptor is kept, so a process can have any number of peers.
     let catch_up = move |memory: &Growing| {
         let is_same = |file: &_| os::inspect(file).is_ok_and(|found| found.st_ino == inode);
-        keeper.run(|| {
-            let file = os::open(&path, OFlag::O_RDWR).ok().filter(is_same);
-            file.map(|file| memory.cover(file.as_fd()));
+        let covered = folder.with(|folder| {
+            let file = os::open_in(folder, &*name, OFlag::O_RDWR).ok().filter(is_same);
+            file.map(|file| memory.cover(file.as_fd()))
         });
+        if let Some(Err(error)) = covered {
+            log::warn(format_args!("a peer's newer keys and queues cannot be reached: {error}"));
+        }
     };
     let segment = Segment::new(memory.into(), Box::new(catch_up));
-    let is_ours = |it: &Segment| it.identity.fabric.load(Relaxed) == me.fabric_id();
+    let is_ours = |it: &Segment| {
+        it.identity.fabric.load(Relaxed) == me.fabric_id()
+            && me.is_occupant(it.identity.id.load(Relaxed))
+    };
     segment.filter(|it| it.liveness.is_alive() && is_ours(it)).ok_or_else(|| {
         Error::new(Errno::ENOENT, format!("no process has the fabric's slot {slot}"))
     })
@@ -72,7 +87,7 @@ impl Context {
     /// The endpoint that is now in a slot, which may be this one. `ENOENT` means that there is none.
     pub fn peer(&self, slot: u32) -> Result<Arc<Peer>> {
         let known = lock(&self.peers.0).get(&slot).and_then(Weak::upgrade);
-        if let Some(peer) = known.filter(|peer| peer.is_alive()) {
+        if let Some(peer) = known.filter(|peer| peer.is_current(self)) {
             return Ok(peer);
         }
         let segment = open_segment(&self.endpoint, slot)?;
@@ -101,32 +116,40 @@ impl Context {
     }
 }
 
+const MISS: usize = 64;
+
 /// The peers of one who has many: a UD or XRC QP, or the progress thread.
 #[derive(Default)]
 pub struct PeerCache {
     peers: FxHashMap<u32, Arc<Peer>>,
-    /// How many have been looked up since the dead were last let go, whose segments hold memory.
-    misses: usize,
+    /// The work since the dead were last let go, whose files hold memory. A miss counts for [`MISS`] hits.
+    work: usize,
 }
 
 impl PeerCache {
     /// [`Context::peer`], with no lock.
     #[inline]
     pub fn get(&mut self, context: &Context, slot: u32) -> Result<&Arc<Peer>> {
-        if !self.peers.get(&slot).is_some_and(|peer| peer.is_alive()) {
+        self.count(1);
+        if !self.peers.get(&slot).is_some_and(|peer| peer.is_current(context)) {
             self.fill(context, slot)?;
         }
         Ok(&self.peers[&slot])
     }
 
+    #[inline]
+    fn count(&mut self, work: usize) {
+        self.work += work;
+        if self.work > MISS * (self.peers.len() / 8 + 1) {
+            self.work = 0;
+            self.peers.retain(|_, peer| peer.is_alive());
+        }
+    }
+
     #[cold]
     fn fill(&mut self, context: &Context, slot: u32) -> Result<()> {
         self.peers.remove(&slot);
-        self.misses += 1;
-        if self.misses > self.peers.len() / 8 {
-            self.misses = 0;
-            self.peers.retain(|_, peer| peer.is_alive());
-        }
+        self.count(MISS);
         context.peer(slot).map(|peer| _ = self.peers.insert(slot, peer))
     }
 }

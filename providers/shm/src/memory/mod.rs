@@ -1,6 +1,7 @@
 //! Regions and windows, and taking back the memory that they gave.
 
 mod pages;
+mod publisher;
 mod region;
 mod window;
 
@@ -32,15 +33,27 @@ pub struct KeyTable {
     bound: FxHashMap<u32, FxHashSet<u32>>,
     /// The latest regions that peers can name: see [`Context::share_ahead`].
     recent: VecDeque<u32>,
+    shared_ahead: u64,
     /// The regions whose pages wait to be shared from inside a verb.
     for_program_thread: FxHashSet<u32>,
 }
 
 impl KeyTable {
     pub fn new(salt: u32) -> Self {
-        let (tags, regions, windows, bound, recent, for_program_thread) = Default::default();
+        let (tags, regions, windows, bound, recent, shared_ahead, for_program_thread) =
+            Default::default();
         let slots = Slots::new("max_mr", MAX_MR, 0);
-        Self { slots, tags, salt, regions, windows, bound, recent, for_program_thread }
+        Self {
+            slots,
+            tags,
+            salt,
+            regions,
+            windows,
+            bound,
+            recent,
+            shared_ahead,
+            for_program_thread,
+        }
     }
 
     /// The next key of a free index. No tag is zero, so no key is.

@@ -2,54 +2,54 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, atomic::Ordering::*},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering::*},
+    },
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Region, Result, SpinLock};
-use ibvrs_shareable::{Extent, Observer, Pin, Sharing};
+use ibvrs_core::{Region, Result};
+use ibvrs_shareable::{Pin, Sharing};
 
-use crate::{context::Context, lock, os::Part, shared::KeyRecord};
+use super::{KeyTable, publisher::Publisher};
+use crate::{context::Context, fabric::Heap, lock, os::Part, shared::KeyRecord};
 
-/// How many bytes, of how many regions, are shared when a connection is made and nothing is known of
-/// their use: what takes a few milliseconds.
-const AHEAD: (u64, usize) = (4 << 20, 8);
+/// In all its life an endpoint shares so many bytes, of so many regions, of whose use nothing is known.
+/// That takes a millisecond or two.
+const AHEAD: u64 = 512 << 10;
+const RECENT: usize = 8;
+/// A shorter region has no whole page.
+const PAGE: u64 = 4096;
 
 pub struct Pages {
     /// `None` once the region has ended, which so waits for a step of sharing.
     pin: Mutex<Option<Pin>>,
     publisher: Publisher,
-}
-
-/// Keeps the extent, and the region's record up to date with it while there is one.
-#[derive(Clone)]
-struct Publisher {
-    start: usize,
-    state: Arc<SpinLock<(Extent, Option<Part<KeyRecord>>)>>,
-}
-
-impl Observer for Publisher {
-    fn update(&self, new: &Extent) {
-        let (extent, record) = &mut *self.state.lock();
-        extent.clone_from(new);
-        record.as_ref().inspect(|record| record.set_backing(self.start, &new.shared, &new.lost));
-    }
+    /// How often sharing them has been put off.
+    refusals: AtomicU32,
 }
 
 impl Pages {
     /// Pins a region's pages, and so checks that they are mapped with its rights.
-    pub fn pin(region: &Region) -> Result<Arc<Self>> {
+    pub fn pin(heap: &Arc<Heap>, region: &Region) -> Result<Arc<Self>> {
         // The kernel pins the page of a region of no bytes, too.
         let (start, length) = (region.start as usize, region.length.max(1) as usize);
-        let publisher = Publisher { start, state: Arc::default() };
-        let observer = Box::new(publisher.clone());
-        let pin = match region.access.contains(IBV_ACCESS_ON_DEMAND) {
-            true => Pin::on_demand(start, length, observer),
-            false => {
-                Pin::new(start, length, region.access.contains(IBV_ACCESS_LOCAL_WRITE), observer)
-            }
-        };
-        Ok(Arc::new(Self { pin: Some(pin?).into(), publisher }))
+        let (pin, publisher);
+        if region.access.contains(IBV_ACCESS_ON_DEMAND) {
+            publisher = Publisher::new(heap, start..start)?;
+            pin = Pin::on_demand(start, length)?;
+        } else {
+            // First, so that a wild length is refused before it gets a bitmap.
+            ibvrs_shareable::populate(
+                start,
+                length,
+                region.access.contains(IBV_ACCESS_LOCAL_WRITE),
+            )?;
+            publisher = Publisher::new(heap, start..start + length)?;
+            pin = Pin::of_populated(start, length, Box::new(publisher.clone()))?;
+        }
+        Ok(Arc::new(Self { pin: Some(pin).into(), publisher, refusals: 0.into() }))
     }
 
     pub fn are_private(&self) -> bool {
@@ -58,8 +58,7 @@ impl Pages {
 
     /// From now on the record says how they are reached.
     pub fn publish_in(&self, record: Part<KeyRecord>) {
-        let (extent, place) = &mut *self.publisher.state.lock();
-        place.insert(record).set_backing(self.publisher.start, &extent.shared, &extent.lost);
+        self.publisher.publish_in(record);
     }
 
     /// Lets go of them, once nobody uses the region.
@@ -70,9 +69,11 @@ impl Pages {
     fn share(&self) -> Sharing {
         let pin = lock(&self.pin);
         let Some(step) = pin.as_ref().map(Pin::share) else { return Sharing::Finished };
-        if step == Sharing::Finished {
-            self.publisher.state.lock().1.as_deref().inspect(|record| record.settle());
-        }
+        self.publisher.with_record(|record| match step {
+            Sharing::Finished => record.settle(),
+            Sharing::Later => record.cool(self.refusals.fetch_add(1, Relaxed)),
+            Sharing::Done | Sharing::NeedsProgramThread => {}
+        });
         step
     }
 }
@@ -121,8 +122,8 @@ impl Context {
     /// Notes a new region for [`share_ahead`](Self::share_ahead).
     pub(super) fn note_recent(recent: &mut VecDeque<u32>, index: u32, region: &Region) {
         let remote = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
-        if region.access.intersects(remote) && region.length <= AHEAD.0 {
-            recent.truncate(AHEAD.1 - 1);
+        if region.access.intersects(remote) && (PAGE..=AHEAD).contains(&region.length) {
+            recent.truncate(RECENT - 1);
             recent.push_front(index);
         }
     }
@@ -130,18 +131,16 @@ impl Context {
     /// For when a connection is made. The target of reads and writes may never call a verb again, so
     /// where only the program's thread can share pages, this is the last chance.
     pub fn share_ahead(&self) {
-        let (recent, mut left) = (std::mem::take(&mut self.tables().keys.recent), AHEAD.0);
+        let recent = std::mem::take(&mut self.tables().keys.recent);
         for index in recent.into_iter().filter(|_| !ibvrs_shareable::can_share_in_background()) {
-            let found = self
-                .tables()
-                .keys
-                .regions
-                .get(&index)
-                .map(|it| (it.pages.clone(), it.region.length));
-            if let Some((pages, length)) = found.filter(|&(_, length)| length <= left) {
-                left -= length;
-                while pages.share() == Sharing::Done {}
-            }
+            let afford = |keys: &mut KeyTable| {
+                let region = keys.regions.get(&index)?;
+                let cost = keys.shared_ahead + region.region.length.max(AHEAD / RECENT as u64);
+                keys.shared_ahead = Some(cost).filter(|&cost| cost <= AHEAD)?;
+                Some(region.pages.clone())
+            };
+            let found = afford(&mut self.tables().keys);
+            while found.as_ref().is_some_and(|pages| pages.share() == Sharing::Done) {}
         }
     }
 }

@@ -9,6 +9,7 @@ use rustc_hash::FxHashSet;
 use super::pages::Pages;
 use crate::{
     context::{Context, Tables},
+    fabric::Heap,
     os::Part,
     shared::{Grant, KeyRecord, LOCAL, Need, PRIVATE},
 };
@@ -24,7 +25,7 @@ pub(super) struct Registration {
 }
 
 /// Checks a region, and pins its pages.
-fn admit(limits: &ibv_device_attr, region: &Region) -> Result<Arc<Pages>> {
+fn admit(heap: &Arc<Heap>, limits: &ibv_device_attr, region: &Region) -> Result<Arc<Pages>> {
     let Region { start, length, access, .. } = *region;
     rules::check_region(limits, region)?;
     let lacking = access & (IBV_ACCESS_FLUSH_GLOBAL | IBV_ACCESS_FLUSH_PERSISTENT);
@@ -34,7 +35,7 @@ fn admit(limits: &ibv_device_attr, region: &Region) -> Result<Arc<Pages>> {
     if length == 0 && (start as usize).is_multiple_of(rustix::param::page_size()) {
         return Err(Error::invalid("the region is empty, and touches no page"));
     }
-    Pages::pin(region)
+    Pages::pin(heap, region)
 }
 
 impl Tables {
@@ -73,7 +74,7 @@ impl Tables {
 
 impl Context {
     pub fn register(&self, limits: &ibv_device_attr, pd: Pd, region: &Region) -> Result<Keys> {
-        let (pages, tables) = (admit(limits, region)?, &mut self.tables());
+        let (pages, tables) = (admit(&self.heap, limits, region)?, &mut self.tables());
         let ((key, record), windows) = (self.new_key(tables, pd)?, FxHashSet::default());
         Ok(tables.enter(Registration { key, pd, region: *region, record, pages, windows }))
     }
@@ -97,7 +98,7 @@ impl Context {
         if change.contains(IBV_REREG_MR_CHANGE_ACCESS) {
             region.access = new.access;
         }
-        let pages = admit(limits, &region)?;
+        let pages = admit(&self.heap, limits, &region)?;
         let old = {
             let tables = &mut self.tables();
             tables.users(pd)?;

@@ -45,6 +45,10 @@ pub struct Phase(AtomicU32);
 pub struct InPhase<'a>(&'a Phase, u32);
 
 impl Phase {
+    fn is_entered(&self) -> bool {
+        self.0.load(Relaxed) % 2 == 1
+    }
+
     /// Others are sure to see it only after the caller's next sequentially consistent fence.
     #[inline(always)]
     pub fn enter_unfenced(&self) -> InPhase<'_> {
@@ -70,14 +74,23 @@ impl Drop for InPhase<'_> {
 
 thread_local! {
     static CURRENT: Cell<Option<&'static Poster>> = const { Cell::new(None) };
+    static HAS_ABANDONED: Cell<bool> = const { Cell::new(false) };
     static AT_EXIT: AtExit = const { AtExit };
+}
+
+/// Whether the caller is the handler of a signal that came while its thread carried out a request.
+pub fn is_interrupting_a_post() -> bool {
+    HAS_ABANDONED.get() || CURRENT.get().is_some_and(|poster| poster.using_keys.is_entered())
 }
 
 struct AtExit;
 
 impl Drop for AtExit {
     fn drop(&mut self) {
-        CURRENT.take().inspect(|poster| poster.id.store(0, Release));
+        if let Some(poster) = CURRENT.take() {
+            poster.abandon_phases();
+            poster.id.store(0, Release);
+        }
     }
 }
 
@@ -119,11 +132,15 @@ impl Posters {
         poster
     }
 
-    /// Waits until every thread that is in a phase now has left it.
+    /// Waits until every other thread that is in a phase now has left it. The caller can be in one only
+    /// if it is a signal's handler, which typically cleans up and exits.
     pub fn wait_out(&self, phase: impl Fn(&Poster) -> &Phase) {
         for poster in successors(self.first.get(), |poster| poster.next.get()) {
             let (Phase(count), mut backoff) = (phase(poster), Backoff::default());
             let found = count.load(SeqCst);
+            if found % 2 == 1 && poster.id() == super::thread_id() {
+                poster.abandon_phases();
+            }
             while found % 2 == 1 && count.load(Acquire) == found {
                 backoff.pause();
             }
@@ -132,6 +149,14 @@ impl Posters {
 }
 
 impl Poster {
+    /// For its own thread, in the handler of a signal that has interrupted them.
+    fn abandon_phases(&self) {
+        HAS_ABANDONED.set(HAS_ABANDONED.get() || self.using_keys.is_entered());
+        for Phase(count) in [&self.using_keys, &self.copying] {
+            count.store(count.load(Relaxed).wrapping_add(1) & !1, Release);
+        }
+    }
+
     #[inline(always)]
     pub fn id(&self) -> u32 {
         self.id.load(Relaxed)

@@ -27,7 +27,17 @@ pub fn thread_state(process: Option<u32>, thread: u32) -> ThreadState {
         let mut rest = &mut path[..];
         write!(rest, "/proc/{}/task/{thread}/{name}", process.unwrap_or(thread)).ok()?;
         let length = 64 - rest.len();
-        uncancellable(|| pread(super::open(&path[..length], OFlag::O_RDONLY).ok()?, text, 0).ok())
+        let mut read = || {
+            let file = super::open(&path[..length], OFlag::O_RDONLY);
+            file.map(|file| pread(file, text, 0).ok())
+        };
+        uncancellable(|| {
+            let mut outcome = read();
+            if outcome == Err(Errno::EMFILE) {
+                ibvrs_shareable::with_spare_descriptor(&mut || outcome = read()).ok()?;
+            }
+            outcome.ok()?
+        })
     };
     let mut text = [0; 64];
     let Some(length) = read("stat", &mut text) else {

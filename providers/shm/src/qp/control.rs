@@ -6,7 +6,7 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, EventCounts, Queries, Result, log, rules};
 
 use super::{Qp, QpHandle, route::Route};
-use crate::{context::Context, fabric::Group, lock, shared::Sequence};
+use crate::{context::Context, fabric::Group, lock, os, shared::Sequence};
 
 impl Qp {
     pub(crate) fn modify(
@@ -16,6 +16,7 @@ impl Qp {
         new: &ibv_qp_attr,
         mask: ibv_qp_attr_mask,
     ) -> Result<()> {
+        self.refuse_inside_a_post()?;
         let _changing = lock(&self.changing);
         let (old, record) = (lock(&self.control).attributes, self.record());
         let from = record.settings.state();
@@ -64,13 +65,19 @@ impl Qp {
             self.wait_out_requesters(context);
         }
         let mut queue = self.send.lock();
-        // No request is half done while we have the queue, so it is drained already.
-        if to == IBV_QPS_SQD && new.en_sqd_async_notify != 0 {
-            self.raise(context, IBV_EVENT_SQ_DRAINED);
-        }
+        let asks = mask.contains(IBV_QP_EN_SQD_ASYNC_NOTIFY) && new.en_sqd_async_notify != 0;
+        queue.announces_drain = to == IBV_QPS_SQD && (asks || queue.announces_drain);
         queue.advance(context, self, Duration::ZERO);
         self.flush(context);
         Ok(())
+    }
+
+    /// A signal's handler that cleans up before it exits would wait for the post that it has interrupted.
+    fn refuse_inside_a_post(&self) -> Result<()> {
+        match self.send.is_locked() && os::is_interrupting_a_post() {
+            true => Err(Error::new(Errno::EDEADLK, "a signal has interrupted a post to the QP")),
+            false => Ok(()),
+        }
     }
 
     /// Maps the peer's endpoint now, when a lack of resources can still be an error that says so.
@@ -147,6 +154,7 @@ impl Qp {
 
 impl QpHandle {
     pub(crate) fn destroy(&self, context: &Context) -> Result<EventCounts> {
+        self.qp.refuse_inside_a_post()?;
         let mut control = lock(&self.qp.control);
         if let groups @ 1.. = control.groups.len() {
             return Err(Error::new(

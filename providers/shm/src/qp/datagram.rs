@@ -7,14 +7,14 @@ use ibvrs_core::Pd;
 
 use super::{
     pending::{Aim, Buffers, Request},
-    requester::{NOBODY, Requester, Stage, unreachable},
+    requester::{NOBODY, Requester, Stage, unmappable},
     transfer::Job,
 };
 use crate::{
     context::Context,
     fabric::{Group, MULTICAST_LIDS},
     limits::{LID, MTU, QP_INDEX_BITS},
-    responder::{Data, Reason, check_port},
+    responder::{Data, Reason, STOPPED, check_port},
     shared::{GRH, Packet},
 };
 
@@ -82,8 +82,11 @@ impl Requester {
             check_port(context, gid)?;
         }
         let peer = self.others.get(context, packet.to >> QP_INDEX_BITS);
-        let peer = peer.map_err(|error| unreachable(error, NOBODY))?;
-        self.transfer.run(&Job { context, peer, packet, buffers, patience })
+        let peer = peer.map_err(|error| unmappable(error, NOBODY))?;
+        match self.transfer.run(&Job { context, peer, packet, buffers, patience }) {
+            Err(Reason::HandedOver) if peer.is_stopped() => Err(STOPPED),
+            outcome => outcome,
+        }
     }
 
     fn multicast(

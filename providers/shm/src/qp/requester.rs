@@ -50,7 +50,7 @@ pub(super) enum Stage {
 
 /// What comes of a request whose responder's endpoint cannot be mapped.
 #[cold]
-pub(super) fn unreachable(error: Error, if_absent: Reason) -> Reason {
+pub(super) fn unmappable(error: Error, if_absent: Reason) -> Reason {
     if error.errno() == Errno::ENOENT {
         return if_absent;
     }
@@ -126,7 +126,7 @@ impl Requester {
         patience: Duration,
     ) -> Result<(), Reason> {
         if self.peer.is_none() {
-            self.connect(context).map_err(|error| unreachable(error, NOBODY))?;
+            self.connect(context).map_err(|error| unmappable(error, NOBODY))?;
         }
         let (route, peer) = (&self.route, self.peer.as_deref().ok_or(NOBODY)?);
         if route.is_unusual || context.endpoint.port().is_disturbed() {
@@ -164,7 +164,7 @@ fn through_xrc(
         let packet = &Packet { kind: SRQ, to: job.buffers.request.srq & 0xff_ffff, ..*job.packet };
         let peer = others
             .get(job.context, packet.to >> QP_INDEX_BITS)
-            .map_err(|it| unreachable(it, NO_SRQ));
+            .map_err(|it| unmappable(it, NO_SRQ));
         *stage = match peer.and_then(|peer| transfer.run(&Job { peer, packet, ..*job })) {
             Err(_) if !job.peer.is_alive() => return Err(Reason::PeerGone),
             Err(Reason::PeerGone) => Stage::Refused(NO_SRQ),

@@ -83,7 +83,7 @@ impl Route {
     /// How long a request is tried for this reason, by the QP's timers and retry counts.
     pub fn patience(&self, reason: Reason) -> Duration {
         match reason {
-            // A receiver that is stopped must not hold up a QP's datagrams to others for ever.
+            // A receiver in another PID namespace may be stopped unseen, and must not hold up the QP for ever.
             Reason::HandedOver if self.peer_kind == IBV_QPT_UD => LEAST_PATIENCE,
             Reason::Busy | Reason::HandedOver => Duration::MAX,
             _ if !self.is_reliable() => Duration::ZERO,

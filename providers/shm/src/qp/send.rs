@@ -43,12 +43,15 @@ pub struct SendQueue {
     timer: Option<Instant>,
     /// The last request that counted towards a failure on demand, as a value of `finished`.
     counted: Option<u32>,
+    /// In SQD: whether an event is due once the request in progress has ended.
+    pub(super) announces_drain: bool,
 }
 
 impl SendQueue {
     pub fn new(cap: &ibv_qp_cap) -> Result<Self> {
         let (requester, finished, stalled, rest, timer, counted) = Default::default();
-        Ok(Self { requester, pending: Pending::new(cap)?, finished, stalled, rest, timer, counted })
+        let (pending, announces_drain) = (Pending::new(cap)?, false);
+        Ok(Self { requester, pending, finished, stalled, rest, timer, counted, announces_drain })
     }
 
     pub fn clear(&mut self) {
@@ -62,7 +65,8 @@ impl SendQueue {
     pub fn advance(&mut self, context: &Context, qp: &Qp, patience: Duration) -> Option<Duration> {
         while !self.pending.requests.is_empty() {
             match qp.state() {
-                IBV_QPS_RTS => {
+                IBV_QPS_SQD if self.requester.is_fresh() => break,
+                IBV_QPS_RTS | IBV_QPS_SQD => {
                     if let Some(left) = self.rest.left() {
                         return Some(self.come_back(context, qp, left.max(self.least_delay())));
                     }
@@ -88,7 +92,13 @@ impl SendQueue {
                 _ => return None,
             }
         }
-        self.pending.requests.clear();
+        if self.pending.requests.is_empty() {
+            // Back to the start of its buffer, which is in the cache.
+            self.pending.requests.clear();
+        }
+        if std::mem::take(&mut self.announces_drain) && qp.state() == IBV_QPS_SQD {
+            qp.raise(context, IBV_EVENT_SQ_DRAINED);
+        }
         None
     }
 

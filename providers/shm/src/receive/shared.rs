@@ -10,7 +10,7 @@ use crate::{
     context::Context,
     os::{Backoff, Evicted, Part},
     responder::wait_for_queue,
-    shared::{Cursor, Details, QpRecord, Receive, Receives, Shape, precedes},
+    shared::{Cursor, Details, QpRecord, Receive, Receives, Shape},
 };
 
 pub struct SharedQueue {
@@ -86,7 +86,7 @@ impl SharedQueue {
         let mut state = self.state.lock();
         let (id, ordinal) = state.requests.get_mut(usize::from(tag))?.take()?;
         state.free.push_back(tag);
-        if precedes(state.completed, ordinal.wrapping_add(1)) {
+        if ordinal.wrapping_sub(state.completed).cast_signed() >= 0 {
             state.completed = ordinal.wrapping_add(1);
             self.record.receiving.completed.store(state.completed, Release);
         }

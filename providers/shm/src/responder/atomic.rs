@@ -1,8 +1,8 @@
 //! Atomics.
 //!
-//! On shared pages they are the processor's own. On private pages one is a read and a write through the
-//! kernel, under two locks. The endpoint's keeps out all its other writes. One of the commons keeps out
-//! atomics through other endpoints that have registered the same word.
+//! On shared pages they are the processor's own. On cold pages one is a read and a write through the
+//! kernel. The endpoint's lock keeps out all its other writes, and the [`Aliases`] those through other
+//! endpoints.
 
 #![allow(unsafe_code)]
 
@@ -11,12 +11,12 @@ use std::sync::atomic::{AtomicU64, Ordering::*};
 use ibvrs_abi::verbs::*;
 use ibvrs_core::Errno;
 
-use super::{Break, Data, Reason, Responder, Step, Wait, copy::Run, data::Buffer};
+use super::{Break, Data, Reason, Request, Responder, Step, Wait, copy::Run, data::Buffer};
 use crate::{
     context::Context,
     fabric::slot_of,
     os::{Backoff, Direction, Span},
-    shared::{Locked, PRIVATE, apply_atomic},
+    shared::{Aliases, Locked, Owner, apply_atomic},
 };
 
 impl<'a> Responder<'a> {
@@ -30,13 +30,14 @@ impl<'a> Responder<'a> {
         let theirs = self.remote()?;
         self.check_privately(&theirs, Direction::ToPeer)?;
         self.accept(None)?;
-        let old = match theirs.buffers()[0].first_run(self.request.peer.view.as_deref())? {
-            Run::Mapped(Span { address, length: 8 }) if address.is_multiple_of(8) => {
-                // SAFETY: the word is aligned and mapped for good, and was checked for this access.
-                apply_atomic(self.access, packet, unsafe { AtomicU64::from_ptr(address as _) })?
-            }
-            _ => self.read_and_write(&theirs, exclusive)?,
-        };
+        let old =
+            match theirs.buffers()[0].first_run(self.segment, self.request.peer.view.as_deref())? {
+                Run::Mapped(Span { address, length: 8 }) if address.is_multiple_of(8) => {
+                    // SAFETY: the word is aligned and mapped for good, and was checked for this access.
+                    apply_atomic(self.access, packet, unsafe { AtomicU64::from_ptr(address as _) })?
+                }
+                _ => self.read_and_write(&theirs, exclusive)?,
+            };
         if let [Buffer { span: Span { address, length: 8 }, region: None, .. }] = *data.buffers() {
             // SAFETY: memory without a region may be written if data comes back.
             unsafe { (address as *mut u64).write_unaligned(old) };
@@ -53,13 +54,7 @@ impl<'a> Responder<'a> {
                 self.segment.atomics.try_take(access, |_| 0)?.ok_or(Break::Wait(Wait::Atomics))?
             }
         };
-        // Any two mappings of a word agree on its place in a page. Unrelated processes seldom share a lock.
-        let is_private = word.access.contains(PRIVATE);
-        let process = if is_private { self.segment.identity.process.load(Relaxed) } else { 0 };
-        let locks = &self.request.context.endpoint.commons().atomics;
-        let index = (word.span.address / 8).wrapping_add(process as usize * 37) % locks.len();
-        let _word = locks[index].try_take(access, |_| slot_of(self.request.peer.id))?;
-        let _word = _word.ok_or(Break::Wait(Wait::Word(index)))?;
+        let _word = self.alias(word).map(|owner| self.lock_word(owner, word)).transpose()?;
         access.wait_out_writers(&self.segment.lanes);
 
         let copy = |direction, value: &mut u64| -> Step<()> {
@@ -80,14 +75,56 @@ impl<'a> Responder<'a> {
         }
         Ok(old)
     }
+
+    fn aliases(&self) -> &'a Aliases {
+        &self.request.context.endpoint.commons().aliases
+    }
+
+    /// Whose a buffer is, if another endpoint may have it too.
+    fn alias(&self, buffer: &Buffer<'_>) -> Option<Owner> {
+        let process = match buffer.region?.is_private() {
+            true if self.segment.has_siblings.load(SeqCst) == 0 => return None,
+            true => self.segment.identity.process.load(Relaxed),
+            false => 0,
+        };
+        Some(Owner { process, slot: slot_of(self.request.peer.id) })
+    }
+
+    fn lock_word(&self, owner: Owner, word: &Buffer<'_>) -> Step<Locked<'a>> {
+        let (aliases, Request { context, poster, .. }) = (self.aliases(), self.request);
+        let locked = aliases.lock_word(self.access, owner, word.span.address)?;
+        let locked = locked.map_err(|index| Break::Wait(Wait::Alias(index)))?;
+        for (index, holder) in aliases.writes(owner) {
+            let mut backoff = Backoff::default();
+            while aliases.holder(index, owner) == Some(holder) {
+                self.access.guard.check()?;
+                wait_for_alias(context, index, poster.id(), &mut backoff);
+            }
+        }
+        Ok(locked)
+    }
+
+    /// Keeps the atomics of other endpoints off the first bytes of a cold buffer that is to be written.
+    pub(super) fn exclude_atomics(
+        &self,
+        buffer: &Buffer<'_>,
+        length: usize,
+    ) -> Step<Option<Locked<'a>>> {
+        let packet = self.request.packet;
+        let has_the_word = packet.is_atomic() || packet.opcode == IBV_WR_ATOMIC_WRITE;
+        let Some(owner) = self.alias(buffer).filter(|_| !has_the_word) else { return Ok(None) };
+        let bytes = Span { length, ..buffer.span };
+        let announced = self.aliases().announce_write(self.access, owner, bytes)?;
+        announced.map(Some).map_err(|index| Break::Wait(Wait::Alias(index)))
+    }
 }
 
-/// Waits a little for a lock of the commons, whose holder may be at work on any endpoint.
-pub(super) fn wait_for_word(context: &Context, index: usize, me: u32, backoff: &mut Backoff) {
+/// Waits a little for a lock of the [`Aliases`], whose holder may be at work on any endpoint.
+pub(super) fn wait_for_alias(context: &Context, index: usize, me: u32, backoff: &mut Backoff) {
     let is_overdue = backoff.is_overdue();
-    context.endpoint.commons().atomics[index].wait(me, backoff, |holder, slot| {
+    context.endpoint.commons().aliases.locks[index].wait(me, backoff, |holder, note| {
         let has_ended = is_overdue
-            && match context.peer(slot) {
+            && match context.peer(Owner::unpack(note).slot) {
                 Err(error) => error.errno() == Errno::ENOENT,
                 Ok(other) if other.is_near => other.segment.lanes.has_ended(holder, true),
                 Ok(other) => {
@@ -96,6 +133,6 @@ pub(super) fn wait_for_word(context: &Context, index: usize, me: u32, backoff: &
                     other.segment.lanes.has_ended(holder, false)
                 }
             };
-        has_ended.then_some(slot)
+        has_ended.then_some(note)
     });
 }

@@ -1,6 +1,6 @@
 //! Moving bytes between the requester's and the responder's registered memory.
 //!
-//! Shared pages are reached through mappings of our own, with plain loads and stores. Private pages are
+//! Shared pages are reached through mappings of our own, with plain loads and stores. Cold pages are
 //! never touched but by the kernel, in this process too: the program may have protected them, and that
 //! must be an error and not a signal. Before each such copy we announce it, and then make sure that
 //! the program still has the pages that it registered. Whoever unmaps them does the opposite.
@@ -31,13 +31,13 @@ pub(super) enum Run {
     /// In this process.
     Mapped(Span),
     /// In the owner's.
-    Private(Span),
+    Cold(Span),
 }
 
 impl Run {
     #[inline(always)]
     fn span(self) -> Span {
-        let (Self::Mapped(span) | Self::Private(span)) = self;
+        let (Self::Mapped(span) | Self::Cold(span)) = self;
         span
     }
 }
@@ -45,15 +45,16 @@ impl Run {
 impl Buffer<'_> {
     /// Fails with [`Break::Unmapped`], or with [`Reason::Unreachable`] if the owner's file cannot be mapped.
     #[inline(always)]
-    pub(super) fn first_run(&self, view: Option<&View>) -> Step<Run> {
+    pub(super) fn first_run(&self, owner: &Segment, view: Option<&View>) -> Step<Run> {
         let (Some(region), Span { address, length }) = (self.region, self.span) else {
             return Ok(Run::Mapped(self.span));
         };
-        let (view, (backing, run)) = (view.ok_or(Reason::Unreachable)?, region.backing(address));
+        let (view, (backing, run)) =
+            (view.ok_or(Reason::Unreachable)?, owner.backing(region, address));
         let length = length.min(run.end - address);
         match backing {
             Backing::Lost => Err(Break::Unmapped),
-            Backing::Private => Ok(Run::Private(Span { address, length: length.min(PIECE as _) })),
+            Backing::Cold => Ok(Run::Cold(Span { address, length: length.min(PIECE as _) })),
             Backing::Shared => {
                 let (window, start) = view.window(address).ok_or(Reason::Unreachable)?;
                 let length = length.min(window.end - address);
@@ -63,19 +64,24 @@ impl Buffer<'_> {
     }
 
     /// Once a copy is announced: checks that its first `length` bytes are still the registered pages.
-    fn confirm(&self, length: usize, view: &View, is_stopped: impl FnOnce() -> bool) -> Step<()> {
+    fn confirm(
+        &self,
+        length: usize,
+        (owner, view): (&Segment, &View),
+        is_stopped: impl FnOnce() -> bool,
+    ) -> Step<()> {
         let (notices, bytes) = (view.notices(), self.span.address..self.span.address + length);
         let notice = if notices.is_quiet() {
             Notice::Clear
         } else {
             notices.check(bytes.clone(), is_stopped)
         };
-        match (notice, self.region.map(|region| region.backing(bytes.start))) {
+        match (notice, self.region.map(|region| owner.backing(region, bytes.start))) {
             (Notice::Wait, _) => Err(Break::Wait(Wait::Moment)),
             (_, Some((Backing::Lost, _))) => Err(Break::Unmapped),
             // An on-demand region follows its addresses.
             (Notice::Unmapped, _) if !self.is_on_demand() => Err(Break::Unmapped),
-            (_, Some((Backing::Private, run))) if run.end >= bytes.end => Ok(()),
+            (_, Some((Backing::Cold, run))) if run.end >= bytes.end => Ok(()),
             _ => Err(Break::Wait(Wait::Moment)),
         }
     }
@@ -125,8 +131,9 @@ impl Responder<'_> {
         theirs: &Buffer<'_>,
     ) -> Step<usize> {
         let (context, peer) = (self.request.context, self.request.peer);
-        let near = ours.first_run(Some(&context.view)).map_err(blame_ourselves)?;
-        let far = theirs.first_run(peer.view.as_deref())?;
+        let near =
+            ours.first_run(context.segment(), Some(&context.view)).map_err(blame_ourselves)?;
+        let far = theirs.first_run(&peer.segment, peer.view.as_deref())?;
         let length = near.span().length.min(far.span().length);
         let (Run::Mapped(near), Run::Mapped(far)) = (near, far) else {
             return self.copy_through_kernel(direction, (ours, near), (theirs, far), length);
@@ -149,15 +156,20 @@ impl Responder<'_> {
         let (local, remote) =
             (last_word_apart(near.span().address, length), Span { length, ..far.span() });
         let source = if direction == Direction::ToPeer { local } else { [remote; 2] };
+        let _announced = match (direction, far) {
+            (Direction::ToPeer, Run::Cold(_)) => self.exclude_atomics(theirs, length)?,
+            _ => None,
+        };
         let copying = self.request.poster.copying.enter_unfenced();
         let copied = self.access.copying(source, |source| -> Step<_> {
-            if let Run::Private(_) = near {
-                ours.confirm(length, &context.view, || false).map_err(blame_ourselves)?;
+            if let Run::Cold(_) = near {
+                ours.confirm(length, (context.segment(), &context.view), || false)
+                    .map_err(blame_ourselves)?;
             }
             let owner = match (far, &peer.view) {
-                (Run::Private(_), Some(view)) => {
-                    theirs.confirm(length, view, || peer.is_stopped()).map(|()| &peer.segment)?
-                }
+                (Run::Cold(_), Some(view)) => theirs
+                    .confirm(length, (&peer.segment, view), || peer.is_stopped())
+                    .map(|()| &peer.segment)?,
                 _ => context.segment(),
             };
             let (local, remote) = match direction {
@@ -170,7 +182,7 @@ impl Responder<'_> {
         drop(copying);
         for (buffer, run, owner) in [(ours, near, context.segment()), (theirs, far, &peer.segment)]
         {
-            if let Run::Private(_) = run {
+            if let Run::Cold(_) = run {
                 buffer.warm(length, owner);
             }
         }
@@ -227,7 +239,7 @@ fn copy_own_run(
     plain: Span,
     buffer: &Buffer<'_>,
 ) -> Step<usize> {
-    let run = buffer.first_run(Some(&context.view))?;
+    let run = buffer.first_run(context.segment(), Some(&context.view))?;
     let (address, length) = (run.span().address, run.span().length.min(plain.length));
     if let Run::Mapped(_) = run {
         let (from, to) = if direction == Direction::ToPeer {
@@ -245,7 +257,7 @@ fn copy_own_run(
     }
     let announced = |copy: &dyn Fn() -> Result<usize, Errno>| -> Step<_> {
         let _copying = context.posters.current().copying.enter();
-        buffer.confirm(length, &context.view, || false)?;
+        buffer.confirm(length, (context.segment(), &context.view), || false)?;
         Ok(copy().ok().filter(|&length| length != 0))
     };
     let (local, remote) = (last_word_apart(plain.address, length), Span { address, length });

@@ -23,7 +23,7 @@ use self::{Reason::*, service::Partial};
 pub use self::{
     copy::copy_own,
     data::Data,
-    reason::{Reason, check_port},
+    reason::{Reason, STOPPED, check_port},
     receive::wait_for_queue,
     service::Service,
 };
@@ -74,8 +74,8 @@ enum Wait {
     /// Pages are being unmapped or moved, or a CQ is being given room.
     Moment,
     Atomics,
-    /// The lock of the commons with this index.
-    Word(usize),
+    /// The lock of the [`Aliases`] with this index.
+    Alias(usize),
     /// The receive queue of the record with this number.
     Queue(u32),
 }
@@ -164,7 +164,7 @@ impl Request<'_> {
             Wait::Atomics => segment.atomics.wait(me, backoff, |holder, note| {
                 segment.lanes.has_ended(holder, is_overdue).then_some(note)
             }),
-            Wait::Word(index) => atomic::wait_for_word(self.context, index, me, backoff),
+            Wait::Alias(index) => atomic::wait_for_alias(self.context, index, me, backoff),
             Wait::Queue(number) => wait_for_queue(segment, number, me, backoff),
         }
     }
@@ -239,7 +239,7 @@ impl<'a> Responder<'a> {
         if packet.kind == IBV_QPT_XRC_RECV {
             return self.pass_to_srq();
         }
-        // An atomic on private pages is a read and a write, between which nothing else may write.
+        // An atomic on cold pages is a read and a write, between which nothing else may write.
         let (atomics, reads) = (&self.segment.atomics, packet.opcode == IBV_WR_RDMA_READ);
         let exclusive = match !reads && atomics.is_in_demand() {
             true => Some(atomics.try_take(self.access, |_| 0)?.ok_or(Break::Wait(Wait::Atomics))?),

@@ -26,6 +26,10 @@ pub enum Reason {
     Unreachable,
 }
 
+/// A datagram that needs its receiver to run must not hold up those to others.
+pub const STOPPED: Reason =
+    Reason::Timeout("the receiver is stopped, and only it can take the datagram");
+
 impl Reason {
     /// How the request ends if this lasts, and why.
     pub fn verdict(self) -> (ibv_wc_status, &'static str) {

@@ -16,9 +16,8 @@ use crate::{
 /// The receive that a request goes into.
 #[derive(Clone, Copy)]
 struct Target<'a> {
-    /// The record whose queue it is in, and that one's number.
+    /// The record whose queue it is in.
     queue: &'a QpRecord,
-    number: u32,
     receives: Receives<'a>,
     receive: Receive,
 }
@@ -62,7 +61,7 @@ impl<'a> Responder<'a> {
         let receives = Receives::of(self.segment, queue.settings.shape()).ok_or(DAMAGED)?;
         let receive = receives.get(cursor.next).ok_or(Rnr(self.progress.min_rnr_timer))?;
         self.accept(Some(cursor.next))?;
-        let (step, is_consumed) = self.fill(Target { queue, number, receives, receive }, PIECE);
+        let (step, is_consumed) = self.fill(Target { queue, receives, receive }, PIECE);
         if is_consumed {
             // If we are evicted before this, the next request works it out.
             let _ = self.set_sequence(queue.requests.sequence().received());
@@ -86,21 +85,23 @@ impl<'a> Responder<'a> {
         let cursor = Cursor::unpack(lock.note);
         let receives = Receives::of(self.segment, queue.settings.shape()).ok_or(DAMAGED)?;
         let earlier = self.partial.as_deref().and_then(Option::as_ref).map(|it| it.receive);
-        let receive =
-            earlier.or(receives.get(cursor.next)).ok_or(Rnr(self.progress.min_rnr_timer))?;
+        let Some(receive) = earlier.or(receives.get(cursor.next)) else {
+            self.check_limit((queue, number), &receives, cursor.next);
+            return Err(Rnr(self.progress.min_rnr_timer).into());
+        };
         if earlier.is_none() && packet.is_send() {
             // Whatever an earlier try has copied went into a receive that may be another's by now.
             self.progress.done = packet.start;
         }
         self.accept(None)?;
         let most = if packet.is_send() { u32::MAX } else { PIECE };
-        let target = Target { queue, number, receives, receive };
+        let target = Target { queue, receives, receive };
         let (step, is_consumed) = self.fill(target, most);
         let has_begun =
             is_in_pieces && matches!(step, Ok(false)) && self.progress.done != packet.start;
         if earlier.is_none() && (is_consumed || has_begun) {
             lock.note = cursor.advanced().pack();
-            self.check_limit(target, cursor.advanced().next);
+            self.check_limit((queue, number), &receives, cursor.advanced().next);
         }
         if let Some(partial) = &mut self.partial {
             if is_consumed {
@@ -113,14 +114,17 @@ impl<'a> Responder<'a> {
         step
     }
 
-    /// Raises an SRQ's event if fewer receives than its limit are left.
-    fn check_limit(&self, Target { queue, number, receives, .. }: Target<'_>, next: u32) {
-        let (limit, guard) = (queue.requests.limit.load(Relaxed), &self.access.guard);
-        if limit != 0
-            && receives.get(next.wrapping_add(limit as u32).wrapping_sub(1)).is_none()
-            && guard.compare_and_swap(&queue.requests.limit, limit, 0) == Ok(limit)
+    /// Has the owner raise an SRQ's event if fewer receives than its limit are left from `next` on. It
+    /// also calls for a requester that has come that far, and then stopped.
+    fn check_limit(&self, (queue, number): (&QpRecord, u32), receives: &Receives<'_>, next: u32) {
+        let (word, guard) = (&queue.requests.limit, &self.access.guard);
+        let found = word.load(Relaxed);
+        let is_below = |limit: u32| receives.get(next.wrapping_add(limit - 1)).is_none();
+        if (found as u32 != 0 && is_below(found as u32))
+            && guard.compare_and_swap(word, found, LIMIT_REACHED) == Ok(found)
+            || found & LIMIT_REACHED != 0
         {
-            self.segment.raise(queue, number, IBV_EVENT_SRQ_LIMIT_REACHED, false);
+            self.segment.call_attention(number);
         }
     }
 
@@ -205,7 +209,8 @@ impl<'a> Responder<'a> {
             Err(NotAdded::Evicted) => Err(Break::Evicted),
             Err(NotAdded::Full) if cq.record.drops.load(Relaxed) != 0 => {
                 self.segment.call_attention(packet.to);
-                Err(Break::Wait(Wait::Moment))
+                let is_dropped = packet.kind == IBV_QPT_UD && self.request.peer.is_stopped();
+                Err(if is_dropped { super::STOPPED.into() } else { Break::Wait(Wait::Moment) })
             }
             Err(NotAdded::Full) => {
                 self.raise(Some(IBV_EVENT_CQ_ERR), false)?;

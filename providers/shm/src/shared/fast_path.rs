@@ -122,9 +122,11 @@ impl<'a, P: Pages> Keys<'a, P> {
         let record = segment.key(key >> 8)?.0;
         let words = words_of(record);
         let Registered { span, grant, .. } = segment.translate((key, address, 1), need).ok()?;
-        let (region, (backing, shared)) = (grant.region, record.backing(span.address));
+        let (region, shared) = (grant.region, record.shared_range());
         // A window's pages are told by another record.
-        if backing != Backing::Shared || !region.access.contains(LOCAL) || words_of(record) != words
+        if !shared.contains(&span.address)
+            || !region.access.contains(LOCAL)
+            || words_of(record) != words
         {
             return None;
         }

@@ -25,10 +25,10 @@ pub const ONE_QP: ibv_access_flags = ibv_access_flags(1 << 17);
 /// No other process can have registered the same memory.
 pub const PRIVATE: ibv_access_flags = ibv_access_flags(1 << 18);
 
-/// Pages are this large, or a multiple of it.
-const PAGE: usize = 4096;
 /// The heat of a region of which no more will be shared.
-const SETTLED: u32 = u32::MAX;
+const SETTLED: u32 = i32::MIN.cast_unsigned();
+/// What sharing one page costs.
+const LEAST_HEAT: i32 = 200;
 
 /// What a key stands for.
 #[derive(Clone, Copy, Debug)]
@@ -62,11 +62,12 @@ crate::shared_struct! {
         length: AtomicU64,
         /// The index of the region above that of the QP.
         binding: AtomicU32,
-        /// The rest is for regions. This is about how many microseconds their system calls have taken.
+        /// The rest is for regions. This is about how many microseconds their system calls have taken,
+        /// with a sign.
         heat: AtomicU32,
-        /// Two ranges of pages, counted from the region's first: see [`Backing`].
+        /// Its pages: see [`Backing`](super::Backing).
         pub(super) shared: AtomicU64,
-        lost: AtomicU64,
+        pub(super) lost: AtomicU64,
     }
 }
 
@@ -79,17 +80,6 @@ fn seal(key: u32, binding: u32, [rights, iova, start, length]: [u64; 4]) -> u64 
         .wrapping_add(length.wrapping_mul(0xff51_afd7_ed55_8ccd))
         .wrapping_add(iova.wrapping_mul(0xd6e8_feb8_6659_fd93))
         .wrapping_add(0x2545_f491_4f6c_dd1d)
-}
-
-/// How a region's pages are reached.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Backing {
-    /// Through a mapping of the owner's file.
-    Shared,
-    /// At the owner's address, through the kernel.
-    Private,
-    /// Not at all: the program has unmapped them, and the address may be another's by now.
-    Lost,
 }
 
 impl KeyRecord {
@@ -132,33 +122,11 @@ impl KeyRecord {
         })
     }
 
-    /// Says which addresses of the region at `start` are shared, and which of the others are lost.
-    pub fn set_backing(&self, start: usize, shared: &Range<usize>, lost: &Range<usize>) {
-        let pack = |bytes: &Range<usize>, last: u32| {
-            let count = |page: usize| page.saturating_sub(start / PAGE).min(last as usize) as u64;
-            let pages = count(bytes.end.div_ceil(PAGE)) << 32 | count(bytes.start / PAGE);
-            if bytes.is_empty() { 0 } else { pages }
-        };
-        // All the pages past 16 TiB count as one, which is never shared.
-        self.shared.store(pack(shared, u32::MAX - 1), SeqCst);
-        self.lost.store(pack(lost, u32::MAX), SeqCst);
-    }
-
-    /// How the page at an address of this region is reached, and the addresses that are like it.
+    /// The region's addresses in its owner.
     #[inline(always)]
-    pub fn backing(&self, address: usize) -> (Backing, Range<usize>) {
-        let first = self.start.load(Relaxed) as usize / PAGE * PAGE;
-        let [shared, lost] = [&self.shared, &self.lost].map(|pages| {
-            let (pages, start) = (pages.load(SeqCst), |page| first.saturating_add(page * PAGE));
-            let end = Some(pages >> 32).filter(|&end| end != u32::MAX.into());
-            start(pages as u32 as usize)..end.map_or(usize::MAX, |end| start(end as usize))
-        });
-        if shared.contains(&address) {
-            return (Backing::Shared, shared);
-        }
-        let later = [shared.start, lost.start, lost.end].into_iter().filter(|&at| at > address);
-        let backing = if lost.contains(&address) { Backing::Lost } else { Backing::Private };
-        (backing, address..later.min().unwrap_or(usize::MAX))
+    pub(super) fn bytes(&self) -> Range<usize> {
+        let start = self.start.load(Relaxed) as usize;
+        start..start.saturating_add(self.length.load(Relaxed) as usize)
     }
 
     /// Counts a copy through the kernel. Returns whether those have by now cost about as much as it
@@ -168,11 +136,21 @@ impl KeyRecord {
         if heat == SETTLED {
             return false;
         }
-        let heat = u64::from(heat) + 1 + bytes as u64 / (12 << 10);
-        let is_hot = heat >= (200 + self.length.load(Relaxed) / 1024).min(SETTLED.into());
+        let heat = heat.cast_signed().saturating_add(1 + (bytes / (12 << 10)) as i32);
+        let enough = LEAST_HEAT + (self.length.load(Relaxed) / 1024).min(1 << 30) as i32;
         // A count that a race loses only delays the sharing.
-        self.heat.store(if is_hot { 0 } else { heat as u32 }, Relaxed);
-        is_hot
+        self.heat.store(if heat >= enough { 0 } else { heat.cast_unsigned() }, Relaxed);
+        heat >= enough
+    }
+
+    /// Puts the next try off, twice as long for each of the `refusals` before this one.
+    pub fn cool(&self, refusals: u32) {
+        self.heat.store((-LEAST_HEAT << refusals.min(16)).cast_unsigned(), Relaxed);
+    }
+
+    /// Whether no other process can have registered the region's memory.
+    pub fn is_private(&self) -> bool {
+        ibv_access_flags(self.rights.load(Relaxed) as u32).contains(PRIVATE)
     }
 
     /// Ends the counting.
@@ -283,29 +261,6 @@ mod tests {
         assert!(!works(9, Need { access: LOCAL, ..NEED }));
         record.revoke();
         assert!(!works(9, NEED));
-    }
-
-    #[test]
-    fn each_page_is_backed_as_was_said_and_so_is_its_whole_run() {
-        let (record, mut random) = (heap_for_tests().key_record(0).unwrap(), fastrand::Rng::new());
-        random.seed(2);
-        publish(&record, 9, Region { start: 0x5010, length: 20 * PAGE as u64, ..REGION });
-        for _ in 0..2000 {
-            let [shared, lost] =
-                [(); 2].map(|()| random.usize(0..30) * PAGE..random.usize(0..30) * PAGE);
-            record.set_backing(0x5010, &shared, &lost);
-            let expected = |at| match at {
-                _ if shared.contains(&at) => Backing::Shared,
-                _ if lost.contains(&at) => Backing::Lost,
-                _ => Backing::Private,
-            };
-            let address = 0x5010 + random.usize(..20 * PAGE);
-            let (backing, run) = record.backing(address);
-            assert!(run.contains(&address));
-            assert!(
-                (address..run.end.min(30 * PAGE)).step_by(512).all(|at| expected(at) == backing)
-            );
-        }
     }
 
     #[test]

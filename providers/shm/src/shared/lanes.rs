@@ -202,9 +202,12 @@ impl Lane {
             ThreadState::Asleep | ThreadState::Stopped | ThreadState::Gone => true,
         };
         let (state, evicted) = (os::thread_state(process, thread), Holding(found.0 | EVICTED));
-        // No caller waits for a lane of its own, so a word that names it is a stray store's.
-        if state == ThreadState::Gone || thread == os::thread_id() {
+        if state == ThreadState::Gone {
             self.replace(found, found.ended());
+        } else if thread == os::thread_id() {
+            // We are the handler of a signal that has interrupted it.
+            self.source[0][0].store(0, SeqCst);
+            self.replace(found, evicted.0 | STILL);
         } else if is_halted(state) && found.0 & UNGUARDED == 0 && self.replace(found, evicted.0) {
             self.source[0][0].store(0, SeqCst);
             // It may have run since the first look, and passed a guard just before the eviction.

@@ -36,6 +36,11 @@ pub struct Locked<'a> {
     pub note: u32,
 }
 
+fn holding(word: u64) -> Option<(Holder, u32)> {
+    let holder = Holder { lane: (word >> 1) as u8, turn: word as u32 >> 9 };
+    (word & HELD != 0).then_some((holder, (word >> 32) as u32))
+}
+
 fn microseconds() -> u32 {
     (os::clock() / 1000) as u32
 }
@@ -45,6 +50,11 @@ impl Lock {
     #[inline(always)]
     pub fn is_in_demand(&self) -> bool {
         self.word.load(SeqCst) & HELD | self.wanted.load(Relaxed) != 0
+    }
+
+    /// Its holder and its note, if it is held.
+    pub fn holding(&self) -> Option<(Holder, u32)> {
+        holding(self.word.load(SeqCst))
     }
 
     /// For the owner of what it guards, when nobody can be using that.
@@ -92,10 +102,7 @@ impl Lock {
         abandoned: impl FnOnce(Holder, u32) -> Option<u32>,
     ) {
         let found = self.word.load(SeqCst);
-        let holder = Holder { lane: (found >> 1) as u8, turn: found as u32 >> 9 };
-        if found & HELD != 0
-            && let Some(note) = abandoned(holder, (found >> 32) as u32)
-        {
+        if let Some(note) = holding(found).and_then(|(holder, note)| abandoned(holder, note)) {
             let _ = self.word.compare_exchange(found, u64::from(note) << 32, SeqCst, Relaxed);
             return;
         }

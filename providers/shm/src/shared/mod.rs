@@ -6,6 +6,8 @@
 //!
 //! Whatever is read from a segment may be wrong. No index or length from it is used unchecked.
 
+mod aliases;
+mod backing;
 mod completions;
 mod fast_path;
 mod handover;
@@ -29,8 +31,8 @@ use std::{
 use ibvrs_abi::verbs::ibv_event_type;
 
 pub use self::{
-    completions::*, fast_path::*, handover::*, index_set::*, joins::*, keys::*, lanes::*, lock::*,
-    packet::*, qp::*, receives::*,
+    aliases::*, backing::*, completions::*, fast_path::*, handover::*, index_set::*, joins::*,
+    keys::*, lanes::*, lock::*, packet::*, qp::*, receives::*,
 };
 use crate::{
     limits::{MAX_MR, MAX_QP},
@@ -58,6 +60,8 @@ crate::shared_struct! {
         pub hot: [AtomicU32; 15],
         /// Whether it is to look for lanes whose holders have stopped.
         pub jammed: AtomicU32,
+        /// Whether the process has ever had another endpoint beside it: see [`Aliases`].
+        pub has_siblings: AtomicU32,
         /// The first of this endpoint's own [`Handover`]s.
         pub handovers: AtomicU32,
         /// The records of QPs and SRQs that are in use.

@@ -52,7 +52,7 @@ crate::shared_struct! {
         pub sequence: AtomicU64,
         /// For the receive queue of a UD QP or an SRQ. Its note is a [`Cursor`](super::Cursor).
         pub lock: Lock,
-        /// An SRQ's `srq_limit`, until it is reached.
+        /// An SRQ's `srq_limit`, until it is reached. Then [`LIMIT_REACHED`], until the event is raised.
         pub limit: AtomicU64,
         /// The identity of its XRC domain, or 0.
         pub xrcd: AtomicU64,
@@ -86,6 +86,7 @@ crate::shared_struct! {
 
 /// The kind of an SRQ's record.
 pub const SRQ: ibv_qp_type = ibv_qp_type(0x100);
+pub const LIMIT_REACHED: u64 = 1 << 32;
 
 /// From the lowest bit: 8 of an `ibv_qp_state`, 24 for the asynchronous events that the owner is to
 /// raise, and a count of changes to the settings. While it stays the same, so do they.

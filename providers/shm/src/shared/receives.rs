@@ -290,6 +290,6 @@ impl Cursor {
 
 /// Whether one ordinal comes before another.
 #[inline(always)]
-pub fn precedes(first: u32, second: u32) -> bool {
+fn precedes(first: u32, second: u32) -> bool {
     (1..ORDINALS / 2).contains(&(second.wrapping_sub(first) % ORDINALS))
 }

@@ -101,7 +101,7 @@ impl Endpoint {
         let (start, access) = (self.page as u64, ibv_access_flags(0xf) | LOCAL);
         let region = Region { start, iova: start, length: 4096, access };
         self.segment.key_chunks[0].store(KEYS, Relaxed);
-        self.key().set_backing(self.page, &(self.page..self.page + 4096), &(0..0));
+        self.key().set_shared(0..1);
         self.key().publish(KEY, &Grant { pd: 0, qp: 0, region_index: 0, region });
     }
 

@@ -1,6 +1,9 @@
-//! The lock that is taken from a stopped holder, as atomics on private pages use it.
+//! The lock that is taken from a stopped holder, as atomics on cold pages use it.
 
-use ibvrs_loom::os::Backoff;
+use ibvrs_loom::{
+    os::{Backoff, Span},
+    shared::{Aliases, Owner},
+};
 use loom::thread;
 
 use crate::{check_with_and_without_stops, endpoint::*};
@@ -40,6 +43,27 @@ fn no_write_comes_between_an_atomics_read_and_its_write() {
         let held = end.segment.atomics.try_take(&access, |_| 0).unwrap().unwrap();
         access.wait_out_writers(&end.segment.lanes);
         end.byte(0);
+        drop(held);
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn no_write_through_another_endpoint_comes_between_them_either() {
+    let (end, other) = (Endpoint::new(), Endpoint::new());
+    let aliases: &Aliases = end.segment.at(HANDOVER).unwrap();
+    ibvrs_loom::model::check_ordering(move || {
+        let (access, word) = (end.lane(0), end.buffer(0));
+        let writer = thread::spawn(move || {
+            let (access, bytes) = (other.lane(1), Span { address: word, length: 8 });
+            let announced = aliases.announce_write(&access, Owner { process: 0, slot: 2 }, bytes);
+            announced.unwrap().is_ok_and(|_announced| end.place(&access, 0, 1))
+        });
+        let owner = Owner { process: 0, slot: 1 };
+        let held = aliases.lock_word(&access, owner, word).unwrap().unwrap();
+        if aliases.writes(owner).next().is_none() {
+            end.byte(0);
+        }
         drop(held);
         writer.join().unwrap();
     });

@@ -53,7 +53,7 @@ fn command_for(device: &str, cases: &BTreeSet<String>) -> String {
 /// The topics that test what a device does rather than what its library does. They are there to
 /// judge shm0, and rxe is only the evidence that they are right.
 const OF_THE_DEVICE: &str =
-    "@(arrival|attribute|contention|daemon|limits|pinning|placement|refusal|stopped).*";
+    "@(aliasing|arrival|attribute|contention|daemon|limits|pinning|placement|refusal|stopped).*";
 
 /// Leaves out the topics of librdmacm in which siw changes nothing, and those that need an IP
 /// address, which fakehca has not.
