@@ -147,10 +147,11 @@ fn shm0_takes_the_hosts_addresses_and_no_other() {
 /// These make namespaces and change their user, which takes root.
 #[test]
 fn shm0_spans_containers_and_keeps_other_users_out() {
-    const CASES: &str = "shm_soak.in_containers/* shm.another_user_cannot_join/*";
+    const CASES: &str =
+        "shm_soak.in_containers/* shm.another_user_cannot_join/* daemon.confines_itself/*";
     with_every_device(|| {
         let run = on_ours(&format!("IBVRS_SHM=1 {BINARY} --lab --device shm0 {CASES}"));
-        assert_all_passed(&run, 3);
+        assert_all_passed(&run, 5);
     });
 }
 
