@@ -55,6 +55,7 @@ fn kernel_cm_listens(port: u16) -> bool {
 
 /// Any listener counts, as each test has a fabric of its own.
 fn shm_cm_listens(fabric: &Path) -> bool {
-    let mut entries = fs::read_dir(fabric).into_iter().flatten().flatten();
-    entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"cm"))
+    let mut find = Command::new("find");
+    find.arg(fabric).args(["-path", "*/cm/ports/*-listening-*"]);
+    find.output().is_ok_and(|found| !found.stdout.is_empty())
 }

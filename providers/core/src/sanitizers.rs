@@ -6,6 +6,7 @@ use std::{
     ffi::{c_char, c_int, c_void},
     mem::transmute,
     ptr::NonNull,
+    sync::LazyLock,
 };
 
 use crate::glibc::find;
@@ -29,9 +30,14 @@ pub struct Annotations(Option<(Annotation, Annotation)>);
 
 impl Annotations {
     pub fn find() -> Self {
-        // SAFETY: that is the signature of both.
-        let find = |name| Some(unsafe { transmute::<NonNull<c_void>, Annotation>(find(name)?) });
-        Self(find(c"AnnotateIgnoreWritesBegin").zip(find(c"AnnotateIgnoreWritesEnd")))
+        // Once, and so by a thread of the program's: the loader may log this to one of its descriptors.
+        static FOUND: LazyLock<Annotations> = LazyLock::new(|| {
+            // SAFETY: that is the signature of both.
+            let find =
+                |name| Some(unsafe { transmute::<NonNull<c_void>, Annotation>(find(name)?) });
+            Annotations(find(c"AnnotateIgnoreWritesBegin").zip(find(c"AnnotateIgnoreWritesEnd")))
+        });
+        *FOUND
     }
 }
 

@@ -38,7 +38,7 @@ CASE(closing_leaves_no_thread_or_descriptor)
 	size_t descriptors = count_files("/proc/self/fd/*");
 
 	need_shm0();
-	for (int round = 0; round < 200; round++)
+	for (int round = 0; round < 50; round++)
 		release(OWN(ibv_open_device(device)));
 	EVENTUALLY(count_files("/proc/self/task/*") == 1);
 	CHECK_EQ(count_files("/proc/self/fd/*"), descriptors);

@@ -12,6 +12,7 @@ use nix::{
     NixPath,
     fcntl::{AT_FDCWD, OFlag, openat, posix_fallocate},
     sys::stat::{Mode, fchmod},
+    unistd::{Whence, lseek},
 };
 
 /// Opens a file. One that this makes can be read and written by its user alone, whatever the umask.
@@ -29,6 +30,11 @@ pub fn open_in(
     let file = PrivateFd::from(openat(folder, path, flags | OFlag::O_CLOEXEC, mode)?);
     if flags.contains(OFlag::O_CREAT) {
         fchmod(&file, mode)?;
+    }
+    if flags.contains(OFlag::O_RDWR) {
+        // The loader, or a preloaded allocator, may log on the keeper's thread to what it takes for one
+        // of the program's descriptors. No `write` succeeds from here.
+        let _ = lseek(&file, i64::MAX, Whence::SeekSet);
     }
     Ok(file)
 }
