@@ -1,6 +1,5 @@
 //! Whether a server is ready for its client.
 
-use std::fs;
 use std::path::Path;
 use std::process::Command;
 

@@ -102,6 +102,8 @@ impl Context {
         let heap = Heap::create(endpoint.keeper(), fabric, endpoint.slot())?;
         meet_siblings(&heap)?;
         let posters = Posters::get();
+        // A thread's entry is allocated when it is first needed, which for this one need not be a post.
+        posters.current();
         let membership = ibvrs_shareable::join(Arc::new(Copiers(heap.clone(), posters)))?;
 
         let (identity, locator) = (&heap.segment().identity, membership.locator());

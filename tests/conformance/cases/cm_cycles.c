@@ -200,7 +200,7 @@ static struct level settled_level(void)
 }
 
 /*
- * The slack in the heap is less than 4 bytes a cycle. Shared memory grows to what the threads happen
+ * The slack in the heap is less than 7 bytes a cycle. Shared memory grows to what the threads happen
  * to need at one time, and its slack is about 200 bytes a cycle.
  */
 CASE(leave_nothing, "200 10000")
@@ -225,6 +225,6 @@ CASE(leave_nothing, "200 10000")
 	CHECK_EQ(after.shared_files, before.shared_files);
 	if (after.shared_bytes > before.shared_bytes + (2 << 20))
 		FAIL("shared memory grew from %ld to %ld bytes", before.shared_bytes, after.shared_bytes);
-	if (after.heap > before.heap + 32768)
+	if (after.heap > before.heap + 65536)
 		FAIL("the heap grew from %ld to %ld bytes", before.heap, after.heap);
 }

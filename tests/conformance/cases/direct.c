@@ -52,12 +52,15 @@ static void write_to(struct end *a, const struct extra *extra, uint32_t length)
 	meet();
 }
 
-/* A copy of each page would cost more than a few requests gain. */
+/* A copy of each page would cost more than a few requests gain. Small regions may be shared ahead. */
 CASE(memory_that_is_used_once_stays_private, "rc rc-2p")
 {
-	struct end *a = pair_with(NULL);
+	struct end *a;
 
-	move(a, IBV_WR_RDMA_WRITE, 0, 0, SIZE);
+	need_shm0();
+	OK(unsetenv("IBVRS_SHM_DIRECT"));
+	a = connected_pair((struct shape){ .size = 4 * SIZE });
+	move(a, IBV_WR_RDMA_WRITE, 0, 0, a->size);
 	expect_quiet(a);
 	CHECK(!is_shared(a->buffer + SIZE / 2) && !is_shared(a->peer->buffer + SIZE / 2));
 }

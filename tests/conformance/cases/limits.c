@@ -2,6 +2,8 @@
 #include "fixture/shm.h"
 #include "fixture/star.h"
 
+#include <fcntl.h>
+#include <limits.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -36,12 +38,27 @@ static const struct limit *variant_limit(void)
 	FAIL("the variant names no limit");
 }
 
+/* The dynamic loader's log would be the first file to meet a limit on sizes. */
+static void silence_the_loader(void)
+{
+	const char *log = getenv("LD_DEBUG_OUTPUT");
+	char link[32], path[PATH_MAX];
+
+	for (int fd = 3; log && fd < 16; fd++) {
+		snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+		if (readlink(link, path, sizeof(path)) > (ssize_t)strlen(log) && !memcmp(path, log, strlen(log)))
+			CHECK(dup2(open("/dev/null", O_WRONLY), fd) == fd);
+	}
+}
+
 /* Lets the process have this much more than it has. */
 static void leave_room(size_t room)
 {
 	int resource = variant_limit()->resource, free_descriptor = dup(STDOUT_FILENO);
 
 	OK(close(free_descriptor));
+	if (resource == RLIMIT_FSIZE)
+		silence_the_loader();
 	set_limit(resource, room + (resource == RLIMIT_AS	? status_bytes("VmSize") :
 				    resource == RLIMIT_DATA	? status_bytes("VmData") :
 				    resource == RLIMIT_NOFILE	? (size_t)free_descriptor : 0));

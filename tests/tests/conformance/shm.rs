@@ -68,8 +68,9 @@ fn valgrind_finds_nothing() {
 
     let (expected, binary) = (Expected::load("shm", Library::Ours), suite::binary());
     let too_slow = "--exclude cm_cycles.*/10000 --exclude shm_*";
-    // Valgrind complains that it does not know the system call.
-    let userfaultfd = "--exclude direct.thread_loses_no_store";
+    // Under Valgrind there is no userfaultfd, and pages are shared only if the variable says so.
+    let userfaultfd =
+        "--exclude direct.@(thread_loses_no_store|memory_is_shared_*) --exclude */*hot*";
     // Valgrind only imitates the limit on descriptors, and hangs up on a call beyond it.
     let file_limit = "--exclude shm.first_datagram_outlives_its_qp/*";
     // These step through a process, or change the limits and mappings that Valgrind lives in.

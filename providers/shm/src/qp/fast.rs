@@ -20,7 +20,7 @@ struct Mappings {
     theirs: (Arc<Peer>, Arc<View>),
 }
 
-type ViewedPath<'a> = FastPath<'a, View>;
+type ViewedPath<'a> = Option<FastPath<'a, View>>;
 
 self_cell!(
     pub(super) struct MappedPath {
@@ -36,24 +36,31 @@ impl Pages for View {
     }
 }
 
+impl MappedPath {
+    /// Room for a path to a peer whose pages can be mapped. It is made beforehand, since that allocates.
+    pub fn towards(context: &Context, peer: &Arc<Peer>) -> Option<Self> {
+        let ours = (context.heap.clone(), context.view.clone());
+        Some(Self::new(Mappings { ours, theirs: (peer.clone(), peer.view.clone()?) }, |_| None))
+    }
+
+    pub fn forget(&mut self) {
+        self.with_dependent_mut(|_, path| *path = None);
+    }
+}
+
 impl Requester {
     /// Makes the fast path anew if need be, after `packet` has succeeded the long way.
-    pub(super) fn learn(&mut self, context: &Context, pd: u32, packet: &Packet) {
-        let is_current = |path: &MappedPath| path.borrow_dependent().is_current();
-        if self.route.is_unusual || self.fast_path.as_ref().is_some_and(is_current) {
-            return;
-        }
-        let Some(theirs) = self.peer.as_ref().and_then(|it| Some((it.clone(), it.view.clone()?)))
-        else {
+    pub(super) fn learn(&mut self, pd: u32, packet: &Packet) {
+        let Some(mapped) = self.fast_path.as_mut().filter(|_| !self.route.is_unusual) else {
             return;
         };
-        let mappings = Mappings { ours: (context.heap.clone(), context.view.clone()), theirs };
-        let path = MappedPath::try_new(mappings, |Mappings { ours, theirs }| {
-            let ours = Side { segment: ours.0.segment(), pages: &*ours.1 };
-            let theirs = Side { segment: &theirs.0.segment, pages: &*theirs.1 };
-            FastPath::new(&ours, pd, self.route.max_rd_atomic != 0, &theirs, packet).ok_or(())
+        mapped.with_dependent_mut(|Mappings { ours, theirs }, path| {
+            if !path.as_ref().is_some_and(FastPath::is_current) {
+                let ours = Side { segment: ours.0.segment(), pages: &*ours.1 };
+                let theirs = Side { segment: &theirs.0.segment, pages: &*theirs.1 };
+                *path = FastPath::new(&ours, pd, self.route.max_rd_atomic != 0, &theirs, packet);
+            }
         });
-        self.fast_path = path.ok();
     }
 
     /// Tries the fast path for a request that has not begun, and whose only buffer is `sge`.
@@ -114,7 +121,7 @@ impl Requester {
         path.with_dependent_mut(
             #[inline(always)]
             // SAFETY: inline data is readable, as `try_fast` requires, and a view's windows are true.
-            |_, path| unsafe { path.run((poster, lane), &packet, sge, progress) },
+            |_, path| unsafe { path.as_mut()?.run((poster, lane), &packet, sge, progress) },
         )?;
         self.psn = packet.next_psn;
         Some(())

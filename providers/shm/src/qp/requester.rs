@@ -62,12 +62,13 @@ pub(super) const NOBODY: Reason = Reason::Timeout("no process has the destinatio
 
 impl Requester {
     pub fn set_route(&mut self, route: Route, changed: ibv_qp_attr_mask) {
-        (self.route, self.fast_path) = (route, None);
+        self.route = route;
+        self.fast_path.iter_mut().for_each(MappedPath::forget);
         if changed.contains(IBV_QP_SQ_PSN) {
             self.psn = route.first_psn;
         }
         if changed.contains(IBV_QP_AV) {
-            self.peer = None;
+            (self.fast_path, self.peer) = (None, None);
         }
     }
 
@@ -77,7 +78,8 @@ impl Requester {
         if lid != LID {
             return Err(Error::new(Errno::ENOENT, format!("dlid is {lid}, and shm0's is {LID}")));
         }
-        (self.fast_path, self.peer) = (None, Some(context.peer(slot)?));
+        let peer = context.peer(slot)?;
+        (self.fast_path, self.peer) = (MappedPath::towards(context, &peer), Some(peer));
         Ok(())
     }
 
@@ -137,7 +139,7 @@ impl Requester {
             return through_xrc(&mut self.transfer, &mut self.stage, &mut self.others, &job);
         }
         self.transfer.run(&job)?;
-        self.learn(context, buffers.pd, packet);
+        self.learn(buffers.pd, packet);
         Ok(())
     }
 }

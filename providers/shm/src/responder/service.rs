@@ -32,7 +32,9 @@ pub(super) struct Partial {
 
 #[derive(Default)]
 pub struct Service {
+    /// They are let go once nothing has been handed over for a while, since they may have died.
     peers: PeerCache,
+    last_served: Option<Instant>,
     lane: u8,
     /// By the number of the requester's QP, each with the time of its last piece.
     partial: FxHashMap<u32, (Partial, Instant)>,
@@ -43,6 +45,7 @@ impl Service {
     pub fn run(&mut self, context: &Context) -> Option<Duration> {
         let requesters = &context.segment().requesters;
         requesters.drain(|slot| {
+            self.last_served = Some(Instant::now());
             if self.serve(context, slot).is_err_and(|error| error.errno() != Errno::ENOENT) {
                 requesters.insert(slot);
             }
@@ -51,7 +54,11 @@ impl Service {
         {
             partial.give_back(context);
         }
-        (!self.partial.is_empty() || !requesters.is_empty()).then_some(SOON)
+        if self.last_served.take_if(|last| last.elapsed() >= ABANDONED).is_some() {
+            self.peers = PeerCache::default();
+        }
+        let has_work = !self.partial.is_empty() || !requesters.is_empty();
+        has_work.then_some(SOON).or(self.last_served.map(|_| ABANDONED))
     }
 
     fn serve(&mut self, context: &Context, slot: u32) -> ibvrs_core::Result<()> {
