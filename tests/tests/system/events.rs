@@ -71,7 +71,10 @@ pub fn an_overrun_names_its_cq<P: Provider>(rig: &Rig<P>, _: &mut Notes) {
     assert_nothing_ready(rig.device.async_fd(), || rig.device.async_event());
     let cq = rig.cq(1, None, COOKIE);
     let qp = rig.qp(&QpSpec { send_cq: &cq, ..rig.qp_spec(&rig.cq) }).object;
-    rig.send(&qp, &[(); 40].map(|()| request(IBV_WR_RDMA_WRITE, rig.remote(0), &[])));
+    rig.send_to_raise_an_event(
+        &qp,
+        &[(); 40].map(|()| request(IBV_WR_RDMA_WRITE, rig.remote(0), &[])),
+    );
     assert_eq!(rig.next_async_event(), AsyncEvent { kind: IBV_EVENT_CQ_ERR, element: COOKIE });
     rig.device.destroy_qp(&qp).unwrap();
     assert_eq!(rig.device.destroy_cq(&cq).unwrap().asynchronous, 1);

@@ -138,14 +138,17 @@ impl<P: Provider> Rig<P> {
         Target::Memory { address: self.sge(word..word).addr, rkey: self.keys.rkey }
     }
 
-    /// Posts the requests as one batch.
+    /// Posts the requests as one batch, which allocates nothing.
     pub fn send(&self, qp: &P::Qp, requests: &[SendRequest<'_, P::Ah>]) {
-        without_allocating(|| {
-            let mut batch = self.device.begin_sends(qp);
-            // SAFETY: requests name only the rig's memory.
-            requests.iter().for_each(|request| unsafe { batch.push(request) }.unwrap());
-            batch.commit().unwrap();
-        });
+        without_allocating(|| self.send_to_raise_an_event(qp, requests));
+    }
+
+    /// Queueing the event may allocate.
+    pub fn send_to_raise_an_event(&self, qp: &P::Qp, requests: &[SendRequest<'_, P::Ah>]) {
+        let mut batch = self.device.begin_sends(qp);
+        // SAFETY: requests name only the rig's memory.
+        requests.iter().for_each(|request| unsafe { batch.push(request) }.unwrap());
+        batch.commit().unwrap();
     }
 
     /// Posts one request, and returns how it ended.
