@@ -1,6 +1,6 @@
-//! Two things about threads that glibc knows, and has no public call for.
+//! What glibc knows about threads.
 //!
-//! Both are looked up by name, so the libraries load on a C library that lacks them.
+//! What it has no public call for is looked up by name, so the libraries load on a C library that lacks it.
 
 #![allow(unsafe_code)]
 
@@ -69,5 +69,18 @@ impl Drop for CountedAgain {
         // fall to zero again, or this thread would call `exit` too.
         let add = |count| Some(if count == 0 { 2 } else { count + 1 });
         RUNNING.inspect(|running| _ = running.fetch_update(SeqCst, SeqCst, add));
+    }
+}
+
+/// Takes the calling thread's stack out of the program's `mlockall`. An ordinary user may lock 8 MiB in all.
+pub fn unlock_stack() {
+    let (mut attributes, mut start, mut size) = (MaybeUninit::uninit(), std::ptr::null_mut(), 0);
+    // SAFETY: the attributes are used only once they are filled, and unlocking changes no byte.
+    unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
+            libc::pthread_attr_getstack(attributes.as_ptr(), &raw mut start, &raw mut size);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+            libc::munlock(start, size);
+        }
     }
 }

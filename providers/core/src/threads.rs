@@ -30,6 +30,7 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
         builder.spawn(move || {
             started.wait();
             let _ending = glibc::CountedAgain;
+            glibc::unlock_stack();
             let _unwatched = Unwatched::begin(annotations);
             body();
         })

@@ -49,6 +49,8 @@ pub struct Area(MmapRaw);
 impl Area {
     pub fn map(file: BorrowedFd<'_>, length: usize) -> Result<Self> {
         let mapping = MmapOptions::new().len(length).map_raw(file.as_raw_fd());
+        // After `mlockall`, each peer would use up more of the program's limit on locked memory.
+        let mapping = mapping.inspect(|mapping| _ = mapping.unlock());
         mapping.map(Self).doing(format_args!("map {length} bytes of shared memory"))
     }
 
