@@ -14,6 +14,7 @@
 mod macros;
 
 pub mod kernel;
+pub mod padding;
 pub mod private;
 pub mod rdmacm;
 pub mod verbs;

@@ -18,6 +18,25 @@ macro_rules! c_struct {
             $($(#[$field_meta])* pub $field: $type,)*
         }
         zero_default!($name);
+
+        #[allow(unsafe_code)]
+        impl crate::padding::Padding for $name {
+            #[inline]
+            unsafe fn zero_padding(place: *mut Self) {
+                let (bytes, mut end) = (place.cast::<u8>(), 0);
+                // SAFETY: `repr(C)` keeps the fields in order, so each gap runs from the end of one
+                // to the start of the next, within a struct that is valid for writing.
+                unsafe {
+                    $(
+                        let start = core::mem::offset_of!(Self, $field);
+                        bytes.add(end).write_bytes(0, start - end);
+                        <$type as crate::padding::Padding>::zero_padding(&raw mut (*place).$field);
+                        end = start + size_of::<$type>();
+                    )*
+                    bytes.add(end).write_bytes(0, size_of::<Self>() - end);
+                }
+            }
+        }
     )*};
 }
 
@@ -34,6 +53,7 @@ macro_rules! c_union {
             $(pub $field: $type,)*
         }
         zero_default!($name);
+        impl crate::padding::Padding for $name {}
 
         impl core::fmt::Debug for $name {
             fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
@@ -84,6 +104,7 @@ macro_rules! c_enum {
         #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
         $(#[$meta])*
         pub struct $name(pub $repr);
+        impl crate::padding::Padding for $name {}
         $(pub const $constant: $name = $name($value);)*
 
         impl core::fmt::Debug for $name {
@@ -108,6 +129,7 @@ macro_rules! c_flags {
         #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
         $(#[$meta])*
         pub struct $name(pub $repr);
+        impl crate::padding::Padding for $name {}
         $(pub const $constant: $name = $name($value);)*
 
         bitflags::bitflags! {

@@ -9,7 +9,7 @@ use crate::listing::{Device, Listing};
 
 /// Prints the listing, for scripts or for people.
 pub fn print(json: bool, out: &mut impl Write) -> Result<()> {
-    Listing::query(None)?.print(json, render, out)
+    Listing::query(None, json)?.print(json, render, out)
 }
 
 fn render(devices: &[Device]) -> String {

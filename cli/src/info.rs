@@ -9,7 +9,7 @@ use crate::listing::{Device, Listing, Port};
 
 /// Prints the ports of the device called `name`, or of all, for scripts or for people.
 pub fn print(name: Option<&str>, json: bool, out: &mut impl Write) -> Result<()> {
-    Listing::query(name)?.print(json, render, out)
+    Listing::query(name, true)?.print(json, render, out)
 }
 
 fn render(devices: &[Device]) -> String {

@@ -6,7 +6,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use libibverbs_rs::{self as verbs, Context, GidEntry, GidFilter};
+use libibverbs_rs::{self as verbs, Context, GidEntry, GidFilter, internal};
 use serde::Serialize;
 
 use crate::discovery::{self, Opened, Unusable};
@@ -57,12 +57,12 @@ pub struct PKey {
 
 impl Listing {
     /// Lists the device called `name`, or all. Of all, one that fails to open or to answer is
-    /// listed as unusable, and hides no other.
-    pub fn query(name: Option<&str>) -> Result<Self> {
+    /// listed as unusable, and hides no other. P_Keys are slow to read, and left out unless asked for.
+    pub fn query(name: Option<&str>, with_pkeys: bool) -> Result<Self> {
         let Opened { contexts, mut unusable } = discovery::open(name)?;
         let mut devices = Vec::new();
         for context in contexts {
-            match Device::query(&context) {
+            match Device::query(&context, with_pkeys) {
                 Ok(device) => devices.push(device),
                 Err(error) if name.is_some() => return Err(error.into()),
                 Err(error) => unusable.push(Unusable::new(context.device().name(), error)),
@@ -94,9 +94,10 @@ impl Listing {
 }
 
 impl Device {
-    fn query(context: &Context) -> verbs::Result<Self> {
+    fn query(context: &Context, with_pkeys: bool) -> verbs::Result<Self> {
         let device = context.device();
-        let ports = (1..=context.port_count()).map(|number| Ok(Port::of(&context.port(number)?)));
+        let ports =
+            (1..=context.port_count()).map(|number| Port::of(&context.port(number)?, with_pkeys));
         Ok(Self {
             name: device.name().to_owned(),
             guid: device.guid().to_string(),
@@ -118,20 +119,21 @@ impl Device {
 }
 
 impl Port {
-    fn of(port: &verbs::Port) -> Self {
+    fn of(port: &verbs::Port, with_pkeys: bool) -> verbs::Result<Self> {
         let gids = port.gids().iter().map(|entry| Gid {
             index: entry.index(),
             gid: entry.gid().to_string(),
             r#type: entry.kind().to_string(),
             netdev: entry.netdev().map(str::to_owned),
         });
-        let pkeys = port.pkeys().iter().enumerate().filter(|(_, key)| key.partition() != 0);
+        let pkeys = if with_pkeys { internal::pkeys(port)? } else { &[] };
+        let pkeys = pkeys.iter().enumerate().filter(|(_, key)| key.partition() != 0);
         let pkeys = pkeys.map(|(index, key)| PKey {
             index,
             pkey: key.to_string(),
             full_member: key.is_full_member(),
         });
-        Self {
+        Ok(Self {
             number: port.number(),
             state: port.state().to_string(),
             link_layer: port.link_layer().to_string(),
@@ -140,7 +142,7 @@ impl Port {
             gid_index: port.routable_gid(&GidFilter::new()).map(GidEntry::index),
             gids: gids.collect(),
             pkeys: pkeys.collect(),
-        }
+        })
     }
 
     /// The LID, unless the port is on Ethernet or has met no subnet manager.

@@ -1,6 +1,6 @@
 //! `check`: why a link does not work, and what to do about it.
 
-use libibverbs_rs::PortState;
+use libibverbs_rs::{PortState, internal::is_omni_path};
 use serde::Serialize;
 
 use crate::{
@@ -202,6 +202,8 @@ fn mtu(host: &Host, interface: Interface<'_>, port: Option<&Port>) -> Option<Fin
     if let Some(port) = port.filter(|_| mode == Mode::Datagram && interface.carrier)
         && let most = port.view.mtu() - HEADER
         && interface.mtu > most
+        // Omni-Path carries more than the 4096 bytes that verbs can report, and IPoIB uses that.
+        && !is_omni_path(port.context.device())
     {
         let mtu = interface.mtu;
         return Some(Kind::MtuTooLarge.finding(

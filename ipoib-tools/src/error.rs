@@ -32,6 +32,8 @@ pub enum Error {
          subnet manager; here the Ethernet interface carries IP already, and VLANs partition it"
     )]
     Ethernet { subject: String, protocol: &'static str },
+    #[error("{subject} on a vendor's own link, as EFA is. IPoIB needs an InfiniBand link")]
+    VendorLink { subject: String },
     #[error("there is no RDMA device {0}")]
     NoSuchDevice(String),
     #[error("the RDMA device {device} cannot be used: {reason}")]

@@ -225,8 +225,11 @@ impl Port {
             && self.view.gids().iter().any(|entry| guid(entry.gid().into()) == wanted)
     }
 
-    /// Why this Ethernet port has no IPoIB. `subject` ends before the name of its protocol.
+    /// Why this port, which is not InfiniBand, has no IPoIB. `subject` ends before its protocol.
     pub fn refuse(&self, subject: String) -> Error {
+        if self.view.link_layer() != LinkLayer::Ethernet {
+            return Error::VendorLink { subject };
+        }
         let is_iwarp = self.context.device().transport() == Transport::Iwarp;
         Error::Ethernet { subject, protocol: if is_iwarp { "iWARP" } else { "RoCE" } }
     }

@@ -101,7 +101,10 @@ pub fn join(host: &Host, address: IpAddr, name: Option<&str>, send_only: bool) -
     };
     // A group gets the MTU of the broadcast group, which limits that of datagram mode.
     let (mtu, mtu_from) = match interface.ipoib.mode {
-        Mode::Datagram => ((interface.mtu + HEADER).next_power_of_two().max(256), "interface"),
+        Mode::Datagram => {
+            // Each MTU is a power of two, but for Omni-Path's largest.
+            ((interface.mtu + HEADER).next_power_of_two().clamp(256, 10240), "interface")
+        }
         Mode::Connected => (membership.mtu(), "port"),
     };
     let grant = Grant {

@@ -92,7 +92,8 @@ impl Context {
         let mut ports = self.ports();
         let quiet = poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO);
         if quiet != Ok(0) || !ports.contains_key(&number) {
-            let tables = Tables::query(provider, number, &attr).map_err(Error::of("query port"))?;
+            let tables = Tables::query(provider, self.device().driver.node(), number, &attr)
+                .map_err(Error::of("query port"))?;
             ports.insert(number, Arc::new(tables));
         }
         Port::query(provider, number, attr, ports[&number].clone()).map_err(Error::of("query port"))

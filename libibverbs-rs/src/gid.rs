@@ -92,8 +92,7 @@ impl GidEntry {
             _ => return None,
         };
         let netdev_index = Some(entry.ndev_ifindex).filter(|&index| index != 0);
-        let netdev = netdev_index
-            .and_then(|index| nix::net::if_::if_indextoname(index).ok()?.into_string().ok());
+        let netdev = netdev_index.and_then(crate::namespace::interface_name);
         Some(Self { index: entry.gid_index, gid: entry.gid.raw.into(), kind, netdev_index, netdev })
     }
 
@@ -104,7 +103,9 @@ impl GidEntry {
             IpAddr::V4(address) => (address.is_link_local() || address.is_loopback(), false),
             IpAddr::V6(address) => (address.is_unicast_link_local() || address.is_loopback(), true),
         };
-        (self.kind == GidKind::RoceV1, is_local, is_ipv6)
+        // The kernel would route its packets in the namespace of its interface.
+        let is_foreign = self.netdev.is_none();
+        (is_foreign, self.kind == GidKind::RoceV1, is_local, is_ipv6)
     }
 
     /// Its place in the table.
@@ -122,7 +123,7 @@ impl GidEntry {
         self.kind
     }
 
-    /// The name of the network interface that it belongs to, if any.
+    /// The name of the network interface that it belongs to, if that is in this network namespace.
     pub fn netdev(&self) -> Option<&str> {
         self.netdev.as_deref()
     }
@@ -189,7 +190,9 @@ mod tests {
             (v2, "fe80::1"),
             (v1, "192.0.2.1"),
         ];
-        assert!(best_first.map(entry).is_sorted_by(|a, b| a.remoteness() < b.remoteness()));
+        let foreign = best_first.map(entry);
+        let own = foreign.clone().map(|entry| GidEntry { netdev: Some("eth0".into()), ..entry });
+        assert!([own, foreign].concat().is_sorted_by(|a, b| a.remoteness() < b.remoteness()));
     }
 
     #[test]

@@ -4,6 +4,10 @@ use std::{fmt, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::rules::merge_attributes;
+pub use ibvrs_uverbs::{
+    cdev,
+    netlink::{Attributes, Netlink},
+};
 
 #[cfg(feature = "tokio")]
 pub use crate::watch::Watch;
@@ -12,9 +16,8 @@ use crate::{
     driver::Driver, qp::core::Core, service::Service,
 };
 pub use crate::{
-    discovery::{Choice, Found, copies_on_fork, search, sysfs_root},
+    discovery::{Choice, Found, copies_on_fork, is_omni_path, search, sysfs_root},
     native::{Native, Opener},
-    netlink::{Attributes, Netlink},
     route::{reply_address, resolve_ethernet},
 };
 
@@ -29,6 +32,11 @@ pub fn fabric(device: &Device) -> Option<&ibvrs_shm::Fabric> {
 /// The kernel's index of a device.
 pub fn device_index(device: &Device) -> Option<u32> {
     device.driver.node()?.index
+}
+
+/// [`Port::pkeys`](crate::Port::pkeys), or why they cannot be read.
+pub fn pkeys(port: &crate::Port) -> Result<&[crate::PKey]> {
+    port.pkey_table().all().map_err(Error::of("query port"))
 }
 
 /// What a device said of itself when it was opened.

@@ -1,6 +1,12 @@
-//! Partition keys.
+//! Partition keys, and a port's table of them.
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::{Mutex, OnceLock},
+};
+
+use ibvrs_core::{Doing, Queries, Result, lock};
+use ibvrs_uverbs::Node;
 
 /// A partition key: 15 bits that name the partition, below one that says "full member".
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -18,14 +24,6 @@ impl PKey {
     /// Whether it may talk to limited members, who may not talk to each other.
     pub fn is_full_member(self) -> bool {
         self.0 & 0x8000 != 0
-    }
-
-    /// The entry of `table` to use for this key's partition, with its index.
-    pub(crate) fn find_in(self, table: &[Self]) -> Option<(u16, Self)> {
-        (0..=u16::MAX)
-            .zip(table.iter().copied())
-            .filter(|(_, entry)| entry.partition() == self.partition() && self.partition() != 0)
-            .min_by_key(|(_, entry)| !entry.is_full_member())
     }
 }
 
@@ -53,6 +51,68 @@ impl fmt::Debug for PKey {
     }
 }
 
+/// A port's P_Key table, of which each entry is read when it is first needed.
+///
+/// The kernel has a file for each entry, and a table may have 65,535 of them. The files need no
+/// open device, so a table keeps none open.
+#[derive(Debug)]
+pub(crate) struct PKeyTable {
+    /// The device and the port to read from. `None` if the table has been read whole from the start.
+    source: Option<(Node, u8)>,
+    length: u16,
+    /// The first entries, as far as they have been read.
+    head: Mutex<Vec<PKey>>,
+    whole: OnceLock<Vec<PKey>>,
+}
+
+impl PKeyTable {
+    /// The table of a port of the kernel's device `node`, or else of `device`, which is asked now.
+    pub fn new(device: &dyn Queries, node: Option<&Node>, port: u8, length: u16) -> Result<Self> {
+        let eager = if node.is_some() { 0 } else { length.into() };
+        let head = (0..eager).map(|index| device.query_pkey(port, index).map(PKey::from));
+        let head = Mutex::new(head.collect::<Result<_>>()?);
+        let source = node.map(|node| (node.clone(), port));
+        Ok(Self { source, length, head, whole: OnceLock::new() })
+    }
+
+    /// The entries in order. A failure is not remembered.
+    fn entries(&self) -> impl Iterator<Item = Result<PKey>> {
+        let mut head = lock(&self.head);
+        (0..self.length).map(move |index| {
+            if let Some((node, port)) = self.source.as_ref().filter(|_| head.len() == index.into())
+            {
+                let key = node.read_pkey(*port, index.into());
+                head.push(key.doing(format_args!("read P_Key {index} of port {port}"))?.into());
+            }
+            Ok(head[usize::from(index)])
+        })
+    }
+
+    /// The whole table.
+    pub fn all(&self) -> Result<&[PKey]> {
+        if let Some(whole) = self.whole.get() {
+            return Ok(whole);
+        }
+        let whole = self.entries().collect::<Result<_>>()?;
+        Ok(self.whole.get_or_init(|| whole))
+    }
+
+    /// The entry to use for the partition of `key`, with its index. Reading stops at a full member.
+    pub fn find(&self, key: PKey) -> Result<Option<(u16, PKey)>> {
+        let mut limited = None;
+        for (entry, index) in self.entries().zip(0..=u16::MAX) {
+            let entry = entry?;
+            if entry.partition() == key.partition() && key.partition() != 0 {
+                if entry.is_full_member() {
+                    return Ok(Some((index, entry)));
+                }
+                limited = limited.or(Some((index, entry)));
+            }
+        }
+        Ok(limited)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -68,7 +128,9 @@ mod tests {
                 0 => None,
                 partition => place(partition | 0x8000).or(place(partition)),
             };
-            assert_eq!(wanted.find_in(&table), expected.map(|at| (at as u16, table[at])));
+            let (head, whole) = (Mutex::new(table.to_vec()), OnceLock::new());
+            let found = PKeyTable { source: None, length: 6, head, whole }.find(wanted).unwrap();
+            assert_eq!(found, expected.map(|at| (at as u16, table[at])));
         }
     }
 }

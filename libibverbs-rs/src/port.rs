@@ -3,11 +3,13 @@
 use std::{fmt, sync::Arc};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Queries, Result};
+use ibvrs_core::{Error, Queries, Result, log};
+use ibvrs_uverbs::Node;
 
-use crate::{GidEntry, GidFilter, PKey};
+use crate::{GidEntry, GidFilter, PKey, namespace::forget_foreign_interfaces, pkey::PKeyTable};
 
 /// A port and its tables, as they were when [`Context::port`](crate::Context::port) gave this.
+/// Only its P_Keys may be newer: each is read when it is first needed, and then stays.
 #[derive(Clone, Debug)]
 pub struct Port {
     number: u8,
@@ -21,16 +23,22 @@ pub struct Port {
 pub(crate) struct Tables {
     /// `None` on InfiniBand, where the kernel changes the table without telling user space.
     gids: Option<Vec<ibv_gid_entry>>,
-    pkeys: Vec<PKey>,
+    pkeys: PKeyTable,
 }
 
 impl Tables {
-    pub fn query(device: &dyn Queries, number: u8, attr: &ibv_port_attr) -> Result<Self> {
+    pub fn query(
+        device: &dyn Queries,
+        node: Option<&Node>,
+        number: u8,
+        attr: &ibv_port_attr,
+    ) -> Result<Self> {
         let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
-        let gids = ethernet.then(|| query_gids(device, number)).transpose()?;
-        let pkeys =
-            (0..attr.pkey_tbl_len.into()).map(|at| device.query_pkey(number, at).map(PKey::from));
-        Ok(Self { gids, pkeys: pkeys.collect::<Result<_>>()? })
+        let mut gids = ethernet.then(|| query_gids(device, number)).transpose()?;
+        if let Some(gids) = &mut gids {
+            forget_foreign_interfaces(gids);
+        }
+        Ok(Self { gids, pkeys: PKeyTable::new(device, node, number, attr.pkey_tbl_len)? })
     }
 }
 
@@ -62,6 +70,10 @@ impl Port {
         &self.attr
     }
 
+    pub(crate) fn pkey_table(&self) -> &PKeyTable {
+        &self.tables.pkeys
+    }
+
     /// Its number, from 1.
     pub fn number(&self) -> u8 {
         self.number
@@ -81,7 +93,8 @@ impl Port {
     pub fn link_layer(&self) -> LinkLayer {
         match self.attr.link_layer {
             IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
-            _ => LinkLayer::InfiniBand,
+            IBV_LINK_LAYER_INFINIBAND => LinkLayer::InfiniBand,
+            _ => LinkLayer::Unspecified,
         }
     }
 
@@ -113,8 +126,9 @@ impl Port {
 
     /// Of the GIDs that `filter` matches, the one that peers are most likely to reach.
     ///
-    /// That is the first on InfiniBand. On Ethernet, RoCE v2 is preferred to v1, an address that can
-    /// be routed to one that is link-local or loopback, and IPv4 to IPv6.
+    /// That is the first on InfiniBand. On Ethernet, the GIDs of this network namespace's interfaces
+    /// come first. Then RoCE v2 is preferred to v1, an address that can be routed to one that is
+    /// link-local or loopback, and IPv4 to IPv6.
     pub fn routable_gid(&self, filter: &GidFilter) -> Option<&GidEntry> {
         self.gids()
             .iter()
@@ -122,16 +136,21 @@ impl Port {
             .min_by_key(|entry| entry.remoteness())
     }
 
-    /// Its P_Key table by index, holes included. iWARP has none.
+    /// Its P_Key table by index, holes included. iWARP has none. It is empty too while it cannot
+    /// be read, as after the removal of the device.
     pub fn pkeys(&self) -> &[PKey] {
-        &self.tables.pkeys
+        self.pkey_table().all().inspect_err(warn).unwrap_or_default()
     }
 
     /// The index and the entry to use for the partition of `key`, whose membership bit is ignored.
     /// A full member is preferred to a limited one.
     pub fn find_pkey(&self, key: impl Into<PKey>) -> Option<(u16, PKey)> {
-        key.into().find_in(self.pkeys())
+        self.pkey_table().find(key.into()).inspect_err(warn).ok()?
     }
+}
+
+fn warn(error: &Error) {
+    log::warn(format_args!("{error}"));
 }
 
 /// The logical state of a port.
@@ -167,6 +186,8 @@ pub enum LinkLayer {
     InfiniBand,
     /// RoCE or iWARP.
     Ethernet,
+    /// Neither of those, as on EFA.
+    Unspecified,
 }
 
 impl fmt::Display for LinkLayer {
@@ -174,6 +195,7 @@ impl fmt::Display for LinkLayer {
         f.pad(match self {
             Self::InfiniBand => "InfiniBand",
             Self::Ethernet => "Ethernet",
+            Self::Unspecified => "Unspecified",
         })
     }
 }

@@ -7,8 +7,11 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use ibvrs_tests::{Guest, Kernel, control_fakehca as control, shell};
-use libibverbs_rs::{Context, Discovery, Event, GidFilter, GidKind, LinkLayer, Port, PortState};
+use libibverbs_rs::{
+    Context, Discovery, Event, GidFilter, GidKind, LinkLayer, Port, PortState, Rc,
+};
 use nix::poll::{PollFd, PollFlags, poll};
+use nix::sched::{CloneFlags, setns};
 use rstest::rstest;
 
 static GUEST: Guest = Guest::new(Kernel::Linux6_12);
@@ -132,6 +135,68 @@ fn an_event_of_one_port_does_not_hide_a_change_of_the_other() {
         control("pkey 2 7 8009");
         assert_eq!(context.try_next_event().unwrap(), Some(Event::SubnetManagerChange(1)));
         assert_eq!(find_pkey(&context.port(2).unwrap(), 9), Some((7, 0x8009)));
+    });
+}
+
+/// How often this thread has called `read`.
+fn reads() -> u64 {
+    let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
+    counts.lines().find_map(|line| line.strip_prefix("syscr: ")?.parse().ok()).unwrap()
+}
+
+#[test]
+fn p_keys_are_read_when_needed_and_once() {
+    on_fakehca(|context| {
+        let (pd, cq) = (context.create_pd().unwrap(), context.create_cq(4096).unwrap());
+        let cost = |work: &dyn Fn()| {
+            let before = reads();
+            work();
+            reads() - before
+        };
+        let idle = cost(&|| ());
+        let port = context.port(1).unwrap();
+        let first = cost(&|| assert_eq!(find_pkey(&port, 0xffff), Some((0, 0xffff)))) - idle;
+        let rest = cost(&|| assert_eq!(port.pkeys().len(), 8)) - idle;
+        assert!(first > 0 && rest == 7 * first, "{first} and {rest}");
+        assert_eq!(cost(&|| assert_eq!(context.port(1).unwrap().pkeys().len(), 8)), idle);
+
+        control("sm 2 5");
+        assert_eq!(cost(&|| drop(pd.create_qp::<Rc>(&cq).unwrap())), idle, "with an event unread");
+        // A view needs no open device.
+        let port = open("fake0").port(2).unwrap();
+        assert_eq!(find_pkey(&port, 3), Some((5, 0x8003)));
+    });
+}
+
+/// The container's `eth0` has the index that the host's `rdma0` has there.
+#[test]
+fn a_container_gets_the_gid_of_its_own_interface() {
+    GUEST.run(|| {
+        shell(
+            "ip netns add pod
+             ip -n pod link add eth0 index $(</sys/class/net/rdma0/ifindex) type dummy
+             ip link add net1 link rdma0 type macvlan; ip link set net1 netns pod
+             ip -n pod address add 192.0.2.77/24 dev net1; ip -n pod link set net1 up
+             until grep -qs c000:024d /sys/class/infiniband/rxe0/ports/1/gids/{0..15}; do
+                 sleep 0.1
+             done",
+        );
+        let view = || {
+            let context = open("rxe0");
+            let (pd, cq) = (context.create_pd().unwrap(), context.create_cq(4096).unwrap());
+            let port = context.port(1).unwrap();
+            let netdevs = ["192.0.2.1", "192.0.2.77"].map(|it| {
+                let entry = port.find_gid(&GidFilter::new().gid(address(it))).unwrap();
+                entry.netdev().unwrap_or("-").to_owned()
+            });
+            format!("{} {netdevs:?}", pd.create_qp::<Rc>(&cq).unwrap().endpoint().gid())
+        };
+        let outside = view();
+        setns(fs::File::open("/run/netns/pod").unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+        let inside = view();
+        shell("ip link delete net1; ip netns delete pod");
+        assert_eq!(outside, r#"::ffff:192.0.2.1 ["rdma0", "-"]"#);
+        assert_eq!(inside, r#"::ffff:192.0.2.77 ["-", "net1"]"#);
     });
 }
 

@@ -9,8 +9,8 @@ use super::{memlock, nodes, port};
 const RELEASE_VARIABLE: &str = "IBVRS_PROVIDER_RELEASE";
 
 /// Returns whether a program can use some port of the device called `name`.
-pub fn examine(name: &str, scan: &Scan, report: &mut Report) -> bool {
-    if !report.passes(nodes::verbs(name)) {
+pub fn examine(name: &str, scan: &Scan, files: &nodes::VerbsNodes, report: &mut Report) -> bool {
+    if !report.passes(nodes::verbs(name, files)) {
         return false;
     }
     let Some(device) = scan.devices().iter().find(|device| device.name() == name) else {

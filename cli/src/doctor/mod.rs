@@ -93,7 +93,8 @@ fn examine_adapters(scan: &Scan, names: &BTreeSet<String>, report: &mut Report) 
         pci::examine(report);
         return false;
     }
-    let working = names.iter().filter(|name| device::examine(name, scan, report)).count();
-    nodes::examine_connection_manager(report);
+    let files = nodes::VerbsNodes::read();
+    let working = names.iter().filter(|name| device::examine(name, scan, &files, report)).count();
+    nodes::examine_connection_manager(names, report);
     working > 0
 }

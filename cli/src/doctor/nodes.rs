@@ -1,23 +1,35 @@
 //! The character devices in `/dev/infiniband`, and the modules behind them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
+use ibvrs_abi::verbs::{IBV_NODE_UNSPECIFIED, IBV_NODE_USNIC, IBV_NODE_USNIC_UDP, ibv_node_type};
+use libibverbs_rs::internal::cdev;
 use nix::errno::Errno;
 use nix::sys::stat::makedev;
 
 use super::report::{Check, Finding, Report};
 use super::sysfs;
 
-/// The file through which programs reach the device called `device`.
-pub fn verbs(device: &str) -> Finding {
-    const CLASS: &str = "class/infiniband_verbs";
+/// The kernel's uverbs devices, by the names of the RDMA devices that they lead to.
+pub struct VerbsNodes(BTreeMap<String, Node>);
 
-    let is_its =
-        |file: &String| sysfs::read(&format!("{CLASS}/{file}/ibdev")).as_deref() == Some(device);
-    let file = sysfs::names_in(CLASS).into_iter().find(is_its);
-    match file.and_then(|file| Node::of(CLASS, &file)) {
+impl VerbsNodes {
+    pub fn read() -> Self {
+        const CLASS: &str = "class/infiniband_verbs";
+
+        let nodes = sysfs::names_in(CLASS).into_iter().filter_map(|file| {
+            Some((sysfs::read(&format!("{CLASS}/{file}/ibdev"))?, Node::of(CLASS, &file)?))
+        });
+        Self(nodes.collect())
+    }
+}
+
+/// The file through which programs reach the device called `device`.
+pub fn verbs(device: &str, nodes: &VerbsNodes) -> Finding {
+    match nodes.0.get(device) {
         Some(node) => node.try_open(Check::new("node").device(device)),
         None => Check::new("modules").device(device).error(
             "the kernel does not offer it to programs",
@@ -27,7 +39,12 @@ pub fn verbs(device: &str) -> Finding {
 }
 
 /// Only the programs that connect through librdmacm need it, so nothing here is an error.
-pub fn examine_connection_manager(report: &mut Report) {
+pub fn examine_connection_manager(devices: &BTreeSet<String>, report: &mut Report) {
+    if devices.iter().all(|device| has_no_connection_manager(device)) {
+        return;
+    }
+    // A program's first channel would have the module loaded in the same way.
+    cdev::request_rdma_cm();
     report.add(match Node::of("class/misc", "rdma_cm") {
         Some(node) => node.try_open(Check::new("rdma-cm")).excused(),
         None => Check::new("rdma-cm").warning(
@@ -35,6 +52,13 @@ pub fn examine_connection_manager(report: &mut Report) {
             "`modprobe rdma_ucm`, and name that in /etc/modules-load.d",
         ),
     });
+}
+
+/// The manager serves InfiniBand, RoCE and iWARP, and not the transports of EFA and usNIC.
+fn has_no_connection_manager(device: &str) -> bool {
+    let text = sysfs::read(&format!("class/infiniband/{device}/node_type"));
+    let kind = text.and_then(|text| text.split(':').next()?.parse().ok()).map(ibv_node_type);
+    matches!(kind, Some(IBV_NODE_USNIC | IBV_NODE_USNIC_UDP | IBV_NODE_UNSPECIFIED))
 }
 
 /// A character device that the kernel has, whether or not `/dev` shows it.
@@ -57,13 +81,18 @@ impl Node {
         let pass_in = "start the container with `--device /dev/infiniband`";
         let make = format!("`mknod -m 666 {path} c {major} {minor}`, or {pass_in}");
 
+        let number = makedev(*major, *minor);
         // Opening some other device could have an effect on it.
-        let is_other = |found: fs::Metadata| {
-            !found.file_type().is_char_device() || found.rdev() != makedev(*major, *minor)
-        };
+        let is_other =
+            |found: fs::Metadata| !found.file_type().is_char_device() || found.rdev() != number;
         if fs::metadata(path).is_ok_and(is_other) {
             let message = format!("{path} is not the character device {major}:{minor}");
-            return check.error(message, format!("remove it, then {make}"));
+            let (fix, link) = (format!("remove it, then {make}"), cdev::udev_link(number));
+            if fs::metadata(&link).is_ok_and(|found| !is_other(found)) {
+                return check
+                    .warning(format!("{message}, so programs use {}", link.display()), fix);
+            }
+            return check.error(message, fix);
         }
         let Err(error) = File::options().read(true).write(true).open(path) else {
             return check.ok(format!("{path} can be opened"));

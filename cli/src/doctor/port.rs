@@ -15,7 +15,8 @@ pub fn examine(device: &Device, port: &Port, report: &mut Report) -> bool {
         LinkLayer::Ethernet => {
             Link::Ethernet(port.gids().iter().find_map(GidEntry::netdev).unwrap_or("INTERFACE"))
         }
-        _ => Link::InfiniBand,
+        LinkLayer::InfiniBand => Link::InfiniBand,
+        _ => Link::Vendor,
     };
     if !report.passes(state(check("port"), port, link)) {
         return false;
@@ -25,8 +26,8 @@ pub fn examine(device: &Device, port: &Port, report: &mut Report) -> bool {
         return true;
     }
     let has_gid = report.passes(gid(check("gid"), port, link));
-    let has_pkey =
-        matches!(link, Link::Ethernet(_)) || report.passes(pkey(check("pkey"), port, link));
+    let has_pkey = matches!(link, Link::Ethernet(_) | Link::Vendor)
+        || report.passes(pkey(check("pkey"), port, link));
     has_gid && has_pkey
 }
 
@@ -36,14 +37,19 @@ enum Link<'a> {
     InfiniBand,
     /// With the name of its network interface.
     Ethernet(&'a str),
+    /// A vendor's own, such as EFA's, which has no cable to check and no subnet manager.
+    Vendor,
     Shm,
 }
+
+const ASK_THE_DRIVER: &str = "read `dmesg` for what its driver says";
 
 fn state(check: Check, port: &Port, link: Link) -> Finding {
     let fix = match (port.state(), link) {
         (PortState::Active, _) => return check.ok(format!("active, with MTU {}", port.mtu())),
         (_, Link::Shm) => "`ibvrs fault port-up`".to_owned(),
         (_, Link::Ethernet(name)) => format!("`ip link set {name} up`, and check the cable"),
+        (_, Link::Vendor) => ASK_THE_DRIVER.to_owned(),
         (PortState::Down, _) => "check the cable, and that the switch's port is enabled".to_owned(),
         _ => "start a subnet manager, such as opensm, on one host or switch".to_owned(),
     };
@@ -54,6 +60,7 @@ fn gid(check: Check, port: &Port, link: Link) -> Finding {
     let fix = match link {
         Link::Shm => "`ibvrs fault gid 0 fe80::1`".to_owned(),
         Link::Ethernet(name) => format!("`ip address add ADDRESS/PREFIX dev {name}`"),
+        Link::Vendor => ASK_THE_DRIVER.to_owned(),
         Link::InfiniBand => "have the subnet manager, or the hypervisor, give it a GUID".to_owned(),
     };
     let Some(entry) = port.routable_gid(&GidFilter::new()) else {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ibvrs_abi::{rdmacm::*, verbs::ibv_ah_attr};
-use ibvrs_core::{Errno, Error, Result};
+use ibvrs_core::{Errno, Error, Result, errno_of};
 
 use crate::{Face, Id, Params, PrivateData, Reject, acks::Acks};
 
@@ -53,7 +53,7 @@ impl<F: Face> Event<F> {
         let errno = match (self.kind, self.status) {
             (_, 0) => return Ok(()),
             (RDMA_CM_EVENT_REJECTED, _) => Errno::ECONNREFUSED,
-            (_, status) => Errno::from_raw(status.wrapping_abs()),
+            (_, status) => errno_of(status.wrapping_abs()),
         };
         let peer = self.id.route().destination.map_or("the peer".to_owned(), |to| to.to_string());
         let cause = match (self.kind, self.status) {

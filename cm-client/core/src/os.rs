@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use ibvrs_core::{Doing, Errno, Result};
+use ibvrs_core::{Doing, Result, errno_of};
 use libc::{c_int, epoll_event};
 
 /// `epoll_wait`. It fails only if a debugger interrupts it, and then nothing is ready.
@@ -35,6 +35,6 @@ pub trait Trying<T> {
 
 impl<T> Trying<T> for rustix::io::Result<T> {
     fn trying(self, what: impl Display) -> Result<T> {
-        self.map_err(|errno| Errno::from_raw(errno.raw_os_error())).doing(what)
+        self.map_err(|errno| errno_of(errno.raw_os_error())).doing(what)
     }
 }

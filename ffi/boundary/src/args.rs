@@ -7,11 +7,26 @@
 
 use std::{any::type_name, fmt, mem::MaybeUninit, ptr::NonNull};
 
+pub use ibvrs_abi::padding::Padding;
 use ibvrs_core::{Error, Result};
 
 fn null<T>() -> Error {
     let name = type_name::<T>().rsplit("::").next().unwrap_or_default();
     Error::invalid(format!("a pointer to {name} is NULL"))
+}
+
+/// Zeroes the padding of a struct that C will see, once it is in its place. A copy loses that.
+#[inline]
+pub fn zero_padding<T: Padding>(place: &mut T) -> &mut T {
+    // SAFETY: the place is borrowed exclusively, and padding is no part of its value.
+    unsafe { T::zero_padding(place) };
+    place
+}
+
+/// Writes a result for C, with zeros in its padding.
+#[inline]
+pub fn store<T: Padding>(place: &mut MaybeUninit<T>, value: T) -> &mut T {
+    zero_padding(place.write(value))
 }
 
 /// NULL, or an object that this library made and that has not been destroyed. It also serves for a
@@ -189,11 +204,11 @@ impl<T: fmt::Debug> fmt::Debug for InOut<'_, T> {
 #[repr(transparent)]
 pub struct Out<'a, T>(Option<&'a mut MaybeUninit<T>>);
 
-impl<'a, T> Out<'a, T> {
+impl<'a, T: Padding> Out<'a, T> {
     /// Writes a result that the caller may do without.
     pub fn offer(&mut self, value: T) {
         if let Some(place) = &mut self.0 {
-            place.write(value);
+            store(place, value);
         }
     }
 
@@ -204,7 +219,7 @@ impl<'a, T> Out<'a, T> {
 
     /// Writes what `make` returns. For NULL it is not called.
     pub fn fill(self, make: impl FnOnce() -> Result<T>) -> Result<()> {
-        self.get()?.write(make()?);
+        store(self.get()?, make()?);
         Ok(())
     }
 }
@@ -231,10 +246,15 @@ impl<T> Versioned<T> {
     /// # Safety
     ///
     /// There is room for them.
-    pub unsafe fn write(&self, values: &[T], size: usize) -> Result<()> {
+    pub unsafe fn write(&self, values: &[T], size: usize) -> Result<()>
+    where
+        T: Padding + Copy,
+    {
         let start = self.0.ok_or_else(null::<T>)?.cast::<u8>();
-        for (index, value) in values.iter().enumerate() {
-            // SAFETY: the caller's promise.
+        for (index, &value) in values.iter().enumerate() {
+            let mut whole = MaybeUninit::uninit();
+            let value = store(&mut whole, value);
+            // SAFETY: the caller has room for `size` bytes here, and no more than that is written.
             unsafe {
                 let place = start.add(index * size);
                 place.write_bytes(0, size);

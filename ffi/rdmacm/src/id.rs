@@ -12,7 +12,7 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_boundary::args::{Handle, Live};
+use ibvrs_boundary::args::{Handle, Live, Padding, zero_padding};
 use ibvrs_cm::{Face, PrivateData, Route, verbs::QueuePair};
 use ibvrs_core::{Result, lock};
 
@@ -77,7 +77,7 @@ impl Face for CId {
 
     fn show_device(&self, device: &Verbs) {
         let id = self.c();
-        set!(id.verbs = device.context.as_ptr());
+        set!(id.verbs = device.lend_context());
         set!(id.pd = device.pd.as_ptr());
     }
 
@@ -86,6 +86,7 @@ impl Face for CId {
         // An id's route is resolved once, and C may keep the pointer.
         if paths.is_empty() {
             paths.extend(route.records());
+            paths.iter_mut().for_each(|path| _ = zero_padding(path));
         }
         let [src_addr, dst_addr] = [route.source, route.destination]
             .map(|end| end.map(|end| end.storage()).unwrap_or_default());
@@ -102,6 +103,8 @@ impl Face for CId {
                 num_paths
             }
         );
+        // SAFETY: the route is part of `self`, and only its padding is written.
+        unsafe { Padding::zero_padding(&raw mut (*id.as_ptr()).route) };
         set!(id.port_num = *port);
     }
 }

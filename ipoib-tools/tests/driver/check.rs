@@ -96,3 +96,20 @@ fn faults_of_interfaces() {
         finds("", "port-unknown", &["ib0"], "fe80::99");
     });
 }
+
+#[test]
+fn omni_path_carries_more_than_verbs_report() {
+    on_fakehca("protocol=opa", || {
+        bring_up(&["ib0"]);
+        assert_eq!([attribute("ib0", "mode"), attribute("ib0", "mtu")], ["datagram", "10236"]);
+        finds_nothing();
+    });
+}
+
+#[test]
+fn efa_is_not_infiniband() {
+    on_fakehca("protocol=efa", || {
+        finds("", "no-interface", &[], "this machine has no InfiniBand port");
+        mentions(&expect(1, &mut command("check fake0")).1, &["a vendor's own link"]);
+    });
+}

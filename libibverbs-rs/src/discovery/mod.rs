@@ -10,11 +10,12 @@ use std::{
     sync::LazyLock,
 };
 
+use ibvrs_abi::verbs::{IBV_NODE_CA, IBV_NODE_UNKNOWN, IBV_NODE_UNSPECIFIED, ibv_node_type};
 use ibvrs_core::{Errno, secure_env};
 
 pub use self::{
     choice::{Choice, Found, search},
-    nldev::copies_on_fork,
+    nldev::{copies_on_fork, is_omni_path},
 };
 use crate::{
     Context, Device, Error, Result,
@@ -157,6 +158,12 @@ impl fmt::Display for Unusable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.name, self.reason)
     }
+}
+
+/// The type of a node, from the kernel's number for it.
+fn node_type(number: u8) -> ibv_node_type {
+    let known = IBV_NODE_CA.0..=IBV_NODE_UNSPECIFIED.0;
+    if known.contains(&number.into()) { ibv_node_type(number.into()) } else { IBV_NODE_UNKNOWN }
 }
 
 /// Where sysfs is: `SYSFS_PATH`, or `/sys`.

@@ -8,11 +8,11 @@ use std::{
 
 use ibvrs_abi::{
     kernel::{ioctl::RDMA_DRIVER_UNKNOWN, write::IB_USER_VERBS_ABI_VERSION},
-    verbs::ibv_node_type,
+    verbs::IBV_NODE_UNKNOWN,
 };
 use ibvrs_uverbs::{Node, read_attribute};
 
-use super::Unusable;
+use super::{Unusable, node_type};
 
 pub(super) fn device_folder(root: &Path, name: &str) -> PathBuf {
     root.join("class/infiniband").join(name)
@@ -37,14 +37,6 @@ pub(super) fn list(root: &Path) -> io::Result<Option<Vec<Result<Node, Unusable>>
     Ok(Some(files.into_iter().map(describe).collect()))
 }
 
-/// The device called `name`.
-pub(super) fn find(root: &Path, name: &str) -> Option<Result<Node, Unusable>> {
-    list(root).ok()??.into_iter().find(|found| match found {
-        Ok(node) => node.name == name,
-        Err(unusable) => unusable.name == name,
-    })
-}
-
 fn node(root: &Path, class: &Path, file: &str, name: &str) -> Result<Node, Box<dyn Error>> {
     fn read<T>(path: PathBuf, parse: impl FnOnce(&str) -> Option<T>) -> Result<T, String> {
         let text = read_attribute(&path).map_err(|error| format!("{}: {error}", path.display()))?;
@@ -65,13 +57,14 @@ fn node(root: &Path, class: &Path, file: &str, name: &str) -> Result<Node, Box<d
         index: None,
         created: Some(sysfs.metadata()?.modified()?),
         driver: RDMA_DRIVER_UNKNOWN,
-        abi: read(folder.join("abi_version"), |text| text.parse().ok())?,
+        // A device can be used without these three, so sysfs need not show them.
+        abi: read(folder.join("abi_version"), |text| text.parse().ok()).unwrap_or(0),
         guid: read(sysfs.join("node_guid"), |text| {
             u64::from_str_radix(&text.replace(':', ""), 16).ok()
-        })?,
-        kind: read(sysfs.join("node_type"), |text| {
-            text.split(':').next()?.parse().ok().map(ibv_node_type)
-        })?,
+        })
+        .unwrap_or(0),
+        kind: read(sysfs.join("node_type"), |text| text.split(':').next()?.parse().ok())
+            .map_or(IBV_NODE_UNKNOWN, node_type),
         ports: None,
         sysfs,
     })
@@ -96,6 +89,17 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, format!("{text}\n")).unwrap();
         }
+    }
+
+    #[test]
+    fn a_device_that_sysfs_describes_in_part_is_listed() {
+        let root = tempfile::tempdir().unwrap();
+        add(root.path(), "uverbs0", "odd0", "231:192");
+        let folder = device_folder(root.path(), "odd0");
+        fs::remove_file(folder.join("node_guid")).unwrap();
+        fs::write(folder.join("node_type"), "9: <unknown>\n").unwrap();
+        let node = list(root.path()).unwrap().unwrap().remove(0).unwrap();
+        assert_eq!((node.guid, node.kind), (0, IBV_NODE_UNKNOWN));
     }
 
     #[test]

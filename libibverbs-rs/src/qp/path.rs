@@ -117,7 +117,10 @@ impl PathOptions {
         let gid = port.routable_gid(&self.gid).filter(|entry| entry.index() <= u8::MAX.into());
         let gid = gid.ok_or_else(|| lacks(format!("GID that matches {:?}", self.gid)))?;
         let pkey_index = match self.partition {
-            Some(key) => port.find_pkey(key).ok_or_else(|| lacks(format!("P_Key {key}")))?.0,
+            Some(key) => {
+                let found = port.pkey_table().find(key).map_err(Error::of(call))?;
+                found.ok_or_else(|| lacks(format!("P_Key {key}")))?.0
+            }
             None => 0,
         };
         let (limits, depth) = (context.attr(), |limit: i32| limit.clamp(0, u8::MAX.into()) as u8);

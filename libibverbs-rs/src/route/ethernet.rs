@@ -8,13 +8,12 @@ use std::{
 
 use ibvrs_abi::verbs::ibv_ah_attr;
 use ibvrs_core::{Doing, Errno, Error, Queries, Result};
+use ibvrs_uverbs::netlink::{Attributes, Netlink};
 use libc::{
     IFLA_ADDRESS, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO, NDA_DST, NDA_LLADDR, RTA_DST,
     RTA_GATEWAY, RTA_OIF, RTA_SRC, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTN_LOCAL,
 };
 use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
-
-use crate::netlink::{Attributes, Netlink};
 
 /// How long a neighbour has to answer.
 const TIMEOUT: Duration = Duration::from_secs(3);

@@ -58,7 +58,7 @@ pub fn uncancellable<T>(body: impl FnOnce() -> T) -> T {
 pub fn cancellable_read(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<usize, Errno> {
     // SAFETY: the buffer has that length.
     let length = unsafe { read(fd.as_raw_fd(), buffer.as_mut_ptr().cast(), buffer.len()) };
-    Errno::result(length).map(isize::cast_unsigned)
+    usize::try_from(length).map_err(|_| crate::last_errno())
 }
 
 /// Waits, as `read` would, until a socket has a datagram, and leaves it there. Callers are bound as for
@@ -75,7 +75,7 @@ pub fn cancellable_peek(socket: BorrowedFd<'_>) -> Result<(), Errno> {
 pub fn cancellable_write(fd: BorrowedFd<'_>, buffer: &[u8]) -> Result<usize, Errno> {
     // SAFETY: the buffer has that length.
     let length = unsafe { write(fd.as_raw_fd(), buffer.as_ptr().cast(), buffer.len()) };
-    Errno::result(length).map(isize::cast_unsigned)
+    usize::try_from(length).map_err(|_| crate::last_errno())
 }
 
 /// `poll`, for ever if there is no `time`. Callers are bound as for [`cancellable_read`].

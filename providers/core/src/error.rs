@@ -20,6 +20,8 @@ pub struct Error {
 impl Error {
     /// A failure that C sees as `errno`.
     pub fn new(errno: Errno, cause: impl Into<Cow<'static, str>>) -> Self {
+        // A wrapper of nix has lost a number that it does not know, and C would see success.
+        let errno = if errno == Errno::UnknownErrno { errno_of(0) } else { errno };
         Self { errno, cause: cause.into() }
     }
 
@@ -70,6 +72,22 @@ pub fn errno_of(code: i32) -> Errno {
         Errno::UnknownErrno if code == LEAKED_NOT_SUPPORTED => Errno::EOPNOTSUPP,
         Errno::UnknownErrno => Errno::EPROTO,
         known => known,
+    }
+}
+
+/// The thread's `errno`, as [`errno_of`] reads it.
+#[cold]
+pub fn last_errno() -> Errno {
+    errno_of(Errno::last_raw())
+}
+
+/// What a C verb that has just failed means by `status`. It ought to be an errno, but providers
+/// also negate it, return -1 and set `errno`, or give no reason at all. NULL counts as -1.
+#[cold]
+pub fn errno_of_status(status: i32) -> Errno {
+    match if status == -1 { Errno::last_raw() } else { status.wrapping_abs() } {
+        0 => Errno::EINVAL,
+        code => errno_of(code),
     }
 }
 
@@ -140,5 +158,22 @@ impl WorkError {
 impl From<WorkError> for Error {
     fn from(error: WorkError) -> Self {
         Self::new(error.errno(), error.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_failure_reads_as_success() {
+        for (code, errno) in [(12, Errno::ENOMEM), (524, Errno::EOPNOTSUPP), (530, Errno::EPROTO)] {
+            Errno::set_raw(code);
+            assert_eq!([-1, code, -code].map(errno_of_status), [errno; 3]);
+            assert_eq!(last_errno(), errno);
+        }
+        Errno::clear();
+        assert_eq!(errno_of_status(-1), Errno::EINVAL);
+        assert_eq!(Error::new(Errno::from_raw(530), "lost").errno(), Errno::EPROTO);
     }
 }

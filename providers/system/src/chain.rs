@@ -7,7 +7,7 @@ use std::ptr;
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Rejected, SendRequest, SpinGuard, SpinLock, WorkError};
 
-use crate::{context::Post, status::errno_of};
+use crate::context::Post;
 
 /// A work request as C has it.
 pub trait Request {
@@ -135,7 +135,7 @@ impl<R: Request> Chain<R> {
     #[cold]
     fn rejected(&self, status: i32, refused: *const R) -> Rejected {
         let at = self.requests.iter().position(|request| ptr::eq(request, refused));
-        let error = match errno_of(status) {
+        let error = match ibvrs_core::errno_of_status(status) {
             Errno::ENOMEM if at.is_some() => WorkError::QueueFull(self.depth),
             errno => WorkError::Kernel(errno),
         };

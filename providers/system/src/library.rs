@@ -6,8 +6,9 @@ use std::{
     error::Error as _,
     ffi::{CStr, CString},
     path::Path,
+    ptr::NonNull,
     slice,
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use ibvrs_abi::verbs::*;
@@ -19,8 +20,51 @@ use crate::{System, object::Owned, status::made, symbols::Symbols};
 const SONAME: &str = "libibverbs.so.1";
 
 /// A loaded `libibverbs.so.1`. It is never unloaded, since its providers stay registered with it.
+///
+/// This serves one search: it and its clones list the devices once, when they first need to.
 #[derive(Clone, Debug)]
-pub struct Library(Arc<Symbols>);
+pub struct Library {
+    symbols: Arc<Symbols>,
+    list: Arc<OnceLock<DeviceList>>,
+}
+
+/// A list from `ibv_get_device_list`, which keeps its devices alive.
+#[derive(Debug)]
+struct DeviceList {
+    start: NonNull<*mut ibv_device>,
+    count: usize,
+    free: unsafe extern "C" fn(*mut *mut ibv_device),
+}
+
+// SAFETY: a list belongs to no thread, and nothing changes it or its devices' names.
+unsafe impl Send for DeviceList {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for DeviceList {}
+
+impl DeviceList {
+    fn read(symbols: &Symbols) -> Result<Self> {
+        let mut count = 0;
+        // SAFETY: it only writes the count.
+        let start = made(|| unsafe { (symbols.ibv_get_device_list)(&raw mut count) })?;
+        Ok(Self { start, count: count as usize, free: symbols.ibv_free_device_list })
+    }
+
+    fn find(&self, name: &str) -> Option<*mut ibv_device> {
+        // SAFETY: until it is freed, the list holds that many devices, whose names are terminated.
+        unsafe {
+            let mut devices =
+                slice::from_raw_parts(self.start.as_ptr(), self.count).iter().copied();
+            devices.find(|&it| CStr::from_ptr((*it).name.as_ptr()).to_bytes() == name.as_bytes())
+        }
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: the list is not used again, and an open context keeps its own device.
+        unsafe { (self.free)(self.start.as_ptr()) };
+    }
+}
 
 /// What a [`Library`] drives a device with.
 #[derive(Clone, Debug, PartialEq)]
@@ -63,14 +107,14 @@ impl Library {
         if first.is_ok_and(|first| first.into_raw() != handle) {
             return Err(unfit(format!("cannot be used: this process has another {SONAME}")));
         }
-        Ok(Self(Arc::new(symbols)))
+        Ok(Self { symbols: Arc::new(symbols), list: Arc::default() })
     }
 
     /// What drives the device of this name, or `None` if the library does not list it. Ours knows
     /// why it does not, and that is the error.
     pub fn provider_of(&self, device: &str) -> Result<Option<Driven>> {
-        let Some(provider_of) = self.0.ibvrs_provider_of else {
-            return self.with_device(device, |_| Driven::Somehow);
+        let Some(provider_of) = self.symbols.ibvrs_provider_of else {
+            return Ok(self.list()?.find(device).map(|_| Driven::Somehow));
         };
         let Ok(device) = CString::new(device) else { return Ok(None) };
         let mut text = [0u8; 2048];
@@ -87,30 +131,18 @@ impl Library {
 
     /// Opens the device of this name.
     pub fn open(&self, device: &str) -> Result<System> {
-        let Symbols { ibv_open_device, ibv_close_device, .. } = *self.0;
-        // SAFETY: the device is live during the call, and its context outlasts the list.
-        let open = |found| unsafe { Owned::new(|| ibv_open_device(found), ibv_close_device, ()) };
+        let Symbols { ibv_open_device, ibv_close_device, .. } = *self.symbols;
         let missing = || Error::new(Errno::ENODEV, format!("{SONAME} lists no device {device}"));
-        System::new(self.0.clone(), self.with_device(device, open)?.ok_or_else(missing)??)
+        let found = self.list()?.find(device).ok_or_else(missing)?;
+        // SAFETY: the list keeps the device alive during the call, and then its context does.
+        let context = unsafe { Owned::new(|| ibv_open_device(found), ibv_close_device, ()) }?;
+        System::new(self.symbols.clone(), context)
     }
 
-    /// Lends `body` the device of this name, if there is one.
-    fn with_device<T>(
-        &self,
-        name: &str,
-        body: impl FnOnce(*mut ibv_device) -> T,
-    ) -> Result<Option<T>> {
-        let mut count = 0;
-        // SAFETY: the list holds `count` devices with terminated names, until it is freed.
-        unsafe {
-            let list = made(|| (self.0.ibv_get_device_list)(&raw mut count))?.as_ptr();
-            let named = |device: &*mut ibv_device| {
-                CStr::from_ptr((**device).name.as_ptr()).to_bytes() == name.as_bytes()
-            };
-            let devices = slice::from_raw_parts(list, count as usize);
-            let result = devices.iter().copied().find(named).map(body);
-            (self.0.ibv_free_device_list)(list);
-            Ok(result)
+    fn list(&self) -> Result<&DeviceList> {
+        match self.list.get() {
+            Some(list) => Ok(list),
+            None => DeviceList::read(&self.symbols).map(|list| self.list.get_or_init(|| list)),
         }
     }
 }

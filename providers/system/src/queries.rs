@@ -5,7 +5,7 @@
 use std::ptr;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, Queries, Result};
+use ibvrs_core::{Errno, Queries, Result, errno_of};
 
 use crate::{
     System,
@@ -55,7 +55,7 @@ impl Queries for System {
         let mut entries = vec![ibv_gid_entry::default(); GID_ROOM];
         // SAFETY: the context is live, and there is that much room.
         let count = unsafe { query(context, entries.as_mut_ptr(), GID_ROOM, 0, GID_SIZE) };
-        let count = usize::try_from(count).map_err(|_| refused(Errno::from_raw(-count as i32)))?;
+        let count = usize::try_from(count).map_err(|_| refused(errno_of(-count as i32)))?;
         Ok(entries[..count].to_vec())
     }
 

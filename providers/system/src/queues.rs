@@ -7,7 +7,7 @@ use std::{mem::MaybeUninit, ptr, sync::Arc};
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
     Cookie, CqSpec, Created, Device, Errno, Error, EventCounts, Pd, Provider, QpGrant, QpSpec,
-    Result, SpinLock, WorkError, Xrcd, lock, rules,
+    Result, SpinLock, WorkError, Xrcd, errno_of_status, lock, rules,
 };
 
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
     object::{Owned, Raw},
     recv::{Owner, RecvQueue, Recvs},
     send::{self, Sends},
-    status::{done, errno_of, filled, offered},
+    status::{done, filled, offered},
 };
 
 /// How many completions to ask for at once. A provider writes only the fields that a completion
@@ -170,7 +170,7 @@ impl Provider for System {
         // SAFETY: the CQ is this device's, and live.
         match unsafe { (self.data_path.req_notify_cq)(cq.0.as_ptr(), solicited_only.into()) } {
             0 => Ok(()),
-            status => Err(WorkError::Kernel(errno_of(status))),
+            status => Err(WorkError::Kernel(errno_of_status(status))),
         }
     }
 
@@ -188,7 +188,7 @@ impl Provider for System {
                 _ if total > 0 => {}
                 // These two are providers' private codes, and no errnos.
                 -2..0 => return Err(WorkError::Kernel(Errno::EIO)),
-                _ => return Err(WorkError::Kernel(errno_of(count))),
+                _ => return Err(WorkError::Kernel(errno_of_status(count))),
             }
             if count < length {
                 break;

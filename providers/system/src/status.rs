@@ -2,20 +2,20 @@
 
 use std::{ffi::c_int, ptr::NonNull};
 
-use ibvrs_core::{Errno, Error, Result};
+use ibvrs_core::{Errno, Error, Result, errno_of_status};
 
 /// Calls a verb that returns an object, or NULL and sets `errno`.
 pub fn made<T>(verb: impl FnOnce() -> *mut T) -> Result<NonNull<T>> {
     Errno::clear();
-    NonNull::new(verb()).ok_or_else(|| refused(errno_of(-1)))
+    NonNull::new(verb()).ok_or_else(|| refused(errno_of_status(-1)))
 }
 
-/// Calls a verb that returns zero, or a status as [`errno_of`] takes it.
+/// Calls a verb that returns zero, or a status as [`errno_of_status`] takes it.
 pub fn done(verb: impl FnOnce() -> c_int) -> Result<()> {
     Errno::clear();
     match verb() {
         0 => Ok(()),
-        status => Err(refused(errno_of(status))),
+        status => Err(refused(errno_of_status(status))),
     }
 }
 
@@ -23,16 +23,6 @@ pub fn done(verb: impl FnOnce() -> c_int) -> Result<()> {
 pub fn filled<T: Default>(verb: impl FnOnce(*mut T) -> c_int) -> Result<T> {
     let mut answer = T::default();
     done(|| verb(&raw mut answer)).map(|()| answer)
-}
-
-/// What a verb that has just failed means by `status`. It ought to be an errno, but providers also
-/// negate it, return -1 and set `errno`, or give no reason at all.
-#[cold]
-pub fn errno_of(status: c_int) -> Errno {
-    match if status == -1 { Errno::last() } else { Errno::from_raw(status.wrapping_abs()) } {
-        Errno::UnknownErrno => Errno::EINVAL,
-        errno => errno,
-    }
 }
 
 /// Words a bare errno, which may be the kernel's or the provider's own.

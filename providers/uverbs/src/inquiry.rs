@@ -37,7 +37,7 @@ impl Queries for Inquiry<'_> {
     }
 
     fn query_pkey(&self, port: u8, index: u32) -> Result<u16> {
-        self.0.query_pkey(port, index).doing(format_args!("read P_Key {index} of port {port}"))
+        self.0.node.read_pkey(port, index).doing(format_args!("read P_Key {index} of port {port}"))
     }
 }
 

@@ -2,14 +2,17 @@
 //!
 //! Internal to libibverbs-rs; nothing here is a stable interface.
 //!
+//! - [`netlink`] asks the kernel which character devices it has, and [`cdev`] opens them.
 //! - `transport` carries a command: as a native ioctl method, through `INVOKE_WRITE`, or by
 //!   `write()`, whichever the kernel has.
 //! - `object` has a file for each kind of kernel object, whose commands are methods of [`Uverbs`].
 //! - `inquiry` finds out why the kernel refused a command.
 //! - `provider` makes a whole provider, [`Kernel`], of those commands and a [`Driver`]'s rings.
 
+pub mod cdev;
 mod inquiry;
 mod mapping;
+pub mod netlink;
 mod node;
 mod object;
 mod provider;

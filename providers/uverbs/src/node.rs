@@ -3,13 +3,14 @@
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
     time::SystemTime,
 };
 
 use ibvrs_abi::{kernel::ioctl::rdma_driver_id, verbs::ibv_node_type};
-use ibvrs_core::{Doing, Errno, Error, Result};
+use ibvrs_core::Result;
+
+use crate::cdev;
 
 /// A uverbs character device, and what discovery learned about it.
 #[derive(Clone, Debug)]
@@ -47,20 +48,18 @@ impl Node {
 
     /// Where the character device should be.
     pub fn path(&self) -> PathBuf {
-        Path::new("/dev/infiniband").join(&self.file_name)
+        Path::new(cdev::FOLDER).join(&self.file_name)
     }
 
-    /// Opens the character device, and checks that the file is this device and not another.
+    /// Opens the character device, and never another that has its name.
     pub fn open(&self) -> Result<File> {
-        let path = self.path();
-        let opening = format_args!("open {}", path.display());
-        let file = File::options().read(true).write(true).open(&path).doing(opening)?;
-        let found = file.metadata().doing(opening)?;
-        if !found.file_type().is_char_device() || found.rdev() != self.number {
-            let cause = format!("{} is not the character device of {}", path.display(), self.name);
-            return Err(Error::new(Errno::ENODEV, cause));
-        }
-        Ok(file)
+        cdev::open(&self.path(), self.number)
+    }
+
+    /// Reads a P_Key, which the kernel shows in sysfs only.
+    pub fn read_pkey(&self, port: u8, index: u32) -> io::Result<u16> {
+        let text = read_attribute(self.sysfs.join(format!("ports/{port}/pkeys/{index}")))?;
+        u16::from_str_radix(text.trim_start_matches("0x"), 16).map_err(io::Error::other)
     }
 }
 

@@ -49,7 +49,7 @@ impl Declarations {
         for (index, item) in syntax.items.into_iter().enumerate() {
             let understood = match item {
                 // No header declares these.
-                Item::Mod(child) if child.ident == "private" => true,
+                Item::Mod(child) if child.ident == "private" || child.ident == "padding" => true,
                 Item::Mod(child) if child.content.is_none() => {
                     let name = child.ident.to_string();
                     let leaf = file.with_file_name(format!("{name}.rs"));

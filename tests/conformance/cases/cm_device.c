@@ -129,10 +129,16 @@ CASE(context_outlives_its_device, "ipv4 gid")
 	finish_task(removal);
 }
 
+/* The event asks for the id to be destroyed. The program then has its own objects to see to. */
 CASE(removal_is_an_event, "ipv4 gid")
 {
 	struct rdma_cm_id *id, *unbound;
+	struct ibv_async_event event;
+	struct ibv_context *verbs;
 	struct task *removal;
+	struct ibv_pd *pd;
+	struct ibv_mr *mr;
+	struct ibv_cq *cq;
 	dev_t node;
 
 	prepare_for_removal();
@@ -140,39 +146,44 @@ CASE(removal_is_an_event, "ipv4 gid")
 	if (variant("gid"))
 		release(context());
 	unbound = listening_id(wildcard(AF_INET));
-	node = node_of(id->verbs);
+	node = node_of(verbs = id->verbs);
+	mr = new_buffer(pd = OWN(ibv_alloc_pd(verbs)), 1);
+	cq = OWN(ibv_create_cq(verbs, 1, NULL, NULL, 0));
 	removal = start_task(remove_the_device, NULL);
 	await(id, RDMA_CM_EVENT_DEVICE_REMOVAL);
 	expect_silence(unbound->channel);
 	release(id);
-	if (descriptors_for(node)) {
-		deviates("the device stays open after its last id");
-		read_lists_until_it_is_gone();
+	if (variant("gid")) {
+		CHECK(readable_within(verbs->async_fd, WAIT_MS));
+		OK(ibv_get_async_event(verbs, &event));
+		CHECK_EQ(event.event_type, IBV_EVENT_DEVICE_FATAL);
+		ibv_ack_async_event(&event);
+	} else {
+		CHECK(!readable_within(verbs->async_fd, QUIET_MS));
 	}
+	release(mr);
+	release(cq);
+	release(pd);
+	read_lists_until_it_is_gone();
+	CHECK_EQ(descriptors_for(node), 0);
 	finish_task(removal);
 }
 
 /* The program has not been told, so its context must outlast the list. */
-CASE(freeing_the_list_lets_a_removal_finish)
+CASE(only_a_new_list_lets_a_removal_finish)
 {
 	struct ibv_context **list, *verbs;
 	struct task *removal;
 	struct ibv_pd *pd;
-	dev_t node;
 
 	build_device();
 	verbs = named(list = get_devices(), options.device);
 	CHECK(verbs && (pd = ibv_alloc_pd(verbs)));
-	node = node_of(verbs);
 	removal = start_task(remove_the_device, NULL);
 	EVENTUALLY(access(verbs->device->dev_path, F_OK));
 	release(list);
-	if (descriptors_for(node)) {
-		deviates("the device stays open after its last list");
-		read_lists_until_it_is_gone();
-	} else {
-		CHECK(ibv_dealloc_pd(pd));
-	}
+	OK(ibv_dealloc_pd(pd));
+	read_lists_until_it_is_gone();
 	finish_task(removal);
 }
 

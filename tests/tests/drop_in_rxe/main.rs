@@ -1,6 +1,7 @@
 //! Debian's unmodified programs on rxe0, under real kernels. Those in this file use verbs alone.
 
 mod cm;
+mod hosts;
 mod linked;
 mod system_calls;
 

@@ -6,7 +6,7 @@ use ibvrs_tests::{RXE_ADDRESS, Release, shell};
 
 use super::in_guest;
 use crate::diagnosis::{Diagnosis, doctor_after};
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, stdout};
 
 /// Leaves root without what exempts it from file modes, the memlock limit and Yama.
 const POWERLESS: &str = "setpriv --bounding-set -dac_override,-ipc_lock,-sys_ptrace";
@@ -26,6 +26,12 @@ fn each_fault_of_a_node_is_found() {
 
         shell("ln -sf /dev/null /dev/infiniband/uverbs0");
         diagnose(sandbox, "").finds(&[("error node rxe0", "not the character device")]);
+
+        let number = shell("cat /sys/class/infiniband_verbs/uverbs0/dev");
+        shell(&format!("mkdir /dev/char; mknod /dev/char/{number} c {}", number.replace(':', " ")));
+        let diagnosis = diagnose(sandbox, "");
+        shell("rm -r /dev/char");
+        diagnosis.finds(&[("warning node rxe0", "programs use /dev/char")]);
 
         shell("rm /dev/infiniband/uverbs0");
         shell(diagnose(sandbox, "").finds(&[("error node rxe0", "No such file")]).remedy());
@@ -123,5 +129,21 @@ fn an_iwarp_port_needs_neither_table() {
     in_guest(|sandbox, _| {
         ibvrs_tests::add_siw0(&modules);
         diagnose(sandbox, "").finds(&[]).says("ok port siw0/1", "active");
+    });
+}
+
+#[test]
+fn rdma_ucm_is_loaded_on_demand_and_efa_needs_none() {
+    in_guest(|sandbox, fakehca| {
+        shell("rmmod rdma_ucm");
+        diagnose(sandbox, "").finds(&[]).says("ok rdma-cm", "can be opened");
+
+        shell("rdma link delete rxe0; rmmod rdma_ucm");
+        fakehca.load("protocol=efa");
+        let diagnosis = diagnose(sandbox, "");
+        let info = stdout(&mut sandbox.ibvrs("info fake0"));
+        shell("[[ ! -e /sys/module/rdma_ucm ]] || exit 1; modprobe rdma_ucm");
+        diagnosis.finds(&[]).says("ok port fake0/1", "active");
+        assert!(info.contains("fake0 port 1: active, Unspecified, MTU"), "{info}");
     });
 }

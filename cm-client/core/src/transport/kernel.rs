@@ -19,8 +19,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::{Handle, Location, Setting, Transport, event_param};
 use crate::{Address, Ece, Params, PrivateData, Reject, params::pack, verbs::DeviceKey};
 
-const DEVICE: &str = "/dev/infiniband/rdma_cm";
-
 pub struct Kernel(File);
 
 #[derive(IntoBytes, Immutable)]
@@ -40,8 +38,7 @@ fn address_of(answer: &mut [u8]) -> u64 {
 
 impl Kernel {
     pub fn open() -> Result<Self> {
-        let file = File::options().read(true).write(true).open(DEVICE);
-        file.doing(format_args!("open {DEVICE}, which the module rdma_ucm provides")).map(Self)
+        ibvrs_uverbs::cdev::open_rdma_cm().map(Self)
     }
 
     fn tell<T: IntoBytes + Immutable>(&self, cmd: u32, body: T) -> std::io::Result<()> {
@@ -200,8 +197,9 @@ impl Transport for Kernel {
     }
 
     fn paths(&self, id: Handle) -> Result<Vec<ibv_path_data>> {
-        // The kernel keeps a primary path and an alternate one.
-        self.query_list(id, RDMA_USER_CM_QUERY_PATH, 2)
+        // The kernel keeps a primary path and an alternate one, but older ones count a record and
+        // leave it out if it would just fill the room. So there is as much as rdma-core offers.
+        self.query_list(id, RDMA_USER_CM_QUERY_PATH, 6)
     }
 
     fn services(&self, id: Handle) -> Result<Vec<ib_user_service_rec>> {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_boundary::args::{Handle, In, Out};
+use ibvrs_boundary::args::{Handle, In, Out, Padding};
 use ibvrs_cm::{
     Address,
     addrinfo::{AddrInfo, lookup},
@@ -59,13 +59,14 @@ fn read_hints(hints: &In<'_, rdma_addrinfo>) -> Result<AddrInfo> {
 }
 
 /// Programs free and replace parts of a list, so each part comes from `malloc`.
-fn allocate<T>(value: T) -> *mut T {
+fn allocate<T: Padding>(value: T) -> *mut T {
     // SAFETY: `malloc` aligns for any of C's types.
     unsafe {
         let place = NonNull::new(libc::malloc(size_of::<T>()).cast::<T>());
         let place =
             place.unwrap_or_else(|| std::alloc::handle_alloc_error(std::alloc::Layout::new::<T>()));
         place.write(value);
+        T::zero_padding(place.as_ptr());
         place.as_ptr()
     }
 }

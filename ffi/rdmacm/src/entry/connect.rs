@@ -6,7 +6,7 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_boundary::args::{Handle, In, InOut, Out, array};
+use ibvrs_boundary::args::{Handle, In, InOut, Out, array, zero_padding};
 use ibvrs_cm::{Ece, Params, PrivateData, Reject};
 use ibvrs_core::{Error, Result, convert, lock};
 
@@ -120,6 +120,7 @@ pub extern "C" fn rdma_init_qp_attr(
         mask.fill(|| {
             let (found, mask) = rdma_cm_id::share(&id)?.qp_attributes(attributes.qp_state)?;
             *attributes = ibv_qp_attr { rate_limit: attributes.rate_limit, ..found };
+            zero_padding(attributes);
             Ok(mask)
         })
     })

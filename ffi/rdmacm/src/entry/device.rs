@@ -7,12 +7,12 @@ use ibvrs_boundary::args::Out;
 use ibvrs_cm::PerProcess;
 use ibvrs_core::{Result, lock};
 
-use crate::verbs::{Verbs, all_devices, notice_removals};
+use crate::verbs::{Listed, all_devices};
 
 /// An array of contexts that C holds, and the uses that keep them open.
 struct List {
     _contexts: Vec<usize>,
-    _devices: Vec<Verbs>,
+    _devices: Vec<Listed>,
 }
 
 /// The lists that C holds, by the addresses of their arrays.
@@ -27,8 +27,7 @@ pub extern "C" fn rdma_get_devices(mut count: Out<'_, c_int>) -> *mut *mut ibv_c
         |_| null_mut(),
         || {
             let devices = all_devices()?;
-            let addresses =
-                devices.iter().map(|device| device.context.as_ptr().expose_provenance());
+            let addresses = devices.iter().map(|device| device.lend_context().expose_provenance());
             let mut contexts: Vec<_> = addresses.chain([0]).collect();
             let array = contexts.as_mut_ptr();
             count.offer(devices.len() as c_int);
@@ -40,8 +39,8 @@ pub extern "C" fn rdma_get_devices(mut count: Out<'_, c_int>) -> *mut *mut ibv_c
 
 pub extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
     call!(rdma_free_devices(list)).or_nothing(|| {
-        let list = lock(lists()?).remove(&list.addr());
-        // If a device has gone since, this may be the last chance to let its removal finish.
-        list.map_or(Ok(()), |_list| notice_removals())
+        // It may close a device, which is done outside the lock.
+        let _list = lock(lists()?).remove(&list.addr());
+        Ok(())
     });
 }

@@ -8,7 +8,7 @@ use std::{
 
 use ibvrs_abi::rdmacm::*;
 use ibvrs_boundary::{
-    args::{Handle, Live, Out},
+    args::{Handle, Live, Out, Padding},
     call::Call,
     memory::check_room,
 };
@@ -60,6 +60,7 @@ pub fn lend(event: Event) -> Live<rdma_cm_event> {
                     private_data: keep(&params.private_data),
                     private_data_len: params.private_data.len() as u8,
                 });
+                Padding::zero_padding(&raw mut (*whole).c.param.conn);
             }
             Detail::Datagram { private_data, address, qp_num, qkey, tag } => {
                 (*whole).c.param.ud = rdma_ud_param {
@@ -70,6 +71,7 @@ pub fn lend(event: Event) -> Live<rdma_cm_event> {
                     qp_num: *qp_num,
                     qkey: *qkey,
                 };
+                Padding::zero_padding(&raw mut (*whole).c.param.ud);
             }
             Detail::User(value) => (*whole).c.param.arg = *value,
         }

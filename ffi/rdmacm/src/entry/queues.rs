@@ -6,7 +6,7 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_boundary::args::{Handle, InOut, Live};
+use ibvrs_boundary::args::{Handle, InOut, Live, zero_padding};
 use ibvrs_core::{Error, Result, convert};
 
 use crate::{
@@ -132,6 +132,7 @@ pub fn create_plain_qp(id: &Id, pd: *mut ibv_pd, init: &mut ibv_qp_init_attr) ->
     // SAFETY: it outlives the call.
     let created = create_qp_ex(id, unsafe { Live::at(NonNull::from(&mut extended)) });
     *init = convert!(extended => ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all; });
+    zero_padding(init);
     created
 }
 

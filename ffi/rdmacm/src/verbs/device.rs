@@ -1,9 +1,7 @@
 //! An open device, with the PD and the XRC domain that its ids share.
 
 use std::{
-    fs::File,
     ops::Deref,
-    os::fd::AsRawFd,
     ptr::NonNull,
     sync::{
         Arc, Mutex,
@@ -16,7 +14,7 @@ use ibvrs_cm::{
     Medium,
     verbs::{Device, DeviceKey, Facts},
 };
-use ibvrs_core::{Result, lock};
+use ibvrs_core::{Errno, Result, generation, lock};
 
 use super::{registry, sys::*};
 
@@ -60,10 +58,23 @@ impl Drop for Context {
 
 pub struct Open {
     pub facts: Facts,
-    pub pd: NonNull<ibv_pd>,
-    xrcd: Mutex<Option<NonNull<ibv_xrcd>>>,
+    domains: Mutex<Domains>,
     removed: AtomicBool,
+    /// Whether the program has been given the context, and so may have objects of its own on it.
+    lent: AtomicBool,
+    /// The [`generation`] of the process that opened it.
+    opener: u32,
     pub context: Context,
+}
+
+/// What the ids of a device share. They count against the limits of the device and of the job's
+/// cgroup, so each is made when an id first needs it, and goes with the last.
+#[derive(Default)]
+struct Domains {
+    /// The ids, and the lists that the program holds: with a list, it may keep an id's PD.
+    users: usize,
+    pd: Option<NonNull<ibv_pd>>,
+    xrcd: Option<NonNull<ibv_xrcd>>,
 }
 
 // SAFETY: as for `Context`.
@@ -96,71 +107,136 @@ impl Open {
             has_link: unsafe { (*context.as_ptr()).cmd_fd } >= 0,
             ethernet: (1..=limits.phys_port_cnt).map(is_ethernet).collect(),
         };
-        // SAFETY: the context is live.
-        let pd = made(unsafe { ibv_alloc_pd(context.as_ptr()) }, "allocate a PD")?;
-        Ok(Self { facts, pd, xrcd: Mutex::default(), removed: false.into(), context })
+        let (domains, removed, lent) = Default::default();
+        Ok(Self { facts, domains, removed, lent, opener: generation(), context })
     }
 
-    pub fn xrcd(&self) -> Result<*mut ibv_xrcd> {
-        let xrcd = &mut *lock(&self.xrcd);
-        if xrcd.is_none() {
-            // SAFETY: the context is live.
-            *xrcd = Some(unsafe { open_xrcd(self.context.as_ptr()) }?);
-        }
-        Ok(xrcd.map_or(std::ptr::null_mut(), NonNull::as_ptr))
+    /// The context, for the program.
+    pub fn lend_context(&self) -> *mut ibv_context {
+        self.lent.store(true, SeqCst);
+        self.context.as_ptr()
     }
 
     pub fn is_removed(&self) -> bool {
         self.removed.load(SeqCst)
     }
 
-    /// Lets go of the kernel's files, which is what the removal of the device waits for.
-    ///
-    /// The context's memory stays, since programs free their own PDs and CQs after their last id.
-    /// So that those calls cannot reach another file, the numbers stay taken, by one that refuses.
-    fn disconnect(&self) {
-        let Ok(nothing) = File::open("/dev/null") else { return };
-        let context = self.context.as_ptr();
-        // SAFETY: the context is live, and owns the two descriptors.
+    fn free(&self, domains: &mut Domains) {
+        // SAFETY: they are of this context, no id uses them, and each is forgotten unless it stays
+        // valid. What a removed device refuses goes with the context.
         unsafe {
-            for fd in [(*context).cmd_fd, (*context).async_fd] {
-                libc::dup3(nothing.as_raw_fd(), fd, libc::O_CLOEXEC);
-            }
+            domains.xrcd.take().map(|xrcd| close_xrcd(self.context.as_ptr(), xrcd));
+            // A PD on which the program still has regions serves the next id too.
+            domains.pd.take_if(|pd| {
+                let freed = done(ibv_dealloc_pd(pd.as_ptr()), "free the PD");
+                !freed.is_err_and(|error| error.errno() == Errno::EBUSY)
+            });
         }
     }
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
-        // SAFETY: nothing uses them any more. What the device refuses goes with the context.
-        unsafe {
-            lock(&self.xrcd).take().map(|xrcd| close_xrcd(self.context.as_ptr(), xrcd));
-            ibv_dealloc_pd(self.pd.as_ptr());
-        }
+        self.free(&mut lock(&self.domains));
     }
 }
 
-/// A use of an open device, by an id or by a list that the program holds.
-#[derive(Clone)]
-pub struct Verbs(pub(super) Arc<Use>);
+/// A device in a list that the program holds.
+pub struct Listed(Arc<Open>);
 
-/// What all the uses of a device share. The registry keeps the device open without one.
-pub struct Use(pub(super) Arc<Open>);
+impl Listed {
+    pub(super) fn new(open: Arc<Open>) -> Self {
+        lock(&open.domains).users += 1;
+        Self(open)
+    }
+}
+
+impl Deref for Listed {
+    type Target = Open;
+
+    fn deref(&self) -> &Open {
+        &self.0
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        // As in rdma-core, only the end of an id frees the domains.
+        lock(&self.0.domains).users -= 1;
+    }
+}
+
+/// One id's use of a device. Its clones are for the objects that the library makes for the id.
+#[derive(Clone)]
+pub struct Verbs(Arc<Use>);
+
+pub struct Use {
+    open: Arc<Open>,
+    pub pd: NonNull<ibv_pd>,
+}
+
+// SAFETY: as for `Context`.
+unsafe impl Send for Use {}
+// SAFETY: as for `Context`.
+unsafe impl Sync for Use {}
+
+impl Verbs {
+    pub(super) fn new(open: Arc<Open>) -> Result<Self> {
+        let mut domains = lock(&open.domains);
+        let pd = match domains.pd {
+            Some(pd) => pd,
+            // SAFETY: the context is live.
+            None => made(unsafe { ibv_alloc_pd(open.context.as_ptr()) }, "allocate a PD")?,
+        };
+        domains.pd = Some(pd);
+        domains.users += 1;
+        drop(domains);
+        Ok(Self(Arc::new(Use { open, pd })))
+    }
+
+    pub fn xrcd(&self) -> Result<*mut ibv_xrcd> {
+        let xrcd = &mut lock(&self.domains).xrcd;
+        if xrcd.is_none() {
+            // SAFETY: the context is live.
+            *xrcd = Some(unsafe { open_xrcd(self.context.as_ptr()) }?);
+        }
+        Ok(xrcd.map_or(std::ptr::null_mut(), NonNull::as_ptr))
+    }
+}
 
 impl Drop for Use {
     fn drop(&mut self) {
-        // With no other owner the context is about to be closed properly.
-        if self.0.is_removed() && Arc::strong_count(&self.0) > 1 {
-            self.0.disconnect();
+        // A forked child shares the kernel's objects with its parent, which still uses them.
+        if self.opener != generation() {
+            return;
+        }
+        let mut domains = lock(&self.domains);
+        domains.users -= 1;
+        if domains.users > 0 {
+            return;
+        }
+        self.free(&mut domains);
+        drop(domains);
+        // Only rsockets have used it, so nothing is left that its removal need wait for.
+        if self.is_removed() && !self.lent.load(SeqCst) {
+            registry::close(&self.open);
         }
     }
 }
 
 impl Deref for Verbs {
+    type Target = Use;
+
+    fn deref(&self) -> &Use {
+        &self.0
+    }
+}
+
+impl Deref for Use {
     type Target = Open;
 
     fn deref(&self) -> &Open {
-        &self.0.0
+        &self.open
     }
 }
 

@@ -9,7 +9,7 @@ mod registry;
 pub mod sys;
 
 pub use self::{
-    device::Verbs,
+    device::{Listed, Verbs},
     qp::Qp,
-    registry::{all_devices, notice_removals},
+    registry::all_devices,
 };

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use ibvrs_abi::verbs::*;
 use ibvrs_cm::{Ece, verbs::QueuePair};
-use ibvrs_core::Result;
+use ibvrs_core::{Errno, Result};
 
 use super::sys::*;
 
@@ -22,7 +22,10 @@ impl Qp {
 
 /// A device without ECE has no options, which is no failure.
 fn unless_lacking(status: i32, what: &str) -> Result<()> {
-    if status == libc::EOPNOTSUPP { Ok(()) } else { done(status, what) }
+    match done(status, what) {
+        Err(error) if error.errno() == Errno::EOPNOTSUPP => Ok(()),
+        outcome => outcome,
+    }
 }
 
 impl QueuePair for Qp {

@@ -1,25 +1,20 @@
 //! The process's devices, each opened once.
 //!
 //! Programs keep an id's context after destroying the id, and a listed one after freeing the list.
-//! So a device stays open until the kernel no longer lists it and nothing here uses it.
+//! They also destroy their own objects and read its events after its removal. So a device stays
+//! open until a new list lacks it and nothing here uses it.
 
 use std::{
-    ffi::{CStr, OsStr},
-    fs,
-    os::unix::ffi::OsStrExt,
     ptr::NonNull,
-    sync::{Arc, Mutex, MutexGuard, Weak},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use ibvrs_abi::verbs::ibv_device;
-use ibvrs_cm::{
-    Fabric, Medium, PerProcess,
-    verbs::{Device, DeviceKey},
-};
+use ibvrs_cm::{Fabric, Medium, PerProcess, verbs::DeviceKey};
 use ibvrs_core::{Errno, Error, Result, lock, log};
 
 use super::{
-    device::{Open, Use, Verbs},
+    device::{Listed, Open, Verbs},
     sys::*,
 };
 
@@ -27,11 +22,12 @@ use super::{
 struct List(NonNull<*mut ibv_device>, usize);
 
 impl List {
+    /// Fails if there is no device.
     fn read() -> Result<Self> {
         let mut count = 0;
         // SAFETY: it only writes the count.
         let list = NonNull::new(unsafe { ibv_get_device_list(&raw mut count) });
-        list.map(|list| Self(list, count as usize)).ok_or_else(no_device)
+        list.map(|list| Self(list, count as usize)).filter(|list| list.1 > 0).ok_or_else(no_device)
     }
 
     fn devices(&self) -> impl Iterator<Item = NonNull<ibv_device>> {
@@ -54,8 +50,14 @@ fn no_device() -> Error {
 struct Entry {
     device: NonNull<ibv_device>,
     key: DeviceKey,
-    open: Option<Arc<Open>>,
-    uses: Weak<Use>,
+    state: State,
+}
+
+enum State {
+    Unopened,
+    Open(Arc<Open>),
+    /// It is being removed, and the list has not been read since.
+    Closed,
 }
 
 impl Entry {
@@ -64,34 +66,26 @@ impl Entry {
         let (guid, index) = unsafe {
             (ibv_get_device_guid(device.as_ptr()), ibv_get_device_index(device.as_ptr()))
         };
-        Self {
-            device,
-            key: DeviceKey { guid, index: index.try_into().ok() },
-            open: None,
-            uses: Weak::new(),
-        }
+        let key = DeviceKey { guid, index: index.try_into().ok() };
+        Self { device, key, state: State::Unopened }
     }
 
     fn is_usable(&self) -> bool {
-        !self.open.as_ref().is_some_and(|open| open.is_removed())
+        match &self.state {
+            State::Unopened => true,
+            State::Open(open) => !open.is_removed(),
+            State::Closed => false,
+        }
     }
 
-    /// A list alone may lack a device for a moment, such as for want of a descriptor.
-    fn has_left_sysfs(&self) -> bool {
-        // SAFETY: the registry holds the list that the device is in, and the field is a string.
-        let path = unsafe { CStr::from_ptr((&raw const (*self.device.as_ptr()).dev_path).cast()) };
-        matches!(fs::exists(OsStr::from_bytes(path.to_bytes())), Ok(false))
-    }
-
-    fn take_use(&mut self) -> Result<Verbs> {
-        let open = match &self.open {
-            Some(open) => open,
-            // SAFETY: the registry holds the list that the device is in.
-            None => self.open.insert(Arc::new(unsafe { Open::new(self.device) }?)),
-        };
-        let shared = self.uses.upgrade().unwrap_or_else(|| Arc::new(Use(open.clone())));
-        self.uses = Arc::downgrade(&shared);
-        Ok(Verbs(shared))
+    fn open(&mut self) -> Result<Arc<Open>> {
+        if let State::Open(open) = &self.state {
+            return Ok(open.clone());
+        }
+        // SAFETY: the registry holds the list that the device is in.
+        let open = Arc::new(unsafe { Open::new(self.device) }?);
+        self.state = State::Open(open.clone());
+        Ok(open)
     }
 }
 
@@ -126,16 +120,17 @@ impl Registry {
             Some((at, fabric)) => {
                 entries = vec![entries.swap_remove(at)];
                 // Being a member keeps the fabric's folder in place.
-                entries[0].take_use()?;
+                entries[0].open()?;
                 Medium::shm(&fabric)?
             }
-            None if entries.is_empty() => return Err(no_device()),
             None => Medium::Kernel,
         };
         Ok(Self { medium, entries, list })
     }
 
     /// Follows the kernel's list. A device that has left it is closed by its last use.
+    /// As in rdma-core, a list without any device closes none: a program may look for a device to
+    /// move to before it frees what it had on the last.
     fn refresh(&mut self) -> Result<()> {
         if matches!(self.medium, Medium::Kernel) {
             let (list, mut known) = (List::read()?, std::mem::take(&mut self.entries));
@@ -166,35 +161,30 @@ pub fn find(key: DeviceKey) -> Result<Verbs> {
         let guid = u64::from_be(key.guid);
         Error::new(Errno::ENODEV, format!("libibverbs does not list the device {guid:#018x}"))
     })?;
-    registry.entries[at].take_use()
+    Verbs::new(registry.entries[at].open()?)
 }
 
 /// Opens the devices that exist now. One that cannot be opened never hides the others.
-pub fn all_devices() -> Result<Vec<Verbs>> {
+pub fn all_devices() -> Result<Vec<Listed>> {
     let mut registry = Registry::get()?;
     registry.refresh()?;
-    if registry.entries.is_empty() {
-        return Err(no_device());
-    }
     let left_out = |error: &Error| log::warn(format_args!("a device is left out: {error}"));
     let usable = registry.entries.iter_mut().filter(|entry| entry.is_usable());
-    Ok(usable.filter_map(|entry| entry.take_use().inspect_err(left_out).ok()).collect())
+    Ok(usable
+        .filter_map(|entry| entry.open().inspect_err(left_out).ok())
+        .map(Listed::new)
+        .collect())
 }
 
-/// Finds the open devices that have been removed, and lets their removal finish. It frees no
-/// context, since the program may not know yet.
-pub fn notice_removals() -> Result<()> {
-    let mut registry = Registry::get()?;
-    if !matches!(registry.medium, Medium::Kernel) {
-        return Ok(());
-    }
-    let list = List::read()?;
-    let unlisted = |entry: &&mut Entry| {
-        entry.open.is_some() && list.devices().all(|device| device != entry.device)
-    };
-    for entry in registry.entries.iter_mut().filter(unlisted).filter(|entry| entry.has_left_sysfs())
+/// Lets go of a device that is being removed, so that the caller's reference is the last.
+pub fn close(open: &Arc<Open>) {
+    let Ok(mut registry) = Registry::get() else { return };
+    let is_it =
+        |entry: &&mut Entry| matches!(&entry.state, State::Open(it) if Arc::ptr_eq(it, open));
+    // shm0 stays open for as long as its manager does.
+    if matches!(registry.medium, Medium::Kernel)
+        && let Some(entry) = registry.entries.iter_mut().find(is_it)
     {
-        entry.take_use()?.set_removed();
+        entry.state = State::Closed;
     }
-    Ok(())
 }

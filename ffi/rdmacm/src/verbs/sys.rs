@@ -7,7 +7,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Doing, Errno, Error, Result};
+use ibvrs_core::{Doing, Error, Result, errno_of_status};
 
 macro_rules! imports {
     ($($version:literal { $(fn $name:ident $arguments:tt $(-> $result:ty)?;)* })*) => {
@@ -22,17 +22,13 @@ include!("imports.rs");
 
 /// The result of a verb that returns an object, or NULL and `errno`.
 pub fn made<T>(object: *mut T, what: &str) -> Result<NonNull<T>> {
-    NonNull::new(object).ok_or_else(Errno::last).doing(what)
+    NonNull::new(object).ok_or_else(|| errno_of_status(-1)).doing(what)
 }
 
-/// The result of a verb that returns an errno. Some providers negate it, or return -1 and set it.
+/// The result of a verb that returns 0, or a status as [`errno_of_status`] takes it.
 #[inline]
 pub fn done(status: c_int, what: &str) -> Result<()> {
-    match status {
-        0 => Ok(()),
-        -1 => Err(Errno::last()).doing(what),
-        _ => Err(Errno::from_raw(status.wrapping_abs())).doing(what),
-    }
+    if status == 0 { Ok(()) } else { Err(errno_of_status(status)).doing(what) }
 }
 
 /// A function from the extended part of a live context, which has grown at the front.

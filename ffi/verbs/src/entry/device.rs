@@ -1,13 +1,14 @@
 //! Listing, opening and querying devices.
 
 use std::{
+    collections::BTreeMap,
     ffi::{CStr, c_char, c_int, c_void},
     ptr,
-    sync::Once,
+    sync::{Mutex, Once},
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Doing, Errno, Error, Result, env_flag, log};
+use ibvrs_core::{Doing, Errno, Error, Result, env_flag, lock, log};
 
 use super::{removal, sysfs::give_text};
 use crate::{
@@ -91,6 +92,30 @@ pub extern "C" fn ibv_get_device_index(device: Handle<ibv_device>) -> c_int {
     device.optional().and_then(index).map_or(-1, u32::cast_signed)
 }
 
+/// The release of the provider that drives a device, which is 0 for a native one, and its name.
+///
+/// A search asks about each device once. So one scan gives the answers for all of them, and each
+/// is forgotten once it has been given, which makes the next search scan again.
+fn provider_of(name: &str) -> Result<(u32, String)> {
+    static UNASKED: Mutex<BTreeMap<String, Result<(u32, String)>>> = Mutex::new(BTreeMap::new());
+
+    let mut unasked = lock(&UNASKED);
+    let missing = |reason: &str| Err(Error::new(Errno::ENODEV, reason.to_owned()));
+    if !unasked.contains_key(name) {
+        let (devices, found) = list::scan()?;
+        let driven = devices.iter().filter_map(Device::binding).map(|binding| {
+            let provider = match binding {
+                Binding::Native(native) => (0, native.name().to_owned()),
+                Binding::Hosted(_, provider) => (provider.release(), provider.name()),
+            };
+            (binding.name().to_owned(), Ok(provider))
+        });
+        let unusable = found.unusable.iter().map(|it| (it.name().to_owned(), missing(it.reason())));
+        *unasked = unusable.chain(driven).collect();
+    }
+    unasked.remove(name).unwrap_or_else(|| missing("there is no such device"))
+}
+
 /// Tells our own tools what drives a device. It returns 0 for a native provider and the release of
 /// a C one, with the provider's name in `text`, or else -1 with the reason there.
 ///
@@ -104,20 +129,8 @@ pub unsafe extern "C" fn ibvrs_provider_of(
 ) -> c_int {
     // SAFETY: the caller's promise.
     let name = unsafe { CStr::from_ptr(device) }.to_string_lossy();
-    let answer = || {
-        let (devices, found) = list::scan()?;
-        let missing = found.unusable.iter().find(|device| device.name() == name);
-        match devices.iter().filter_map(Device::binding).find(|it| it.name() == name) {
-            Some(Binding::Native(native)) => Ok((0, native.name().to_owned())),
-            Some(Binding::Hosted(_, provider)) => Ok((provider.release(), provider.name())),
-            None => Err(Error::new(
-                Errno::ENODEV,
-                missing.map_or("there is no such device", |it| it.reason()).to_owned(),
-            )),
-        }
-    };
     call!(ibvrs_provider_of(name)).or_negative(|| {
-        let (number, words) = answer().map_or_else(
+        let (number, words) = provider_of(&name).map_or_else(
             |why: Error| (-1, why.cause().to_owned()),
             |(n, it)| (n.cast_signed(), it),
         );

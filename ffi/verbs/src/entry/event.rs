@@ -9,7 +9,7 @@ use ibvrs_core::{AsyncEvent, Subject};
 
 use crate::{
     acks::{HasEvents, completion_acks},
-    args::{Handle, In, Out},
+    args::{Handle, In, Out, store},
     call::Call,
     context::{Driver::*, InContext},
     hosted::forward,
@@ -25,7 +25,7 @@ pub extern "C" fn ibv_get_async_event(
             Native(native) => native.async_event()?,
             Hosted(hosted) => hosted.async_event()?,
         };
-        let event = place.write(ibv_async_event { event_type: kind, ..Default::default() });
+        let event = store(place, ibv_async_event { event_type: kind, ..Default::default() });
         match Subject::of(kind) {
             Subject::Port => event.element.port_num = element as c_int,
             // The pointers all have the same place.

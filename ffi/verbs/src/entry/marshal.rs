@@ -3,7 +3,7 @@
 use ibvrs_abi::{kernel::write::*, verbs::*};
 use ibvrs_core::{address_from_kernel, convert, qp_attributes_from_kernel};
 
-use crate::args::{In, InOut, Out};
+use crate::args::{In, InOut, Out, zero_padding};
 
 pub extern "C" fn ibv_copy_ah_attr_from_kern(
     to: Out<'_, ibv_ah_attr>,
@@ -25,6 +25,7 @@ pub extern "C" fn ibv_copy_qp_attr_from_kern(
             rate_limit: to.rate_limit,
             ..qp_attributes_from_kernel(from)
         };
+        zero_padding(to);
         Ok(())
     });
 }

@@ -8,7 +8,7 @@ use ibvrs_core::{Error, Result, rules::merge_attributes};
 use super::{removal::destroyed, xrc};
 use crate::{
     acks::HasEvents,
-    args::{Handle, In, InOut, Live, Out},
+    args::{Handle, In, InOut, Live, Out, store},
     context::{Driver::*, InContext},
     hosted::forward,
     native::{AnyObject, QpRequest},
@@ -163,7 +163,7 @@ pub extern "C" fn ibv_query_qp(
         match qp.driver() {
             Native(native) => {
                 let (attr, signal_all) = native.query_qp(qp, mask)?;
-                init.offer(initial_attributes(qp, place.write(attr).cap, signal_all));
+                init.offer(initial_attributes(qp, store(place, attr).cap, signal_all));
             }
             Hosted(hosted) => {
                 let spare = &mut MaybeUninit::uninit();

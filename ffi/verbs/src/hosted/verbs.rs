@@ -12,7 +12,7 @@ use ibvrs_abi::{
     private::{VERBS_QP_EX, verbs_qp_tail},
     verbs::*,
 };
-use ibvrs_core::{AsyncEvent, Cookie, Errno, Error, Queries, Result, errno_of, log};
+use ibvrs_core::{AsyncEvent, Cookie, Errno, Error, Queries, Result, errno_of_status, log};
 use ibvrs_uverbs::{Inquiry, read_async_event, read_cq_event, refused};
 
 use super::{Hosted, Provider};
@@ -107,7 +107,7 @@ impl<T> Outcome for *mut T {
 
 /// Providers return an errno, its negative, or -1 with `errno` set.
 fn refusal(provider: Provider, status: c_int) -> Error {
-    let errno = errno_of(if status == -1 { Errno::last_raw() } else { status.wrapping_abs() });
+    let errno = errno_of_status(status);
     Error::new(errno, format!("the provider {} refused: {}", provider.name(), errno.desc()))
 }
 

@@ -100,12 +100,6 @@ impl Uverbs {
         Ok(entries)
     }
 
-    /// Reads a P_Key, which the kernel shows in sysfs only.
-    pub fn query_pkey(&self, port: u8, index: u32) -> io::Result<u16> {
-        let text = self.port_attribute(port.into(), format_args!("pkeys/{index}"))?;
-        u16::from_str_radix(text.trim_start_matches("0x"), 16).map_err(io::Error::other)
-    }
-
     fn port_attribute(&self, port: u32, file: Arguments<'_>) -> io::Result<String> {
         read_attribute(self.node.sysfs.join(format!("ports/{port}/{file}")))
     }

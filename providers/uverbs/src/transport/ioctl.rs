@@ -5,7 +5,7 @@
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use ibvrs_abi::kernel::ioctl::*;
-use ibvrs_core::{Errno, errno_of};
+use ibvrs_core::{Errno, last_errno};
 use smallvec::SmallVec;
 use zerocopy::{Immutable, IntoBytes};
 
@@ -171,7 +171,7 @@ impl<'a, const N: usize> Method<'a, N> {
             // mutably where the kernel writes.
             match unsafe { libc::ioctl(fd.as_raw_fd(), RDMA_VERBS_IOCTL as _, message) } {
                 0.. => Ok(()),
-                _ => Err(errno_of(Errno::last_raw())),
+                _ => Err(last_errno()),
             }
         };
         if self.chained.is_empty() {

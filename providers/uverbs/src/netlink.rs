@@ -2,10 +2,11 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use ibvrs_core::Errno;
+use ibvrs_abi::kernel::netlink::*;
+use ibvrs_core::{Errno, errno_of};
 use netlink_packet_core::{
-    DefaultMessage, DefaultNla, Emitable, NLM_F_DUMP_INTR, NLM_F_MULTIPART, NLM_F_REQUEST,
-    NetlinkMessage, NetlinkPayload, Nla, NlasIterator,
+    DefaultMessage, DefaultNla, Emitable, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_MULTIPART,
+    NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla, NlasIterator,
 };
 use nix::sys::socket::{
     self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
@@ -65,7 +66,7 @@ impl Netlink {
                 match payload {
                     NetlinkPayload::InnerMessage(inner) => answers.push(inner.payload().to_vec()),
                     NetlinkPayload::Error(error) if !error.is_ack() => {
-                        return Err(Errno::try_from(error.to_io()).unwrap_or(Errno::EBADMSG));
+                        return Err(error.to_io().raw_os_error().map_or(Errno::EBADMSG, errno_of));
                     }
                     _ if interrupted => return Err(Errno::EINTR),
                     _ => return Ok(answers),
@@ -106,6 +107,31 @@ impl Netlink {
 impl AsFd for Netlink {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+/// RDMA netlink, which describes the kernel's devices. Each answer is a list of [`Attributes`].
+#[derive(Debug)]
+pub struct Nldev(Netlink);
+
+impl Nldev {
+    /// `None` if the kernel lacks it, or a sandbox refuses it.
+    pub fn open() -> Option<Self> {
+        Netlink::open(SockProtocol::NetlinkRDMA).ok().map(Self)
+    }
+
+    /// The devices of this network namespace.
+    pub fn devices(&mut self) -> Option<Vec<Vec<u8>>> {
+        self.ask(RDMA_NLDEV_CMD_GET, NLM_F_DUMP, &[])
+    }
+
+    /// The answer to a command that has just one.
+    pub fn get(&mut self, command: u16, attributes: &[(u16, &[u8])]) -> Option<Vec<u8>> {
+        self.ask(command, 0, attributes)?.pop()
+    }
+
+    fn ask(&mut self, command: u16, flags: u16, of: &[(u16, &[u8])]) -> Option<Vec<Vec<u8>>> {
+        self.0.ask(RDMA_NL_NLDEV << 10 | command, flags, &[], of).ok()
     }
 }
 
