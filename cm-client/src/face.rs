@@ -8,7 +8,7 @@ use std::sync::{
 use ibvrs_abi::verbs::*;
 use ibvrs_cm::{Ece, verbs::QueuePair};
 use ibvrs_core::Result;
-use libibverbs_rs::internal::QpControl;
+use libibverbs_rs::internal::{QpControl, WeakQpControl};
 
 use crate::devices::Device;
 
@@ -17,28 +17,37 @@ use crate::devices::Device;
 const RNR_PAUSE: u8 = 12;
 
 #[derive(Default)]
-pub(crate) struct Face(OnceLock<Qp>);
-
-pub(crate) struct Qp {
-    control: QpControl,
+pub(crate) struct Face {
+    /// The program may drop the QP before the id, and that must end it.
+    qp: OnceLock<WeakQpControl>,
     refused: AtomicBool,
+}
+
+pub(crate) struct Qp<'a> {
+    control: QpControl,
+    refused: &'a AtomicBool,
 }
 
 impl Face {
     /// Gives the id its one QP.
-    pub fn hold(&self, control: QpControl) -> &Qp {
-        self.0.get_or_init(|| Qp { control, refused: false.into() })
+    pub fn adopt(&self, control: QpControl) -> Qp<'_> {
+        self.qp.get_or_init(|| control.downgrade());
+        Qp { control, refused: &self.refused }
+    }
+
+    fn control(&self) -> Option<QpControl> {
+        self.qp.get()?.upgrade()
     }
 
     /// Flushes the QP's requests.
     pub fn flush(&self) -> Result<()> {
         let failed = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
-        self.0.get().map_or(Ok(()), |qp| qp.control.modify(&failed, IBV_QP_STATE))
+        self.control().map_or(Ok(()), |qp| qp.modify(&failed, IBV_QP_STATE))
     }
 
     /// Whether the QP has refused a change of its state.
     pub fn has_refused(&self) -> bool {
-        self.0.get().is_some_and(|qp| qp.refused.load(Relaxed))
+        self.refused.load(Relaxed)
     }
 }
 
@@ -46,7 +55,7 @@ impl ibvrs_cm::Face for Face {
     type Device = Device;
 
     fn qp(&self) -> Option<impl QueuePair> {
-        self.0.get()
+        self.control().map(|control| Qp { control, refused: &self.refused })
     }
 
     fn offspring(&self) -> Self {
@@ -55,7 +64,7 @@ impl ibvrs_cm::Face for Face {
 }
 
 /// No provider of the Rust API has ECE options.
-impl QueuePair for &Qp {
+impl QueuePair for Qp<'_> {
     fn number(&self) -> u32 {
         self.control.number()
     }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::*, verbs::ibv_qp_type};
-use ibvrs_cm::{Address, Channel, Detail, Params, PrivateData, Reject};
+use ibvrs_cm::{Address, Channel, Detail, Params, PrivateData, Reject, Setting};
 use ibvrs_core::{Doing, Errno, block_on};
 use libibverbs_rs::{QueuePair, Rc, internal::QpControl};
 
@@ -69,7 +69,10 @@ impl Id {
 
     /// Makes `qp` the one that the id connects.
     pub fn prepare(&self, qp: &QueuePair<Rc>) -> ibvrs_core::Result<()> {
-        self.raw.prepare_qp(&self.raw.face().hold(QpControl::of(qp)))
+        let control = QpControl::of(qp);
+        // On iWARP it is an option of the socket, which the manager has yet to open.
+        control.traffic_class().map_or(Ok(()), |class| self.raw.set(Setting::Tos(class)))?;
+        self.raw.prepare_qp(&self.raw.face().adopt(control))
     }
 
     pub fn try_event(&self) -> ibvrs_core::Result<Option<RawEvent>> {

@@ -17,15 +17,17 @@ use crate::{
 };
 
 /// What keeps a QP of your own connected, and tells what becomes of the connection. Dropping it
-/// disconnects.
+/// disconnects. It does not keep the QP alive: dropping that shuts the peer out at once, and dropping
+/// the link then tells the peer so.
 ///
 /// Its descriptor ([`AsFd`]) is readable while there is an [event](Self::try_next_event). The QP
 /// learns that the peer has gone only when that event is read, so wait for this descriptor together
 /// with the CQ's.
 ///
-/// The manager chooses the QP's port, path and timers, whatever its
-/// [`PathOptions`](libibverbs_rs::PathOptions) say. A send that finds no receive is repeated for ever,
-/// except on iWARP.
+/// The QP has the timeout, the retries, the service level and the traffic class that its
+/// [`PathOptions`](libibverbs_rs::PathOptions) set, for what it sends. The manager chooses the rest, and
+/// by default a send that finds no receive is repeated for ever. iWARP has only the traffic class, and
+/// only at the end that connects.
 ///
 /// ```
 /// use cm_client::{Event, Listener, Options, Route};

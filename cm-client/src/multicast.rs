@@ -12,7 +12,7 @@ use ibvrs_abi::{rdmacm::*, verbs::*};
 use ibvrs_cm::{Address, Detail};
 use ibvrs_core::block_on;
 use libibverbs_rs::{
-    Context, Destination, Gid, ProtectionDomain, QueuePair, Ud,
+    Context, Destination, Gid, PKey, ProtectionDomain, QueuePair, Ud,
     internal::{self, QpControl},
 };
 
@@ -97,7 +97,7 @@ impl Group {
     /// Unless it [only sends](Self::send_only), the QP is attached to the group. It should have one
     /// such membership of a group at a time, as dropping any detaches it.
     ///
-    /// The QP must have the group's port and [Q_Key](libibverbs_rs::PathOptions::qkey). The default
+    /// The QP must have the group's port, partition and [Q_Key](libibverbs_rs::PathOptions::qkey). The default
     /// Q_Key is that of every group but [IPoIB's](Self::ipoib).
     pub fn join(&self, qp: &QueuePair<Ud>) -> Result<Membership> {
         block_on(self.enter(Some(qp.pd().context()), Some(qp)))
@@ -137,7 +137,7 @@ impl Group {
         };
         let control = qp.map(QpControl::of);
         if let Some(qp) = &control {
-            member.id.raw.face().hold(qp.clone());
+            member.id.raw.face().adopt(qp.clone());
         }
         member.id.raw.join(&member.group, role, 0).map_err(&failed)?;
         let joined =
@@ -146,17 +146,23 @@ impl Group {
             unreachable!("the events of a UD id are those of datagrams");
         };
         if let Some(qp) = &control {
-            check_fit(qp, path.port_num, qkey).map_err(&failed)?;
+            let pkey = u16::from_be(member.id.raw.route().pkey).into();
+            check_fit(qp, path.port_num, pkey, qkey).map_err(&failed)?;
         }
         Ok(Membership { member, device, path, qp_num, qkey, mtu, lost: OnceLock::new() })
     }
 }
 
-/// A QP with another port or Q_Key than its group's would hear nothing, and never learn why.
-fn check_fit(qp: &QpControl, port: u8, qkey: u32) -> ibvrs_core::Result<()> {
+/// A QP with another port, partition or Q_Key than its group's would hear nothing, and never learn why.
+fn check_fit(qp: &QpControl, port: u8, pkey: PKey, qkey: u32) -> ibvrs_core::Result<()> {
+    let own = qp.pkey()?;
     let cause = match qp.port_and_qkey() {
         (its, _) if its != port => format!("the QP is on port {its}, but the group on port {port}"),
         (_, its) if its != qkey => format!("the QP has Q_Key {its:#x}, but the group {qkey:#x}"),
+        // On Ethernet the manager names no partition.
+        _ if ![0, own.partition()].contains(&pkey.partition()) => {
+            format!("the QP has P_Key {own}, but the group {pkey}")
+        }
         _ => return Ok(()),
     };
     Err(ibvrs_core::Error::invalid(cause))
@@ -174,7 +180,7 @@ impl Drop for Member {
     }
 }
 
-/// A place in a multicast [`Group`]. Dropping it leaves.
+/// A place in a multicast [`Group`]. Dropping it leaves. It does not keep its QP alive.
 ///
 /// Its descriptor ([`AsFd`]) is readable while [`check`](Self::check) may have news.
 #[must_use = "dropping it leaves the group"]

@@ -13,6 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use crate::{
     Device, Error, Event, Limits, Port, PortState, Result,
     backend::{Backend, Erase},
+    cq::Abandoned,
     descriptor,
     port::Tables,
 };
@@ -24,6 +25,7 @@ use crate::{
 pub struct Context(Arc<Shared>);
 
 struct Shared {
+    abandoned_cqs: Abandoned,
     device: Device,
     backend: Box<dyn Backend>,
     attr: ibv_device_attr,
@@ -37,6 +39,7 @@ impl Context {
         descriptor::never_block(backend.device().async_fd()).map_err(Error::of("open device"))?;
         let attr = backend.device().query_device().map_err(Error::of("query device"))?.orig_attr;
         Ok(Self(Arc::new(Shared {
+            abandoned_cqs: Abandoned::default(),
             device: device.clone(),
             backend,
             attr,
@@ -50,6 +53,10 @@ impl Context {
 
     pub(crate) fn provider(&self) -> &dyn ibvrs_core::Device {
         self.0.backend.device()
+    }
+
+    pub(crate) fn abandoned_cqs(&self) -> &Abandoned {
+        &self.0.abandoned_cqs
     }
 
     pub(crate) fn attr(&self) -> &ibv_device_attr {

@@ -1,6 +1,9 @@
 //! What the shared objects, `cm-client` and `ipoib-tools` need beyond the public API. Not a stable interface.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::rules::merge_attributes;
@@ -8,8 +11,8 @@ use ibvrs_core::rules::merge_attributes;
 #[cfg(feature = "tokio")]
 pub use crate::watch::Watch;
 use crate::{
-    Context, Destination, Device, Error, ProtectionDomain, QueuePair, Refused, Request, Result,
-    driver::Driver, qp::core::Core, service::Service,
+    Context, Destination, Device, Error, PKey, ProtectionDomain, QueuePair, Refused, Request,
+    Result, driver::Driver, qp::core::Core, service::Service,
 };
 pub use crate::{
     discovery::{Choice, Found, copies_on_fork, search, sysfs_root},
@@ -71,10 +74,26 @@ pub fn signalled<T, D>(mut request: Request<T, D>) -> Request<T, D> {
 #[derive(Clone)]
 pub struct QpControl(Arc<Core>);
 
+/// The same, without keeping the QP alive.
+#[derive(Debug)]
+pub struct WeakQpControl(Weak<Core>);
+
+impl WeakQpControl {
+    /// The control, unless the QP has been destroyed.
+    pub fn upgrade(&self) -> Option<QpControl> {
+        self.0.upgrade().map(QpControl)
+    }
+}
+
 impl QpControl {
     /// The control of `qp`.
     pub fn of<T: Service>(qp: &QueuePair<T>) -> Self {
         Self(qp.core().clone())
+    }
+
+    /// A control that lets the QP be dropped.
+    pub fn downgrade(&self) -> WeakQpControl {
+        WeakQpControl(Arc::downgrade(&self.0))
     }
 
     /// Its number.
@@ -92,12 +111,28 @@ impl QpControl {
         (self.0.path.attr.port_num, self.0.path.attr.qkey)
     }
 
-    /// `ibv_modify_qp`, to any state but RESET, which would lose the QP's requests.
+    /// The P_Key that it was made with.
+    pub fn pkey(&self) -> ibvrs_core::Result<PKey> {
+        let ibv_qp_attr { port_num, pkey_index, .. } = self.0.path.attr;
+        self.0.context.provider().query_pkey(port_num, pkey_index.into()).map(PKey::from)
+    }
+
+    /// The traffic class, if its path options set one.
+    pub fn traffic_class(&self) -> Option<u8> {
+        self.0.path.options.chosen_traffic_class()
+    }
+
+    /// `ibv_modify_qp`, to any state but RESET, which would lose the QP's requests. What its path
+    /// options set goes before `attr`.
     pub fn modify(&self, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> ibvrs_core::Result<()> {
         if mask.contains(IBV_QP_STATE) && attr.qp_state == IBV_QPS_RESET {
             return Err(ibvrs_core::Error::invalid("a QP of the Rust API cannot be reset"));
         }
-        self.0.object.modify(&merge_attributes(Default::default(), attr, mask), mask)
+        let options = &self.0.path.options;
+        options.admit(&self.0.context, attr, mask)?;
+        self.0
+            .object
+            .modify(&merge_attributes(Default::default(), &options.over(*attr), mask), mask)
     }
 
     /// `ibv_attach_mcast`, or `ibv_detach_mcast` if not `member`.

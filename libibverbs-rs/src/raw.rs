@@ -1,7 +1,8 @@
 //! Posting memory whose lifetime the program manages itself.
 //!
 //! A raw request's completion has its id and no buffer, and an unsignalled one has none unless it
-//! fails. Its id must be below 2<sup>63</sup>. Raw and safe requests can share a queue.
+//! fails. Raw and safe requests can share a queue and a CQ. Each counts towards its queue's depth until
+//! the CQ has been polled past it.
 //!
 //! ```
 //! use libibverbs_rs::{Access, Rc, Request};
@@ -25,6 +26,7 @@
 use std::{fmt, ops::RangeBounds, ptr::NonNull};
 
 use ibvrs_abi::verbs::*;
+use ibvrs_core::Errno;
 
 use crate::{
     Access, Error, ProtectionDomain, Remote, Result, Slice, SliceMut,
@@ -86,13 +88,21 @@ pub struct RawRegion {
 impl ProtectionDomain {
     /// Registers any memory, for the device to read and write, and for peers as `access` says.
     ///
+    /// Memory that is mapped read-only, such as a static or a file, is registered for reading alone,
+    /// unless peers are to write it. It can be sent and read, and a receive into it fails.
+    ///
     /// # Safety
     ///
     /// The memory stays mapped until the region has been dropped. Until then, nothing refers to bytes
     /// that a peer may write.
     pub unsafe fn register_raw(&self, memory: NonNull<[u8]>, access: Access) -> Result<RawRegion> {
-        // SAFETY: the caller's promise.
-        let made = unsafe { Registration::new(self, memory, access.0 | IBV_ACCESS_LOCAL_WRITE) };
+        // SAFETY: the caller keeps the memory mapped, and unreferenced where a peer may write it.
+        let register = |access| unsafe { Registration::new(self, memory, access) };
+        let only_reads = IBV_ACCESS_REMOTE_READ.contains(access.0);
+        let made = match register(access.0 | IBV_ACCESS_LOCAL_WRITE) {
+            Err(error) if only_reads && error.errno() == Errno::EFAULT => register(access.0),
+            made => made,
+        };
         let registration = made.map_err(Error::of("register memory"))?;
         Ok(RawRegion { span: Span::new(memory, &registration), registration })
     }

@@ -9,7 +9,10 @@ use cm_client::{AsyncConnection, AsyncListener, Connection, Event, Group, Listen
 use ibvrs_tests::{
     Guest, Kernel, Library, Program, RXE_ADDRESS, Running, SIW_ADDRESS, free_port, shell,
 };
-use libibverbs_rs::{Access, Buffer, Context, Discovery, Rc, Remote, Request, Ud};
+use libibverbs_rs::{
+    Access, Buffer, Context, Discovery, Failure, GidFilter, GidKind, PathOptions, Rc, Remote,
+    Request, Ud,
+};
 use rstest::rstest;
 
 static GUEST: Guest = Guest::new(Kernel::Linux6_12);
@@ -203,6 +206,44 @@ fn async_code_streams_to_a_slow_receiver() {
         let received =
             runtime.block_on(async { tokio::time::timeout(PATIENCE, stream(host)).await });
         assert!(received.unwrap().unwrap().into_iter().eq((0..100).map(|n| [n; 2000])));
+    });
+}
+
+#[rstest]
+#[case::rxe(RXE_ADDRESS)]
+#[case::siw(SIW_ADDRESS)]
+fn a_qp_has_its_path_options_and_ends_before_its_link(#[case] address: &str) {
+    at(address, |host| {
+        let (listener, is_roce) = (listen(host), address == RXE_ADDRESS);
+        let route = cm_client::Route::resolve(listener.local_addr()).unwrap();
+        let mut path = PathOptions::new().port(1).traffic_class(104).rnr_retries(1);
+        if is_roce {
+            path = path.partition(0xffff).gid(GidFilter::new().gid(host).kind(GidKind::RoceV2));
+        }
+        let new_qp = |context: &Context| {
+            let (pd, cq) = (context.create_pd().unwrap(), context.create_cq(32).unwrap());
+            (pd.qp_builder::<Rc>(&cq).path(path.clone()).build().unwrap(), cq)
+        };
+        let (mut qp, mut cq) = new_qp(route.context());
+        let (link, (mut peer_link, _peer)) = thread::scope(|threads| {
+            let link = threads.spawn(|| route.connect(&qp, &[]).unwrap());
+            let request = listener.next_request().unwrap();
+            let peer = new_qp(request.context());
+            let peer_link = request.accept_qp(&peer.0, &[]).unwrap();
+            (link.join().unwrap(), (peer_link, peer))
+        });
+        assert_eq!(peer_link.next_event().unwrap(), Event::Established);
+        if is_roce {
+            qp.post(Request::send(b"finds no receive")).unwrap();
+            let failure = cq.wait_timeout(PATIENCE).unwrap().unwrap().failure();
+            assert_eq!(failure, Some(Failure::RnrRetryExceeded));
+        }
+        let pool = qp.pd().pool(1, 8).unwrap();
+        qp.receive(0, pool.take().unwrap()).unwrap();
+        drop((qp, cq));
+        assert_eq!(pool.available(), 1);
+        drop(link);
+        assert_eq!(peer_link.next_event().unwrap(), Event::Disconnected);
     });
 }
 

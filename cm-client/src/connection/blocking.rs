@@ -96,6 +96,9 @@ impl Connection {
     ///
     /// It waits for room, and returns once the device has the message. [`flush`](Self::flush) tells
     /// whether it arrived. After an error, nothing of it has been sent.
+    ///
+    /// At the accepting end, this and the other calls that wait first wait for the peer to confirm the
+    /// connection. A thread that serves several peers needs a [timeout](Self::set_write_timeout).
     pub fn send(&self, message: &[u8]) -> Result<()> {
         block_on(self.engine.send(message, Deadline::after(self.write_timeout)))
     }

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use ibvrs_core::Errno;
 use libibverbs_rs::{
-    Buffer, Completion, CompletionChannel, CompletionQueue, Context, CqOptions, Pool, QueuePair,
-    Rc, ReceiveQueue, Refused, Request, data::Owned, internal,
+    Buffer, Completion, CompletionChannel, CompletionQueue, Context, CqOptions, QueuePair, Rc,
+    ReceiveQueue, Refused, Request, data::Owned, internal,
 };
 
 use crate::{Error, Options, Result};
@@ -52,8 +52,9 @@ impl Queues {
 
         let depth = send_depth as usize;
         let (pool, finished) = (pd.pool(depth, message_size)?, VecDeque::with_capacity(depth));
+        let spare = Vec::from_iter((0..depth).map_while(|_| pool.take()));
         let outbox =
-            Outbox { qp, cq: sent, pool, depth, messages: 0, requests: 0, finished, lost: false };
+            Outbox { qp, cq: sent, spare, depth, messages: 0, requests: 0, finished, lost: false };
         Ok(Self { outbox, inbox, channels, message_size })
     }
 }
@@ -62,7 +63,9 @@ impl Queues {
 pub(crate) struct Outbox {
     pub qp: QueuePair<Rc>,
     pub cq: CompletionQueue,
-    pool: Pool,
+    /// The buffers that no message has. Each is sent only as far as it has been overwritten, so they
+    /// need not be cleared as a pool's are.
+    spare: Vec<Buffer>,
     depth: usize,
     /// How many of each the device has.
     messages: usize,
@@ -91,9 +94,13 @@ impl Outbox {
         if message.len() <= self.qp.max_inline() as usize {
             self.qp.post(Request::send(message).id(MESSAGE))?;
         } else {
-            let mut buffer = self.pool.take().expect("a buffer for each message");
+            let mut buffer = self.spare.pop().expect("a buffer for each message");
             buffer.assign(message);
-            self.qp.post(Request::send(buffer).id(MESSAGE))?;
+            if let Err(refused) = self.qp.post(Request::send(buffer).id(MESSAGE)) {
+                let (error, buffer) = refused.into_parts();
+                self.spare.push(buffer);
+                return Err(error);
+            }
         }
         self.messages += 1;
         Ok(())
@@ -115,10 +122,11 @@ impl Outbox {
     /// Takes all completions, and returns the first failure among them.
     pub fn reap(&mut self) -> libibverbs_rs::Result<()> {
         let mut outcome = Ok(());
-        while let Some(completion) = self.cq.poll()? {
+        while let Some(mut completion) = self.cq.poll()? {
             outcome = outcome.and(completion.check());
             if completion.id() == MESSAGE {
                 self.messages -= 1;
+                self.spare.extend(completion.take_buffer());
                 self.lost |= completion.failure().is_some();
             } else {
                 self.requests -= 1;

@@ -1,6 +1,6 @@
 //! The ways in which a connection ends.
 
-use std::{env, io::ErrorKind::*, process::Command};
+use std::io::ErrorKind::*;
 
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -67,10 +67,9 @@ fn dropping_does_not_wait_for_a_peer_that_takes_nothing() {
     assert_eq!([next(&server), next(&server)], [Some(vec![0]), None]);
 }
 
-/// The peer is this test again, which finds the fabric as any program finds its default devices.
 #[test]
 fn the_death_of_the_peer_is_the_end_of_the_stream() {
-    if let Ok(address) = env::var("CM_CLIENT_TEST_LISTENER") {
+    if let Ok(address) = env::var(LISTENER_VARIABLE) {
         let connection = Connection::connect(address).unwrap();
         (0..10).for_each(|n| connection.send(&nth(n)).unwrap());
         connection.flush().unwrap();
@@ -78,10 +77,7 @@ fn the_death_of_the_peer_is_the_end_of_the_stream() {
     }
     let fabric = Fabric::private().unwrap();
     let listener = listen(&on(&fabric));
-    let mut peer = Command::new(env::current_exe().unwrap());
-    peer.args(["--exact", thread::current().name().unwrap()]);
-    peer.env("IBVRS_SHM", "1").env("IBVRS_FABRIC", fabric.path());
-    peer.env("CM_CLIENT_TEST_LISTENER", listener.local_addr().to_string());
+    let mut peer = this_test_again(&fabric, &listener);
     let (peer, server) = both(|| peer.output().unwrap(), || patient(listener.accept().unwrap().0));
     assert_eq!(peer.status.code(), None, "{peer:?}");
     (0..10).for_each(|n| assert_eq!(next(&server), Some(nth(n))));

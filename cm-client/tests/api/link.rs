@@ -1,16 +1,13 @@
 //! QPs of the application's own.
 
-use std::{io::ErrorKind::*, os::fd::AsFd};
+use std::io::ErrorKind::*;
 
 use cm_client::{Event, Link, Route};
-use libibverbs_rs::{CompletionQueue, Failure, QpState, QueuePair, Rc, Request};
-use rustix::event::{PollFd, PollFlags, poll};
+use libibverbs_rs::{
+    Access, CompletionQueue, Failure, GidFilter, PKey, PathOptions, QpState, QueuePair, Rc, Request,
+};
 
 use crate::*;
-
-fn is_readable(source: impl AsFd, within: Duration) -> bool {
-    poll(&mut [PollFd::new(&source, PollFlags::IN)], Some(&within.try_into().unwrap())) == Ok(1)
-}
 
 #[track_caller]
 fn event_of(link: &Link) -> Option<Event> {
@@ -107,6 +104,70 @@ fn dropping_a_link_stops_its_qp() {
     assert_eq!(qp.state().unwrap(), QpState::ReadyToSend);
     drop(link);
     assert_eq!((qp.state().unwrap(), next(&client)), (QpState::Error, None));
+}
+
+#[test]
+fn dropping_a_qp_ends_it_though_its_link_lives() {
+    let fabric = Fabric::private().unwrap();
+    let hasty = PathOptions::new().timeout(MOMENT).retries(0);
+    let [ours, theirs] = linked(&fabric, [PathOptions::new(), hasty]).map(Result::unwrap);
+    let ((link, qp, _cq), (mut peer_link, mut peer, mut peer_cq)) = (ours, theirs);
+    let table = qp.pd().allocate(8).unwrap().expose(Access::WRITE).unwrap();
+    drop(qp);
+    peer.post(Request::write(b"too late", table.remote())).unwrap();
+    let failure = peer_cq.wait_timeout(PATIENCE).unwrap().unwrap().failure();
+    assert_eq!(
+        (failure, &table.revoke().unwrap()[..]),
+        (Some(Failure::RetryExceeded), &[0; 8][..])
+    );
+
+    link.disconnect().unwrap();
+    while peer_link.next_event().unwrap() != Event::Disconnected {}
+}
+
+/// Connects a QP with the first options to one with the second.
+fn linked(
+    fabric: &Fabric,
+    paths: [PathOptions; 2],
+) -> [Result<(Link, QueuePair<Rc>, CompletionQueue)>; 2] {
+    let context = fabric.open().unwrap();
+    let [(client, client_cq), (server, server_cq)] = paths.map(|path| {
+        let (pd, cq) = (context.create_pd().unwrap(), context.create_cq(32).unwrap());
+        (pd.qp_builder::<Rc>(&cq).path(path).build().unwrap(), cq)
+    });
+    let listener = listen(&on(fabric));
+    let route = Route::resolve_with(listener.local_addr(), &on(fabric)).unwrap();
+    let (connected, accepted) =
+        both(|| route.connect(&client, &[]), || listener.next_request()?.accept_qp(&server, &[]));
+    [connected.map(|it| (it, client, client_cq)), accepted.map(|it| (it, server, server_cq))]
+}
+
+#[test]
+fn each_end_has_its_own_path_options() {
+    let path = PathOptions::new().port(1).partition(PKey::DEFAULT).gid(GidFilter::new());
+    for impatient in 0..2 {
+        let mut paths = [path.clone(), path.clone()];
+        paths[impatient] = path.clone().rnr_retries(1);
+        let mut ends = linked(&Fabric::private().unwrap(), paths).map(Result::unwrap);
+        let (_, qp, cq) = &mut ends[impatient];
+        qp.post(Request::send(b"finds no receive")).unwrap();
+        let failure = cq.wait_timeout(PATIENCE).unwrap().unwrap().failure();
+        assert_eq!(failure, Some(Failure::RnrRetryExceeded));
+    }
+}
+
+#[test]
+fn path_options_that_the_address_rules_out_are_refused() {
+    let (fabric, gid) = (Fabric::private().unwrap(), [0x20; 16]);
+    fabric.set_pkey(1, Some(0x8001.into())).and(fabric.set_gid(1, Some(gid.into()))).unwrap();
+    let odd_partition = PathOptions::new().partition(0x8001);
+    let [client, server] = linked(&fabric, [PathOptions::new(), odd_partition]);
+    assert_fails(server, InvalidInput, "ask for P_Key 0x8001, but the address has P_Key 0xffff");
+    assert_fails(client, ConnectionRefused, "rejected");
+
+    let odd_gid = PathOptions::new().gid(GidFilter::new().gid(gid));
+    let [client, _] = linked(&fabric, [odd_gid, PathOptions::new()]);
+    assert_fails(client, InvalidInput, "but the address has the InfiniBand GID");
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! Binding, connecting, and answering requests.
 
-use std::{io::ErrorKind::*, net::SocketAddr};
+use std::{io::ErrorKind::*, net::SocketAddr, process::Stdio};
+
+use rustix::process::{
+    Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid,
+};
 
 use crate::*;
 
@@ -114,6 +118,35 @@ fn a_peer_that_has_given_up_is_passed_over() {
     assert!(server.unwrap().private_data().starts_with(b"calm"));
     listener.set_timeout(Some(Duration::ZERO));
     assert_fails(listener.accept(), WouldBlock, "accept");
+}
+
+#[test]
+fn a_stopped_client_holds_up_no_other() {
+    if let Ok(address) = env::var(LISTENER_VARIABLE) {
+        set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+        let connection = patient(Connection::connect(address).unwrap());
+        return connection.send(b"at last").and_then(|()| connection.shutdown()).unwrap();
+    }
+    let fabric = Fabric::private().unwrap();
+    let listener = listen(&on(&fabric));
+    let mut peer = this_test_again(&fabric, &listener).stdout(Stdio::null()).spawn().unwrap();
+    let pid = Pid::from_child(&peer);
+    assert!(is_readable(&listener, PATIENCE));
+    kill_process(pid, Signal::STOP)
+        .and_then(|()| waitpid(Some(pid), WaitOptions::UNTRACED))
+        .unwrap();
+
+    let accept = || patient(listener.accept().unwrap().0);
+    let (client, [stalled, server]) = both(
+        || Connection::connect_with(listener.local_addr(), &[], &on(&fabric)).unwrap(),
+        || [accept(), accept()],
+    );
+    client.send(b"next").unwrap();
+    assert_eq!(next(&server).unwrap(), b"next");
+
+    kill_process(pid, Signal::CONT).unwrap();
+    assert_eq!(next(&stalled).unwrap(), b"at last");
+    assert!(peer.wait().unwrap().success());
 }
 
 #[test]

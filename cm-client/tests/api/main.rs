@@ -9,10 +9,11 @@ mod listener;
 mod multicast;
 mod one_sided;
 
-use std::{fmt::Debug, io::ErrorKind, thread, time::Duration};
+use std::{env, fmt::Debug, io::ErrorKind, os::fd::AsFd, process::Command, thread, time::Duration};
 
 use cm_client::{Connection, Listener, Options, Result};
 use libibverbs_rs::shm::Fabric;
+use rustix::event::{PollFd, PollFlags, poll};
 
 /// After this, a wait is a hang.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -38,6 +39,22 @@ fn patient(mut connection: Connection) -> Connection {
     connection.set_read_timeout(Some(PATIENCE));
     connection.set_write_timeout(Some(PATIENCE));
     connection
+}
+
+fn is_readable(source: impl AsFd, within: Duration) -> bool {
+    poll(&mut [PollFd::new(&source, PollFlags::IN)], Some(&within.try_into().unwrap())) == Ok(1)
+}
+
+/// Where a test that was started by [`this_test_again`] is to connect.
+const LISTENER_VARIABLE: &str = "CM_CLIENT_TEST_LISTENER";
+
+/// The running test as a peer, which finds the fabric as any program finds its default devices.
+fn this_test_again(fabric: &Fabric, listener: &Listener) -> Command {
+    let mut peer = Command::new(env::current_exe().unwrap());
+    peer.args(["--exact", thread::current().name().unwrap()]);
+    peer.env("IBVRS_SHM", "1").env("IBVRS_FABRIC", fabric.path());
+    peer.env(LISTENER_VARIABLE, listener.local_addr().to_string());
+    peer
 }
 
 /// Runs the two side by side.

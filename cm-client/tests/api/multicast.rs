@@ -55,6 +55,18 @@ fn full_members_hear_until_they_leave() {
 }
 
 #[test]
+fn a_membership_does_not_keep_its_qp() {
+    let fabric = Fabric::private().unwrap();
+    let station = Station::new(&fabric);
+    let member = Group::new([239, 1, 2, 3]).join(&station.qp).unwrap();
+    let count_qps = || fabric.members().iter().flat_map(|member| member.qps()).count();
+    assert_eq!(count_qps(), 1);
+    drop(station);
+    assert_eq!(count_qps(), 0);
+    member.check().unwrap();
+}
+
+#[test]
 fn a_member_without_a_qp_learns_the_groups_parameters() {
     let context = Fabric::private().unwrap().open().unwrap();
     let group = Group::new([239, 1, 2, 3]).source([127, 0, 0, 1]);
@@ -69,7 +81,9 @@ fn a_member_without_a_qp_learns_the_groups_parameters() {
 
 #[test]
 fn what_cannot_work_is_refused() {
-    let station = Station::new(&Fabric::private().unwrap());
+    let fabric = Fabric::private().unwrap();
+    fabric.set_pkey(1, Some(0x8001.into())).unwrap();
+    let station = Station::new(&fabric);
     assert_fails(
         Group::new([127, 0, 0, 1]).join(&station.qp),
         InvalidInput,
@@ -77,8 +91,11 @@ fn what_cannot_work_is_refused() {
     );
 
     let (group, builder) = (Group::new([239, 1, 2, 3]), station.qp.pd().qp_builder(&station.sent));
-    let odd = builder.path(PathOptions::new().qkey(7)).build().unwrap();
+    let odd = builder.clone().path(PathOptions::new().qkey(7)).build().unwrap();
     assert_fails(group.join(&odd), InvalidInput, "Q_Key 0x7, but the group 0x1234567");
+    drop(odd);
+    let odd = builder.path(PathOptions::new().partition(0x8001)).build().unwrap();
+    assert_fails(group.join(&odd), InvalidInput, "P_Key 0x8001, but the group 0xffff");
 
     let foreign = Station::new(&Fabric::private().unwrap());
     let member = group.join(&station.qp).unwrap();

@@ -114,6 +114,7 @@ impl Completion {
             std::hint::cold_path();
             new.length = 0;
             new.place(header, 0);
+            new.buffer.iter_mut().for_each(Buffer::mark_all_dirty);
         }
         new
     }
@@ -122,13 +123,14 @@ impl Completion {
     fn place(&mut self, offset: u32, length: u32) {
         if let Some(buffer) = &mut self.buffer {
             buffer.place(offset, length);
+            buffer.mark_dirty();
         }
     }
 
     /// Of a raw request.
     #[inline(always)]
-    pub(super) fn raw(wc: &ibv_wc) -> Self {
-        let ibv_wc { wr_id: id, status, mut opcode, byte_len: length, .. } = *wc;
+    pub(super) fn raw(wc: &ibv_wc, id: u64) -> Self {
+        let ibv_wc { status, mut opcode, byte_len: length, .. } = *wc;
         if status != IBV_WC_SUCCESS {
             std::hint::cold_path();
             opcode = ibv_wc_opcode(u32::MAX);

@@ -20,7 +20,7 @@ use std::{
 use ibvrs_core::CqSpec;
 
 use self::reader::Reader;
-pub(crate) use self::shared::{Shared, Tenancy};
+pub(crate) use self::shared::{Abandoned, Shared, Tenancy};
 pub use self::{
     channel::CompletionChannel,
     completion::{Completion, Operation},
@@ -91,6 +91,8 @@ impl From<u32> for CqOptions {
 /// }
 /// # Ok::<(), libibverbs_rs::Error>(())
 /// ```
+///
+/// Dropping it drops the completions that it holds. Its QPs go on working.
 pub struct CompletionQueue {
     /// Whether the backlog or the fault needs attention.
     is_diverted: bool,
@@ -115,8 +117,8 @@ impl Context {
         let (object, cookie) = (Some(channel.object()), id.0);
         let spec = CqSpec { entries, channel: object, vector, ignore_overrun: false, cookie };
         let (object, capacity) = self.backend().create_cq(&spec).map_err(Error::of("create CQ"))?;
-        let reader =
-            Reader::new(Shared::new(object, id, channel, (!overcommit).then_some(entries)));
+        let limit = (!overcommit).then_some(entries);
+        let reader = Reader::new(Shared::new(self, object, id, channel, limit).into());
         let (is_diverted, backlog, fault) = Default::default();
         Ok(CompletionQueue {
             is_diverted,

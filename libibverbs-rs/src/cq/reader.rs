@@ -11,15 +11,18 @@ use ibvrs_core::WorkError;
 use super::{Completion, Shared};
 use crate::{
     backend::BATCH,
-    ledger::{self, Keep, Redeemed, TICKET},
+    ledger::{self, Keep, Redeemed},
 };
 
-/// The one that polls a CQ.
+/// The one that polls a CQ. Dropping it drops the completions that are there, so that an SRQ gets its
+/// slots back.
 ///
-/// Every id in the CQ with the bit [`TICKET`] is the ticket of a live ledger: each queue that
-/// completes here has a [`Tenancy`](super::Tenancy).
+/// Every id in the CQ is the ticket of a live ledger: each queue that completes here has a
+/// [`Tenancy`](super::Tenancy).
 pub struct Reader {
     pub shared: Arc<Shared>,
+    /// Cleared once a poll could write memory that is no longer the device's.
+    pub may_poll: bool,
     /// Those in `at..count` are initialised, and have not been returned.
     batch: Box<[MaybeUninit<ibv_wc>; BATCH]>,
     at: usize,
@@ -29,9 +32,9 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(shared: Shared) -> Self {
+    pub fn new(shared: Arc<Shared>) -> Self {
         let batch = Box::new([MaybeUninit::uninit(); BATCH]);
-        Self { shared: Arc::new(shared), batch, at: 0, count: 0, settled: Vec::new() }
+        Self { shared, may_poll: true, batch, at: 0, count: 0, settled: Vec::new() }
     }
 
     #[inline(always)]
@@ -49,15 +52,15 @@ impl Reader {
             }
             // SAFETY: `at` is below `count`, and the poll has filled that many.
             let wc = unsafe { self.batch.get_unchecked(self.at).assume_init_ref() };
-            if wc.wr_id & TICKET == 0 {
-                self.at += 1;
-                return Ok(Some(Completion::raw(wc)));
-            }
             // SAFETY: it has been polled here, and this type's invariant keeps its ledger.
-            match unsafe { ledger::redeem(wc.wr_id) } {
+            match unsafe { ledger::redeem(wc) } {
                 Redeemed::Own(entry) => {
                     self.at += 1;
                     return Ok(Some(Completion::reported(wc, entry)));
+                }
+                Redeemed::Raw(id) => {
+                    self.at += 1;
+                    return Ok(Some(Completion::raw(wc, id)));
                 }
                 Redeemed::Earlier(entry) => return Ok(Some(Completion::implied(wc, entry))),
                 Redeemed::Void => self.at += 1,
@@ -83,6 +86,14 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
+        // What a forked child took from the CQ, its parent would miss.
+        while self.may_poll && self.shared.generation == ibvrs_core::generation() {
+            match self.next() {
+                Ok(None) if self.shared.abandon() => return,
+                Ok(_) => {}
+                Err(_) => break,
+            }
+        }
         self.shared.close();
     }
 }

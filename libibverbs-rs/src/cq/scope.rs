@@ -233,6 +233,7 @@ impl<'env> Scope<'env> {
             // What a removed adapter has left in the CQ may hold data, which a poll would copy out.
             if let Err(removed) = debtor.qp.halt() {
                 (self.cq.fault, self.cq.is_diverted) = (Some(removed), true);
+                self.cq.reader.may_poll = false;
             }
         }
         self.debtors.clear();

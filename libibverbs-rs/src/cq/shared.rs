@@ -3,16 +3,16 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
 use ibvrs_core::{Error, Result, lock};
 
-use super::CompletionChannel;
+use super::{CompletionChannel, reader::Reader};
 use crate::{
-    QueueId, backend,
+    Context, QueueId, backend,
     error::note,
     ledger::{Keep, Ledger},
 };
@@ -22,10 +22,30 @@ pub struct Shared {
     pub id: QueueId,
     pub channel: CompletionChannel,
     room: Mutex<Room>,
-    /// What must last until the CQ has been polled empty. `None` once it has no reader.
-    estates: Mutex<Option<Vec<Keep>>>,
+    estates: Mutex<Estates>,
     /// Whether there are any, here or with the reader.
     pub(super) has_estates: AtomicBool,
+    /// That of the process that made it.
+    pub(super) generation: u32,
+    context: Context,
+}
+
+#[derive(Default)]
+struct Estates {
+    /// What must last until the CQ has been polled empty.
+    waiting: Vec<Keep>,
+    polling: Polling,
+}
+
+#[derive(Default, PartialEq)]
+enum Polling {
+    /// It has a [`Reader`].
+    #[default]
+    Attended,
+    /// It has none and no estates, and anyone may [sweep](Shared::sweep) it.
+    Abandoned,
+    /// It is never polled again, so nothing has to outlive its completions.
+    Closed,
 }
 
 struct Room {
@@ -38,6 +58,7 @@ struct Room {
 
 impl Shared {
     pub(super) fn new(
+        context: &Context,
         object: Box<dyn backend::Cq>,
         id: QueueId,
         channel: CompletionChannel,
@@ -49,8 +70,10 @@ impl Shared {
             id,
             channel,
             room,
-            estates: Some(Vec::new()).into(),
+            estates: Mutex::default(),
             has_estates: false.into(),
+            generation: ibvrs_core::generation(),
+            context: context.clone(),
         }
     }
 
@@ -66,36 +89,74 @@ impl Shared {
     }
 
     /// Keeps `estate` until the completions that are in the CQ now have been polled, or never will be.
-    pub fn inherit(&self, estate: Keep) {
-        if let Some(estates) = &mut *lock(&self.estates) {
-            estates.push(estate);
+    pub fn inherit(self: &Arc<Self>, estate: Keep) {
+        let mut estates = lock(&self.estates);
+        if estates.polling != Polling::Closed {
+            estates.waiting.push(estate);
             self.has_estates.store(true, Relaxed);
         }
+        drop(estates);
+        self.sweep();
     }
 
     /// Dropping an estate may leave another, so that is done with nothing locked.
     pub(super) fn take_estates(&self) -> Vec<Keep> {
-        lock(&self.estates).as_mut().map(std::mem::take).unwrap_or_default()
+        std::mem::take(&mut lock(&self.estates).waiting)
     }
 
     /// Takes back those that must wait, and notes whether the reader has others.
-    pub(super) fn return_estates(&self, mut waiting: Vec<Keep>, reader_has_some: bool) {
-        if let Some(estates) = &mut *lock(&self.estates) {
-            estates.append(&mut waiting);
-            self.has_estates.store(reader_has_some || !estates.is_empty(), Relaxed);
-        }
+    pub(super) fn return_estates(&self, mut returned: Vec<Keep>, reader_has_some: bool) {
+        let waiting = &mut lock(&self.estates).waiting;
+        waiting.append(&mut returned);
+        self.has_estates.store(reader_has_some || !waiting.is_empty(), Relaxed);
     }
 
-    /// The reader is gone. An estate may hold this CQ, so none is kept from now on.
+    /// Lets the reader go, which has polled it empty, unless an estate has come since. An estate may
+    /// hold this CQ, so none is left behind.
+    pub(super) fn abandon(self: &Arc<Self>) -> bool {
+        let mut estates = lock(&self.estates);
+        if estates.waiting.is_empty() {
+            estates.polling = Polling::Abandoned;
+            lock(&self.context.abandoned_cqs().0).insert(self.id, Arc::downgrade(self));
+        }
+        estates.waiting.is_empty()
+    }
+
+    /// Lets the reader go, which cannot poll it.
     pub(super) fn close(&self) {
-        let estates = lock(&self.estates).take();
+        let closed = Estates { waiting: Vec::new(), polling: Polling::Closed };
+        let estates = std::mem::replace(&mut *lock(&self.estates), closed);
         drop(estates);
+    }
+
+    /// If it is abandoned, drops the completions that have come since, and settles its estates.
+    fn sweep(self: &Arc<Self>) {
+        let mut estates = lock(&self.estates);
+        if estates.polling == Polling::Abandoned {
+            estates.polling = Polling::Attended;
+            drop(estates);
+            drop(Reader::new(self.clone()));
+        }
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        lock(&self.context.abandoned_cqs().0).remove(&self.id);
         let _ = note("destroy CQ", self.object.destroy());
+    }
+}
+
+/// The CQs of a context that the program has dropped, and that queues still complete on.
+#[derive(Default)]
+pub struct Abandoned(Mutex<HashMap<QueueId, Weak<Shared>>>);
+
+impl Abandoned {
+    /// Drops their completions, which hold slots. Returns whether there is such a CQ.
+    pub fn sweep(&self) -> bool {
+        let all = Vec::from_iter(lock(&self.0).values().filter_map(Weak::upgrade));
+        all.iter().for_each(Shared::sweep);
+        !all.is_empty()
     }
 }
 

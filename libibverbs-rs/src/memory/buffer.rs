@@ -40,6 +40,9 @@ unsafe impl Sync for Buffer {}
 struct Piece {
     /// The message, which is within the region.
     message: ibv_sge,
+    /// The region's bytes from here on are zeros. Lengths are joined with `|`, which is one instruction
+    /// and less than twice the greatest.
+    dirty: u32,
     domain: DomainId,
     region: Region,
     /// Where it goes when it is dropped.
@@ -50,7 +53,7 @@ impl ProtectionDomain {
     /// Allocates and registers one buffer, whose length is its capacity. For many, a
     /// [`Pool`](crate::Pool) needs only one registration.
     pub fn buffer(&self, capacity: u32) -> Result<Buffer> {
-        self.allocate(capacity as usize).map(Buffer::new)
+        self.allocate(capacity as usize).map(Buffer::of_zeros)
     }
 }
 
@@ -59,7 +62,15 @@ impl Buffer {
     pub(super) fn new(region: Region) -> Self {
         let Span { address: addr, length, key: lkey, domain } = region.span();
         let message = ibv_sge { addr, length: length as u32, lkey };
-        Self(Box::leak(Box::new(Piece { message, domain, region, home: None })).into())
+        let piece = Piece { message, dirty: u32::MAX, domain, region, home: None };
+        Self(Box::leak(Box::new(piece)).into())
+    }
+
+    /// The same, of a region that holds only zeros.
+    pub(super) fn of_zeros(region: Region) -> Self {
+        let mut new = Self::new(region);
+        new.piece_mut().dirty = 0;
+        new
     }
 
     #[inline]
@@ -98,7 +109,8 @@ impl Buffer {
         self.piece().region.bytes.len() - self.offset()
     }
 
-    /// Sets the length. The bytes that this uncovers are zeros, or what was there before.
+    /// Sets the length. The bytes that this uncovers are zeros, or what it has held since it was made
+    /// or taken from its pool.
     ///
     /// # Panics
     ///
@@ -139,6 +151,7 @@ impl Buffer {
     /// A part of it for the device to write. It panics as [`slice`](Self::slice) does.
     #[track_caller]
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> SliceMut<'_> {
+        self.mark_dirty();
         SliceMut::new(self.span().part(within(range, self.len())))
     }
 
@@ -173,6 +186,29 @@ impl Buffer {
             (room.addr + u64::from(offset), length.min(room.length - offset));
     }
 
+    /// Notes that the message may be written. Only a datagram does not start with the region, and its
+    /// receive has marked all.
+    #[inline(always)]
+    pub(crate) fn mark_dirty(&mut self) {
+        let Piece { message, dirty, .. } = self.piece_mut();
+        *dirty |= message.length;
+    }
+
+    /// Notes that any of its bytes may be written.
+    #[inline(always)]
+    pub(crate) fn mark_all_dirty(&mut self) {
+        self.piece_mut().dirty = u32::MAX;
+    }
+
+    /// Makes it all zeros, and as long as it can be.
+    #[inline]
+    pub(super) fn wipe(&mut self) {
+        let Piece { dirty, region, .. } = self.piece_mut();
+        let length = region.len().min(std::mem::take(dirty) as usize);
+        region[..length].fill(0);
+        self.place(0, u32::MAX);
+    }
+
     /// What a receive put before the message.
     pub(crate) fn header(&self) -> &[u8] {
         &self.piece().region[..self.offset()]
@@ -196,6 +232,7 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
+        self.mark_dirty();
         // SAFETY: as in `deref`.
         unsafe { self.bytes().as_mut() }
     }

@@ -5,7 +5,7 @@ use std::{
     ops::RangeBounds,
     ptr::NonNull,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU8, AtomicU64, Ordering::*, fence},
     },
 };
@@ -26,7 +26,8 @@ const WORD: usize = size_of::<u64>();
 /// its bytes: they are copied in and out, or used as atomic [words](Self::words).
 ///
 /// A copy that races with a peer's write sees some mix of old and new bytes. Dropping the region
-/// shuts peers out first, once no [`Window`](crate::Window) is bound to it.
+/// ends its key at once. A [`Window`](crate::Window) that is bound to it keeps the memory, and its own
+/// key.
 ///
 /// ```
 /// use libibverbs_rs::Access;
@@ -44,8 +45,15 @@ const WORD: usize = size_of::<u64>();
 pub struct ExposedRegion {
     /// They start on a word.
     bytes: NonNull<[u8]>,
-    /// A second one, of these bytes alone. It owns the local region.
-    pub(crate) registration: Arc<Registration>,
+    /// What its key allows.
+    access: Access,
+    /// A second one, of these bytes alone.
+    registration: Arc<Registration>,
+    /// A third, for windows. What they are bound to cannot be deregistered, so its key allows nothing.
+    /// The second serves if that is true of it.
+    for_windows: OnceLock<Arc<Registration>>,
+    /// The local region, which each of those shares. Nothing dereferences it.
+    region: Arc<Region>,
 }
 
 // SAFETY: every access to the bytes is atomic.
@@ -53,25 +61,40 @@ unsafe impl Send for ExposedRegion {}
 // SAFETY: likewise.
 unsafe impl Sync for ExposedRegion {}
 
+/// Registers the bytes of `region` again.
+///
+/// # Safety
+///
+/// While the result lives, nothing makes a reference to them but to atomics.
+unsafe fn register(region: &Arc<Region>, access: Access) -> ibvrs_core::Result<Arc<Registration>> {
+    let (pd, mut flags) = (&region.registration.pd, access.0 | IBV_ACCESS_LOCAL_WRITE);
+    flags.set(IBV_ACCESS_MW_BIND, access == Access::NONE && pd.context().attr().max_mw > 0);
+    let (owner, bytes) = Owner::new(region.clone(), |region| region.bytes);
+    // SAFETY: the registration keeps the region, and the caller lets peers have its bytes.
+    unsafe { Registration::new(pd, bytes, flags) }.map(|made| made.owning(owner))
+}
+
+fn unshare(region: Arc<Region>) -> Region {
+    Arc::into_inner(region).expect("no registration is left")
+}
+
 impl Region {
     /// Lets peers reach these bytes and no others, under a new key. They must start at a multiple of
     /// 8.
     pub fn expose(self, access: Access) -> Result<ExposedRegion, Refused<Self>> {
         const CALL: &str = "expose memory";
-        let (bytes, pd) = (self.bytes, &self.registration.pd);
+        let bytes = self.bytes;
         if !bytes.cast::<AtomicU64>().is_aligned() {
             let cause = format_args!("it starts at {:#x}, not at a multiple of 8", bytes.addr());
             return Err(Refused::new(Error::invalid(CALL, cause), self));
         }
-        let mut access = access.0 | IBV_ACCESS_LOCAL_WRITE;
-        access.set(IBV_ACCESS_MW_BIND, pd.context().attr().max_mw > 0);
-        // SAFETY: the registration keeps the region, which hands out no reference meanwhile.
-        match unsafe { Registration::new(pd, bytes, access) } {
-            Ok(made) => {
-                let (owner, bytes) = Owner::new(self, |region| region.bytes);
-                Ok(ExposedRegion { bytes, registration: made.owning(owner) })
+        let (region, for_windows) = (Arc::new(self), OnceLock::new());
+        // SAFETY: only `revoke` gives the region out again, once its registrations have ended.
+        match unsafe { register(&region, access) } {
+            Ok(registration) => {
+                Ok(ExposedRegion { bytes, access, registration, for_windows, region })
             }
-            Err(cause) => Err(Refused::new(Error::new(CALL, cause), self)),
+            Err(cause) => Err(Refused::new(Error::new(CALL, cause), unshare(region))),
         }
     }
 }
@@ -178,14 +201,33 @@ impl ExposedRegion {
 
     /// Shuts peers out, and returns the memory as they left it. It fails while a window has it.
     pub fn revoke(mut self) -> Result<Region, Refused<Self>> {
-        let bound =
-            "a window is bound to it, or the completion of its unbinding has not been polled";
-        match Registration::release(&mut self.registration, bound) {
-            Ok(owner) => {
-                Ok(owner.and_then(Owner::into_inner).expect("the region that was exposed"))
-            }
+        match self.deregister() {
+            Ok(()) => Ok(unshare(self.region)),
             Err(cause) => Err(Refused::new(Error::new("revoke access", cause), self)),
         }
+    }
+
+    /// A failure leaves its key as it was.
+    fn deregister(&mut self) -> ibvrs_core::Result<()> {
+        const BOUND: &str =
+            "a window is bound to it, or the completion of its unbinding has not been polled";
+        if let Some(registration) = self.for_windows.get_mut() {
+            Registration::release(registration, BOUND)?;
+            self.for_windows.take();
+        }
+        Registration::release(&mut self.registration, BOUND).map(drop)
+    }
+
+    /// The registration that a window is to be bound to, and to hold.
+    pub(crate) fn for_windows(&self) -> ibvrs_core::Result<&Arc<Registration>> {
+        if self.access == Access::NONE {
+            return Ok(&self.registration);
+        } else if let Some(registration) = self.for_windows.get() {
+            return Ok(registration);
+        }
+        // SAFETY: as in `expose`.
+        let made = unsafe { register(&self.region, Access::NONE) }?;
+        Ok(self.for_windows.get_or_init(|| made))
     }
 
     pub(crate) fn span(&self) -> Span {

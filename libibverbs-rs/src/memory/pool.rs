@@ -47,18 +47,22 @@ impl ProtectionDomain {
         let last = |index: usize| {
             let mut buffer = region.split_off(index * stride);
             drop(buffer.split_off(capacity as usize));
-            Buffer::new(buffer)
+            Buffer::of_zeros(buffer)
         };
         Ok((0..count).rev().map(last).collect())
     }
 }
 
 impl Pool {
-    /// A buffer, unless all are in use. Its length is its capacity, and it holds what it last held.
+    /// A buffer, unless all are in use. Its length is its capacity, and it holds only zeros.
+    ///
+    /// This clears as much as may have been written: the length at which the buffer was last changed,
+    /// read into or received. After a receive of an SRQ or of a UC or UD QP, that is all of it. To
+    /// avoid the cost, post a buffer again instead of dropping it.
     #[inline]
     pub fn take(&self) -> Option<Buffer> {
         let mut buffer = self.0.0.lock().pop()?;
-        buffer.place(0, u32::MAX);
+        buffer.wipe();
         buffer.set_home(Some(self.0.clone()));
         Some(buffer)
     }

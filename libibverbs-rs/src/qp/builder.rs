@@ -154,7 +154,7 @@ impl<T: Service> QpBuilder<T> {
         core.start().map_err(Error::of(CALL))?;
         Ok(QueuePair {
             receives: receiver
-                .map(|it| ReceiveQueue::new(object.clone(), it, domain, core.clone())),
+                .map(|it| ReceiveQueue::new(object.clone(), it, &self.pd, core.clone())),
             sends: Sends { object: object.into(), clerk, domain },
             max_inline: granted.cap.max_inline_data,
             _lingering: self.srq.as_ref().map(|_| Lingering(core.clone())),

@@ -9,7 +9,7 @@ use zerocopy::FromBytes;
 use super::{Endpoint, QueuePair};
 use crate::{
     Completion, Error, Gid, Operation, ProtectionDomain, Result, Ud, backend, domain::DomainId,
-    error::note, ledger::Keep, route::reply_address,
+    error::note, ledger::Dependency, route::reply_address,
 };
 
 const CALL: &str = "create destination";
@@ -29,6 +29,8 @@ struct Handle {
     object: Box<dyn backend::Address>,
     pd: ProtectionDomain,
 }
+
+impl Dependency for Handle {}
 
 impl Drop for Handle {
     fn drop(&mut self) {
@@ -67,7 +69,7 @@ impl Destination {
     }
 
     #[inline(always)]
-    pub(crate) fn keep(&self) -> Keep {
+    pub(crate) fn as_dependency(&self) -> Arc<dyn Dependency> {
         self.handle.clone()
     }
 }

@@ -6,45 +6,32 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, rules::at_most};
 
 use super::Endpoint;
-use crate::{Context, Error, Gid, GidFilter, LinkLayer, PKey, Result, Transport};
+use crate::{Context, Error, Gid, GidEntry, GidFilter, LinkLayer, PKey, Result, Transport};
 
 /// The Q_Key that the connection manager gives UD QPs, which makes its groups reachable by default.
 const MANAGER_QKEY: u32 = 0x0123_4567;
 /// The code for 0.64 ms.
 const RNR_TIMER: u8 = 12;
 const HOP_LIMIT: u8 = 64;
+const TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Where a QP is, and how its packets travel. The defaults suit most networks.
 ///
-/// A QP that `cm-client` connects gets all this from the connection manager instead.
-#[derive(Clone, Debug)]
+/// A QP that `cm-client` connects has what is set here, and the connection manager's choice of the
+/// rest. There the address decides the port, the GID and the partition, so one that is set to another
+/// is an error. iWARP has no service level, timeout or retries.
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct PathOptions {
     port: Option<u8>,
-    gid: GidFilter,
+    gid: Option<GidFilter>,
     partition: Option<PKey>,
-    qkey: u32,
-    service_level: u8,
-    traffic_class: u8,
-    timeout: Duration,
-    retries: u8,
+    qkey: Option<u32>,
+    service_level: Option<u8>,
+    traffic_class: Option<u8>,
+    timeout: Option<Duration>,
+    retries: Option<u8>,
     rnr_retries: Option<u8>,
-}
-
-impl Default for PathOptions {
-    fn default() -> Self {
-        Self {
-            port: None,
-            gid: GidFilter::new(),
-            partition: None,
-            qkey: MANAGER_QKEY,
-            service_level: 0,
-            traffic_class: 0,
-            timeout: Duration::from_millis(500),
-            retries: 7,
-            rnr_retries: None,
-        }
-    }
 }
 
 impl PathOptions {
@@ -60,7 +47,7 @@ impl PathOptions {
 
     /// Limits the GIDs of which the [most routable](crate::Port::routable_gid) is used.
     pub fn gid(self, filter: GidFilter) -> Self {
-        Self { gid: filter, ..self }
+        Self { gid: Some(filter), ..self }
     }
 
     /// The partition. The default is the first of the port's table.
@@ -70,28 +57,28 @@ impl PathOptions {
 
     /// The Q_Key that a UD QP accepts. The default is the connection manager's, 0x01234567.
     pub fn qkey(self, qkey: u32) -> Self {
-        Self { qkey, ..self }
+        Self { qkey: Some(qkey), ..self }
     }
 
     /// The service level, up to 15. The default is 0.
     pub fn service_level(self, service_level: u8) -> Self {
-        Self { service_level, ..self }
+        Self { service_level: Some(service_level), ..self }
     }
 
     /// The traffic class, which on RoCE v2 is IP's type of service. The default is 0.
     pub fn traffic_class(self, traffic_class: u8) -> Self {
-        Self { traffic_class, ..self }
+        Self { traffic_class: Some(traffic_class), ..self }
     }
 
     /// How long a packet waits for its acknowledgement, rounded up to 4.096 µs times a power of two.
     /// The default is half a second.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+        Self { timeout: Some(timeout), ..self }
     }
 
     /// How often a packet is repeated after that, up to the default of 7.
     pub fn retries(self, retries: u8) -> Self {
-        Self { retries, ..self }
+        Self { retries: Some(retries), ..self }
     }
 
     /// How often a send that finds no receive is repeated, up to 6. By default it is for ever.
@@ -99,9 +86,62 @@ impl PathOptions {
         Self { rnr_retries: Some(retries), ..self }
     }
 
+    /// `attr`, with the timers and the classes that have been set.
+    pub(crate) fn over(&self, mut attr: ibv_qp_attr) -> ibv_qp_attr {
+        let (sl, traffic_class) = (&mut attr.ah_attr.sl, &mut attr.ah_attr.grh.traffic_class);
+        *sl = self.service_level.unwrap_or(*sl);
+        *traffic_class = self.traffic_class.unwrap_or(*traffic_class);
+        attr.timeout = self.timeout.map_or(attr.timeout, timeout_code);
+        attr.retry_cnt = self.retries.unwrap_or(attr.retry_cnt);
+        attr.rnr_retry = self.rnr_retries.unwrap_or(attr.rnr_retry);
+        attr
+    }
+
+    /// Checks that the port, the partition and the GID that the connection manager has put in `attr`
+    /// are those that have been set.
+    pub(crate) fn admit(
+        &self,
+        context: &Context,
+        attr: &ibv_qp_attr,
+        mask: ibv_qp_attr_mask,
+    ) -> ibvrs_core::Result<()> {
+        let conflict = |set: String, found: String| {
+            let cause = format!("the QP's path options ask for {set}, but the address has {found}");
+            Err(ibvrs_core::Error::invalid(cause))
+        };
+        if let Some(port) =
+            self.port.filter(|&it| mask.contains(IBV_QP_PORT) && it != attr.port_num)
+        {
+            return conflict(format!("port {port}"), format!("port {}", attr.port_num));
+        }
+        if let Some(key) = self.partition.filter(|_| mask.contains(IBV_QP_PORT | IBV_QP_PKEY_INDEX))
+        {
+            let found =
+                PKey::from(context.provider().query_pkey(attr.port_num, attr.pkey_index.into())?);
+            if found.partition() != key.partition() {
+                return conflict(format!("P_Key {key}"), format!("P_Key {found}"));
+            }
+        }
+        if let Some(filter) = self.gid.as_ref().filter(|_| mask.contains(IBV_QP_AV)) {
+            // Without a GRH the index is 0, as is that of the port's own GID.
+            let (port, index) = (attr.ah_attr.port_num, attr.ah_attr.grh.sgid_index);
+            let entry = context.provider().query_gid(port.into(), index.into())?;
+            let entry = entry.and_then(|raw| GidEntry::from_raw(&raw));
+            if let Some(entry) = entry.filter(|entry| !filter.matches(entry)) {
+                let found = format!("the {:?} GID {}", entry.kind(), entry.gid());
+                return conflict(format!("{filter:?}"), found);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn chosen_traffic_class(&self) -> Option<u8> {
+        self.traffic_class
+    }
+
     pub(super) fn resolve(&self, call: &'static str, context: &Context) -> Result<Path> {
-        let within = at_most("the service level", self.service_level, 15)
-            .and(at_most("retries", self.retries, 7))
+        let within = at_most("the service level", self.service_level.unwrap_or(0), 15)
+            .and(at_most("retries", self.retries.unwrap_or(0), 7))
             .and(at_most("rnr_retries", self.rnr_retries.unwrap_or(0), 6));
         within.map_err(Error::of(call))?;
         let port = match self.port {
@@ -113,53 +153,54 @@ impl PathOptions {
                 format!("port {} of {} has no {what}", port.number(), context.device().name());
             Error::new(call, ibvrs_core::Error::new(Errno::EADDRNOTAVAIL, cause))
         };
+        let filter = self.gid.clone().unwrap_or_default();
         // The route to a GID has a byte for its index.
-        let gid = port.routable_gid(&self.gid).filter(|entry| entry.index() <= u8::MAX.into());
-        let gid = gid.ok_or_else(|| lacks(format!("GID that matches {:?}", self.gid)))?;
+        let gid = port.routable_gid(&filter).filter(|entry| entry.index() <= u8::MAX.into());
+        let gid = gid.ok_or_else(|| lacks(format!("GID that matches {filter:?}")))?;
         let pkey_index = match self.partition {
             Some(key) => port.find_pkey(key).ok_or_else(|| lacks(format!("P_Key {key}")))?.0,
             None => 0,
         };
         let (limits, depth) = (context.attr(), |limit: i32| limit.clamp(0, u8::MAX.into()) as u8);
-        let ticks = self.timeout.as_nanos().div_ceil(4096).clamp(2, 1 << 31);
-        let (sgid_index, traffic_class) = (gid.index() as u8, self.traffic_class);
-        let grh = ibv_global_route {
-            sgid_index,
-            traffic_class,
-            hop_limit: HOP_LIMIT,
-            ..Default::default()
-        };
+        let sgid_index = gid.index() as u8;
+        let grh = ibv_global_route { sgid_index, hop_limit: HOP_LIMIT, ..Default::default() };
         let is_ethernet = port.link_layer() == LinkLayer::Ethernet
             || context.device().transport() != Transport::InfiniBand;
         let attr = ibv_qp_attr {
             port_num: port.number(),
             pkey_index,
-            qkey: self.qkey,
+            qkey: self.qkey.unwrap_or(MANAGER_QKEY),
             sq_psn: fastrand::u32(..1 << 24),
             path_mtu: port.attr().active_mtu,
             max_dest_rd_atomic: depth(limits.max_qp_rd_atom),
             max_rd_atomic: depth(limits.max_qp_init_rd_atom),
             min_rnr_timer: RNR_TIMER,
-            timeout: ticks.next_power_of_two().ilog2() as u8,
-            retry_cnt: self.retries,
-            rnr_retry: self.rnr_retries.unwrap_or(7),
+            timeout: timeout_code(TIMEOUT),
+            retry_cnt: 7,
+            rnr_retry: 7,
             ah_attr: ibv_ah_attr {
                 grh,
                 is_global: (is_ethernet || port.attr().flags & IBV_QPF_GRH_REQUIRED != 0).into(),
-                sl: self.service_level,
                 port_num: port.number(),
                 ..Default::default()
             },
             ..Default::default()
         };
-        Ok(Path { attr, lid: port.lid(), gid: gid.gid(), is_ethernet })
+        let (attr, options) = (self.over(attr), self.clone());
+        Ok(Path { attr, options, lid: port.lid(), gid: gid.gid(), is_ethernet })
     }
+}
+
+/// The power of two by which 4.096 µs is at least `timeout`. It is never 0, which stands for none.
+fn timeout_code(timeout: Duration) -> u8 {
+    timeout.as_nanos().div_ceil(4096).clamp(2, 1 << 31).next_power_of_two().ilog2() as u8
 }
 
 /// This end of a path.
 pub struct Path {
     /// All the attributes that do not depend on the peer.
     pub attr: ibv_qp_attr,
+    pub options: PathOptions,
     lid: u16,
     gid: Gid,
     is_ethernet: bool,
@@ -206,5 +247,25 @@ impl Path {
             });
         };
         Err(ibvrs_core::Error::invalid(fault))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_set_replaces_the_managers_choice() {
+        let mut chosen =
+            ibv_qp_attr { timeout: 19, retry_cnt: 6, rnr_retry: 7, ..Default::default() };
+        (chosen.ah_attr.sl, chosen.ah_attr.grh.traffic_class) = (3, 106);
+        let fields = |options: PathOptions| {
+            let ibv_qp_attr { timeout, retry_cnt, rnr_retry, ah_attr, .. } = options.over(chosen);
+            [timeout, retry_cnt, rnr_retry, ah_attr.sl, ah_attr.grh.traffic_class]
+        };
+        assert_eq!(fields(PathOptions::new()), [19, 6, 7, 3, 106]);
+        let timers = PathOptions::new().timeout(Duration::from_millis(1)).retries(2).rnr_retries(1);
+        assert_eq!(fields(timers), [8, 2, 1, 3, 106]);
+        assert_eq!(fields(PathOptions::new().service_level(0).traffic_class(0)), [19, 6, 7, 0, 0]);
     }
 }

@@ -5,12 +5,12 @@ use std::{fmt, marker::PhantomData, mem::ManuallyDrop, ptr, sync::Arc};
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Rejected, WorkError};
 
-use super::{QueuePair, SharedReceiveQueue, sends::check_raw_id};
+use super::{QueuePair, SharedReceiveQueue};
 use crate::{
-    Buffer, Error, Refused, Result, backend,
+    Buffer, Context, Error, ProtectionDomain, Refused, Result, backend,
     data::Sink,
     domain::DomainId,
-    ledger::{Clerk, Entry, Keep},
+    ledger::{Clerk, Entry, Keep, Vacancy},
     raw::Sge,
     service::{Receives, Service},
 };
@@ -23,6 +23,7 @@ pub struct ReceiveQueue<T> {
     object: backend::Handle<dyn backend::Receives>,
     clerk: Clerk,
     domain: DomainId,
+    context: Context,
     /// What destroys the object.
     _owner: Keep,
     service: PhantomData<T>,
@@ -33,10 +34,11 @@ impl<T: Service> ReceiveQueue<T> {
     pub(super) fn new(
         object: Arc<dyn backend::Receives>,
         clerk: Clerk,
-        domain: DomainId,
+        pd: &ProtectionDomain,
         owner: Keep,
     ) -> Self {
-        Self { object: object.into(), clerk, domain, _owner: owner, service: PhantomData }
+        let (domain, context) = (pd.id(), pd.context().clone());
+        Self { object: object.into(), clerk, domain, context, _owner: owner, service: PhantomData }
     }
 
     /// How many receives can be outstanding.
@@ -48,7 +50,11 @@ impl<T: Service> ReceiveQueue<T> {
     /// this id, or here if it is refused.
     #[inline(always)]
     pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        let buffer = ManuallyDrop::new(buffer);
+        let mut buffer = ManuallyDrop::new(buffer);
+        if T::KIND != IBV_QPT_RC {
+            // Part of a message that is then lost may stay behind a shorter one.
+            buffer.mark_all_dirty();
+        }
         let posted = match buffer.check_domain(self.domain) {
             // SAFETY: the ledger keeps the buffer. Of its two copies, one is forgotten.
             Ok(()) => unsafe { self.enter(id, &[buffer.room()], Some(&buffer), 0) },
@@ -84,33 +90,44 @@ impl<T: Service> ReceiveQueue<T> {
         buffer: Option<&Buffer>,
         loan: u32,
     ) -> Result<(), WorkError> {
-        let vacancy = self.clerk.next_vacant()?;
-        // SAFETY: the caller's promise. A receive that is refused has not reached the device.
+        let vacancy = self.vacancy()?;
+        // SAFETY: the caller's promise.
         unsafe {
             let (buffer, opcode) = (buffer.map(|buffer| ptr::read(buffer)), IBV_WC_RECV);
             let entry = Entry { id, buffer, opcode, length: T::HEADER, loan };
             let ticket = vacancy.file_receive(entry);
-            self.post(ticket, sges).inspect_err(|_| self.clerk.withdraw())
+            self.post(ticket, sges)
         }
     }
 
+    #[inline(always)]
+    fn vacancy(&mut self) -> Result<Vacancy<'_>, WorkError> {
+        self.clerk.next_vacant(|| self.context.abandoned_cqs().sweep())
+    }
+
+    /// Hands the receive that was just filed to the device, or withdraws it.
+    ///
     /// # Safety
     ///
-    /// As for [`backend::Receives::receive`].
+    /// As for [`backend::Receives::receive`]. The ticket is the clerk's last.
     #[inline(always)]
-    unsafe fn post(&self, id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
+    unsafe fn post(&mut self, ticket: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
         // SAFETY: the caller's promise.
         let posted = unsafe {
             match *sges {
-                [piece] => self.object.receive_piece(id, piece),
-                _ => self.object.receive(id, sges),
+                [piece] => self.object.receive_piece(ticket, piece),
+                _ => self.object.receive(ticket, sges),
             }
         };
-        match posted {
-            Err(Rejected { accepted: 0, error }) => Err(error),
-            // Whatever else failed, the queue has it now.
-            _ => Ok(()),
+        let Err(Rejected { accepted, error }) = posted else { return Ok(()) };
+        std::hint::cold_path();
+        // Whatever else failed, the queue has it now.
+        if accepted != 0 {
+            return Ok(());
         }
+        // SAFETY: a receive that is refused has not reached the device.
+        unsafe { self.clerk.withdraw() };
+        Err(error)
     }
 
     /// Posts a [raw](crate::raw) receive.
@@ -121,9 +138,9 @@ impl<T: Service> ReceiveQueue<T> {
     /// nothing refers to it.
     #[inline(always)]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let posted = check_raw_id(id).and_then(|()| unsafe { self.post(id, Sge::all(into)) });
-        posted.map_err(Error::of(CALL))
+        let ticket = self.vacancy().map_err(Error::of(CALL))?.file_raw_receive(id);
+        // SAFETY: the caller keeps the memory, and the ticket was just filed.
+        unsafe { self.post(ticket, Sge::all(into)) }.map_err(Error::of(CALL))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{
     mem::{self, ManuallyDrop},
     ptr,
+    sync::Arc,
 };
 
 use ibvrs_abi::verbs::*;
@@ -10,12 +11,12 @@ use ibvrs_core::{Rejected, Target, WorkError, log};
 
 use super::QueuePair;
 use crate::{
-    Error, Refused, Request, Result,
+    Buffer, Error, Refused, Request, Result,
     backend::{self, Job},
     data::{Owned, Source},
     domain::DomainId,
     error::Cause,
-    ledger::{Clerk, Entry, Keep, TICKET},
+    ledger::{Clerk, Dependency, Entry},
     raw::Sge,
     service::Service,
 };
@@ -87,7 +88,7 @@ fn nature(opcode: ibv_wr_opcode) -> (ibv_wc_opcode, bool) {
 unsafe fn enter<T: Service, D: Source>(
     (clerk, domain): (&mut Clerk, DomainId),
     request: &Request<T, D>,
-    (keep, loan): (Option<Keep>, u32),
+    (dependency, loan): (Option<Arc<dyn Dependency>>, u32),
     push: impl FnOnce(&Job<'_>, u32) -> Result<(), WorkError>,
 ) -> Result<(), Cause> {
     prepare(
@@ -101,10 +102,38 @@ unsafe fn enter<T: Service, D: Source>(
                 || !(can_wait && vacancy.may_be_unsignalled());
             job.flags.set(IBV_SEND_SIGNALED, is_signalled);
             // SAFETY: of the two copies, one is forgotten.
-            let buffer = request.data.as_buffer().map(|buffer| unsafe { ptr::read(buffer) });
-            let keep = keep.or_else(|| request.destination.as_ref().map(|to| to.keep()));
+            let mut buffer = request.data.as_buffer().map(|buffer| unsafe { ptr::read(buffer) });
+            if !can_wait {
+                buffer.iter_mut().for_each(Buffer::mark_dirty);
+            }
+            let destination = request.destination.as_ref();
+            let dependency = dependency.or_else(|| destination.map(|to| to.as_dependency()));
             let entry = Entry { id: job.id, buffer, opcode, length, loan };
-            job.id = vacancy.file_send(entry, keep, is_signalled);
+            job.id = vacancy.file_send(entry, dependency, is_signalled);
+            // SAFETY: a request that is refused has not reached the device.
+            Ok(push(&job, srq).inspect_err(|_| unsafe { clerk.withdraw() })?)
+        },
+    )
+}
+
+/// Files a raw request in the ledger and gives it to `push`. One that the queue has to signal is still
+/// not reported.
+#[inline(always)]
+fn enter_raw<T: Service>(
+    (clerk, domain): (&mut Clerk, DomainId),
+    request: &Request<T, &[Sge]>,
+    push: impl FnOnce(&Job<'_>, u32) -> Result<(), WorkError>,
+) -> Result<(), Cause> {
+    prepare(
+        request,
+        domain,
+        #[inline(always)]
+        |mut job, _, srq| {
+            let (vacancy, is_quiet) =
+                (clerk.next_in_turn()?, !job.flags.contains(IBV_SEND_SIGNALED));
+            let is_signalled = !(is_quiet && vacancy.may_be_unsignalled());
+            job.flags.set(IBV_SEND_SIGNALED, is_signalled);
+            job.id = vacancy.file_raw_send(job.id, is_signalled, is_quiet);
             // SAFETY: a request that is refused has not reached the device.
             Ok(push(&job, srq).inspect_err(|_| unsafe { clerk.withdraw() })?)
         },
@@ -172,57 +201,53 @@ impl Sends {
         }
     }
 
-    /// Posts a request without data, which holds `keep` until it completes.
+    /// Posts a request without data, which holds `dependency` until it completes.
     pub fn command<T: Service>(
         &mut self,
         request: &Request<T, &[Sge]>,
-        keep: Keep,
+        dependency: Arc<dyn Dependency>,
     ) -> Result<(), Cause> {
         assert!(request.data.is_empty());
         let object = &*self.object;
         // SAFETY: it names no memory.
         unsafe {
             let push = |job: &Job<'_>, srq| send(object, job, srq);
-            enter((&mut self.clerk, self.domain), request, (Some(keep), 0), push)
+            enter((&mut self.clerk, self.domain), request, (Some(dependency), 0), push)
         }
     }
 
-    /// Pushes requests with `step` until one is refused. Returns how many it pushed, how many of those
-    /// the device took, and why the next was not.
+    /// Has `step` file and push requests until one is refused, and rings one doorbell. Returns how many
+    /// the device took, and why it did not take the next. The others are withdrawn.
     ///
     /// # Safety
     ///
-    /// As for [`backend::Qp::send_all`].
+    /// As for [`backend::Qp::send_all`]. Each step that succeeds files one request.
     unsafe fn batch<R>(
-        object: &dyn backend::Qp,
+        &mut self,
         requests: &[R],
-        mut step: impl FnMut(&R, backend::Push<'_>) -> Result<(), Cause>,
-    ) -> (usize, usize, Result<(), Cause>) {
+        mut step: impl FnMut((&mut Clerk, DomainId), &R, backend::Push<'_>) -> Result<(), Cause>,
+    ) -> (usize, Result<(), Cause>) {
+        let Self { object, clerk, domain } = self;
         let (mut pushed, mut outcome) = (0, Ok(()));
         let mut fill = |push: backend::Push<'_>| {
-            let mut next = |request| step(request, push).map(|()| pushed += 1);
+            let mut next = |request| step((clerk, *domain), request, push).map(|()| pushed += 1);
             outcome = requests.iter().try_for_each(&mut next);
         };
         // SAFETY: the caller's promise.
         match unsafe { object.send_all(&mut fill) } {
             Err(Rejected { accepted, error }) if accepted < pushed => {
-                return (pushed, accepted, Err(error.into()));
+                // SAFETY: these are the last entries, and the device has not had their tickets.
+                (accepted..pushed).for_each(|_| unsafe { clerk.withdraw() });
+                return (accepted, Err(error.into()));
             }
-            sent => sent.unwrap_or_else(|rejected| lost_doorbell(object, rejected.error)),
+            sent => sent.unwrap_or_else(|rejected| lost_doorbell(&**object, rejected.error)),
         }
-        (pushed, pushed, outcome)
+        (pushed, outcome)
     }
 }
 
-/// The id of a raw request must not pass for a ticket.
-#[inline(always)]
-pub fn check_raw_id(id: u64) -> Result<(), WorkError> {
-    let too_large = WorkError::Invalid(&"the id of a raw request must be below 2^63");
-    if id & TICKET == 0 { Ok(()) } else { Err(too_large) }
-}
-
 impl<T: Service> QueuePair<T> {
-    /// Posts a request. Its [`Buffer`](crate::Buffer) comes back with its completion, or here if it is
+    /// Posts a request. Its [`Buffer`] comes back with its completion, or here if it is
     /// refused. Connect the QP first: not every adapter refuses a request before that.
     #[inline(always)]
     pub fn post<D: Owned>(&mut self, request: Request<T, D>) -> Result<(), Refused<D>> {
@@ -233,17 +258,11 @@ impl<T: Service> QueuePair<T> {
     /// Posts requests in order with one doorbell, and removes them from the vector. If one is
     /// refused, it and those after it are still there.
     pub fn post_all<D: Owned>(&mut self, requests: &mut Vec<Request<T, D>>) -> Result<()> {
-        let Sends { object, clerk, domain } = &mut self.sends;
         // Until it is known which requests the ledger has, a panic must drop none of them.
         let mut all = ManuallyDrop::new(mem::take(requests));
-        // SAFETY: the data is owned or inline. The entries that the device did not take are withdrawn,
-        // and the data of the others is forgotten.
+        // SAFETY: the data is owned or inline, and that of the requests that were taken is forgotten.
         let (accepted, outcome) = unsafe {
-            let (pushed, accepted, outcome) = Sends::batch(&**object, &all, |request, push| {
-                enter((clerk, *domain), request, (None, 0), push)
-            });
-            (accepted..pushed).for_each(|_| clerk.withdraw());
-            (accepted, outcome)
+            self.sends.batch(&all, |queue, request, push| enter(queue, request, (None, 0), push))
         };
         all.drain(..accepted).for_each(|request| mem::forget(request.data));
         *requests = ManuallyDrop::into_inner(all);
@@ -259,15 +278,13 @@ impl<T: Service> QueuePair<T> {
     /// writes from, and nothing refers to memory that it reads into.
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: &Request<T, &[Sge]>) -> Result<()> {
-        let posted = prepare(
+        let Sends { object, clerk, domain } = &mut self.sends;
+        let posted = enter_raw(
+            (clerk, *domain),
             request,
-            self.sends.domain,
+            // SAFETY: the caller keeps what the request names.
             #[inline(always)]
-            |job, _, srq| {
-                check_raw_id(job.id)?;
-                // SAFETY: the caller's promise.
-                Ok(unsafe { send(&*self.sends.object, &job, srq) }?)
-            },
+            |job, srq| unsafe { send(&**object, job, srq) },
         );
         posted.map_err(Error::of(CALL))
     }
@@ -281,13 +298,9 @@ impl<T: Service> QueuePair<T> {
         &mut self,
         requests: &[Request<T, &[Sge]>],
     ) -> Result<(), Refused<usize>> {
-        // SAFETY: the caller's promise.
-        let (_, accepted, outcome) = unsafe {
-            Sends::batch(&*self.sends.object, requests, |request, push| {
-                prepare(request, self.sends.domain, |job, _, srq| {
-                    Ok(check_raw_id(job.id).and_then(|()| push(&job, srq))?)
-                })
-            })
+        // SAFETY: the caller keeps what the requests name.
+        let (accepted, outcome) = unsafe {
+            self.sends.batch(requests, |queue, request, push| enter_raw(queue, request, push))
         };
         outcome.map_err(|cause| Refused::new(Error::new(CALL, cause), accepted))
     }

@@ -15,6 +15,7 @@ use crate::{
 
 /// Receives for many QPs of the service `T`.
 ///
+/// A receive is the SRQ's again once its completion has been polled, or that CQ has been dropped.
 /// A message that an adapter is in the middle of when its QP is dropped can cost the SRQ that receive.
 /// To rule that out, [shut the QP down](crate::QueuePair::shutdown) and wait for
 /// [`LastReceiveReached`](crate::Event::LastReceiveReached) first.
@@ -87,7 +88,7 @@ impl<T: Service> SharedReceiveQueue<T> {
         let tenancy = xrc.map(|(cq, _)| Tenancy::new(cq.shared(), &core.ledger)).transpose();
         core.tenancy = tenancy.map_err(Error::of("create SRQ"))?;
         let core = Arc::new(core);
-        Ok(Self { queue: ReceiveQueue::new(object, clerk, pd.id(), core.clone()), core })
+        Ok(Self { queue: ReceiveQueue::new(object, clerk, pd, core.clone()), core })
     }
 
     /// Its name in events.
@@ -98,7 +99,9 @@ impl<T: Service> SharedReceiveQueue<T> {
     /// Offers the whole capacity of a buffer for the next message to any of its QPs. It comes back on
     /// that QP's CQ with this id, or here if it is refused.
     #[inline(always)]
-    pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
+    pub fn receive(&mut self, id: u64, mut buffer: Buffer) -> Result<(), Refused<Buffer>> {
+        // On shm0, a sender that stops half way leaves the receive to the next.
+        buffer.mark_all_dirty();
         self.queue.receive(id, buffer)
     }
 

@@ -1,20 +1,30 @@
 //! Memory windows.
 
-use std::{fmt, ops::RangeBounds, sync::Arc};
+use std::{
+    collections::VecDeque,
+    fmt,
+    ops::RangeBounds,
+    sync::{Arc, Mutex},
+};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Keys, Target};
+use ibvrs_core::{Keys, Target, lock};
 
 use super::{QueuePair, core::Core};
 use crate::{
-    Access, Error, ExposedRegion, Rc, Remote, Request, Result, error::note, ledger::Keep,
-    memory::within, raw::Sge,
+    Access, Error, ExposedRegion, Rc, Remote, Request, Result,
+    error::note,
+    ledger::Dependency,
+    memory::{registration::Registration, within},
+    raw::Sge,
 };
 
 /// A key that lets one QP's peer reach a part of an [`ExposedRegion`] for a while. Binding and
 /// unbinding it are requests, and cost far less than registering. It is a window of type 2.
 ///
-/// It keeps its QP alive, and the region that it was last bound to. Dropping it shuts the peer out.
+/// It keeps its QP alive. It keeps a region's memory too, until the completion of a later unbind or bind
+/// has been polled and is a success. Dropping it shuts the peer out, and fails any of its requests that
+/// the device has yet to carry out.
 ///
 /// ```
 /// use libibverbs_rs::{Access, Rc, Request};
@@ -38,8 +48,32 @@ use crate::{
 pub struct Window {
     /// With the key that it was last bound under.
     keys: Keys,
-    region: Option<Keep>,
+    bindings: Arc<Bindings>,
     qp: Arc<Core>,
+}
+
+/// A region, or none.
+type Binding = Option<Arc<Registration>>;
+
+/// All that a window may be bound to: first what it is known to be, and then what each of its requests
+/// would make it. They complete in order, and none succeeds after one that has failed.
+struct Bindings(Mutex<VecDeque<Binding>>);
+
+impl Bindings {
+    fn new() -> Self {
+        // Enough that binding and unbinding in turn allocate nothing.
+        let mut all = VecDeque::with_capacity(8);
+        all.push_back(None);
+        Self(all.into())
+    }
+}
+
+impl Dependency for Bindings {
+    fn succeeded(&self) {
+        // Freeing memory runs the program's code, so the lock is released first.
+        let replaced = lock(&self.0).pop_front();
+        drop(replaced);
+    }
 }
 
 impl QueuePair<Rc> {
@@ -48,7 +82,7 @@ impl QueuePair<Rc> {
         let made = self.pd.context().provider().alloc_mw(self.pd.handle(), IBV_MW_TYPE_2);
         Ok(Window {
             keys: made.map_err(Error::of("create window"))?,
-            region: None,
+            bindings: Arc::new(Bindings::new()),
             qp: self.core.clone(),
         })
     }
@@ -58,6 +92,8 @@ impl QueuePair<Rc> {
     ///
     /// The window must not be bound: [`unbind`](Self::unbind) it, or have the peer
     /// [do so](Request::unbinding). Its keys repeat after 256 bindings.
+    ///
+    /// Unless the region was exposed with [`Access::NONE`], its first binding registers it once more.
     ///
     /// # Panics
     ///
@@ -79,28 +115,42 @@ impl QueuePair<Rc> {
         } else if span.length == 0 {
             return Err(Error::invalid(CALL, "the range is empty"));
         }
+        let registration = region.for_windows().map_err(Error::of(CALL))?;
+        let (lkey, access) = (registration.keys.lkey, access.0.0);
         let (rkey, address, length) = (window.keys.rkey, span.address, span.length as u64);
         let new_rkey = rkey & !0xff | rkey.wrapping_add(1) & 0xff;
-        let target =
-            Target::Window { rkey, new_rkey, lkey: span.key, address, length, access: access.0.0 };
+        let target = Target::Window { rkey, new_rkey, lkey, address, length, access };
         let request = Request::<Rc, &[Sge]>::new(IBV_WR_BIND_MW, &[], target, 0).id(id);
-        self.sends.command(&request, region.registration.clone()).map_err(Error::of(CALL))?;
+        self.rebind(CALL, window, &request, Some(registration.clone()))?;
         window.keys.rkey = new_rkey;
-        window.region = Some(region.registration.clone());
         Ok(Remote::new(address, length, new_rkey))
     }
 
-    /// Posts a request that unbinds a window. Once that completes, the peer is shut out.
+    /// Posts a request that unbinds a window. Once that has succeeded, the peer is shut out. If it
+    /// fails, the window keeps the memory until it is dropped.
     pub fn unbind(&mut self, id: u64, window: &mut Window) -> Result<()> {
         const CALL: &str = "unbind window";
         self.check_own(CALL, window)?;
-        let region =
-            window.region.clone().ok_or_else(|| Error::invalid(CALL, "it is not bound"))?;
+        if !matches!(lock(&window.bindings.0).back(), Some(Some(_))) {
+            return Err(Error::invalid(CALL, "it is not bound"));
+        }
         let mut request = Request::<Rc, &[Sge]>::new(IBV_WR_LOCAL_INV, &[], Target::None, 0).id(id);
         request.work.immediate = window.keys.rkey;
-        self.sends.command(&request, region).map_err(Error::of(CALL))?;
-        window.region = None;
-        Ok(())
+        self.rebind(CALL, window, &request, None)
+    }
+
+    /// Posts a request that would leave the window bound to `binding`.
+    fn rebind(
+        &mut self,
+        call: &'static str,
+        window: &Window,
+        request: &Request<Rc, &[Sge]>,
+        binding: Binding,
+    ) -> Result<()> {
+        // First, since another thread may poll its completion at once.
+        lock(&window.bindings.0).push_back(binding);
+        let posted = self.sends.command(request, window.bindings.clone());
+        posted.inspect_err(|_| _ = lock(&window.bindings.0).pop_back()).map_err(Error::of(call))
     }
 
     fn check_own(&self, call: &'static str, window: &Window) -> Result<()> {

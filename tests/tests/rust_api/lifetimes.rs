@@ -9,17 +9,10 @@ use libibverbs_rs::*;
 
 use crate::rig::*;
 
-/// Memory whose owner can be seen to be alive.
-struct Watched(Vec<u8>, #[expect(dead_code, reason = "its count is the sign")] Arc<()>);
-
-impl AsMut<[u8]> for Watched {
-    fn as_mut(&mut self) -> &mut [u8] {
-        &mut self.0
-    }
-}
-
-fn watched(pd: &ProtectionDomain, sign: &Arc<()>) -> Region {
-    pd.register(Watched(vec![0; 64], sign.clone())).unwrap()
+/// An end that soon gives up on a peer that is gone.
+fn hasty(context: &Context) -> End {
+    let path = PathOptions::new().retries(1).timeout(std::time::Duration::from_millis(250));
+    End::with(context, |builder| builder.path(path))
 }
 
 #[test]
@@ -55,6 +48,34 @@ fn a_qp_that_is_dropped_mid_flight_returns_its_buffers_to_their_pool() {
 }
 
 #[test]
+fn a_dropped_cq_gives_up_the_buffers_of_its_completions() {
+    let (End { mut qp, cq, pool, .. }, mut b) = pair();
+    (0..3).for_each(|_| qp.receive(0, pool.take().unwrap()).unwrap());
+    b.execute(Request::send(b"before")).check().unwrap();
+    drop(cq);
+    assert_eq!(pool.available(), BUFFERS - 2);
+    b.execute(Request::send(b"after")).check().unwrap();
+    drop(qp);
+    assert_eq!(pool.available(), BUFFERS);
+}
+
+#[rstest::rstest]
+fn a_qp_ends_with_the_last_of_its_halves(#[values(false, true)] sends_first: bool) {
+    let [ours, theirs] = contexts();
+    let (End { mut qp, mut cq, pool, .. }, mut b) = End::<Rc>::new(&ours).connected(hasty(&theirs));
+    let mut receives = qp.split_receives().unwrap();
+    (0..2).for_each(|_| receives.receive(0, pool.take().unwrap()).unwrap());
+    let mut halves: Vec<Box<dyn Any>> = vec![Box::new(qp), Box::new(receives)];
+    halves.remove(usize::from(!sends_first));
+    b.execute(Request::send(b"half")).check().unwrap();
+    assert_eq!(&next(&mut cq).into_buffer().unwrap()[..], b"half");
+    drop(halves);
+    assert_eq!(b.execute(Request::send(b"none")).failure(), Some(Failure::RetryExceeded));
+    while cq.poll().unwrap().is_some() {}
+    assert_eq!(pool.available(), BUFFERS);
+}
+
+#[test]
 fn a_shutdown_brings_every_buffer_back() {
     let (mut a, _b) = pair();
     for id in 0..5 {
@@ -80,10 +101,7 @@ fn a_panic_frees_memory_only_once_the_peer_is_shut_out() {
     let [context, other] = contexts();
     let (sign, mut peer) = (Arc::new(()), None);
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-        let (mut end, other) = End::<Rc>::new(&context).connected(End::with(&other, |builder| {
-            builder
-                .path(PathOptions::new().retries(0).timeout(std::time::Duration::from_millis(20)))
-        }));
+        let (mut end, other) = End::<Rc>::new(&context).connected(hasty(&other));
         peer = Some(other);
         watched(&end.pd, &sign).into_buffers(32).for_each(|it| end.qp.receive(0, it).unwrap());
         panic!("with receives posted");

@@ -16,12 +16,14 @@ mod memory;
 #[cfg(feature = "lab")]
 mod outside;
 mod owned;
+mod pools;
 #[allow(unsafe_code)]
 mod raw;
 mod rig;
 mod scopes;
 mod shared_queues;
 mod waiting;
+mod windows;
 
 /// These must not compile, and are named here for rustfmt.
 #[cfg(false)]

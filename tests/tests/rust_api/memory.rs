@@ -1,4 +1,4 @@
-//! Regions, pools and windows.
+//! Regions and buffers.
 
 use std::io::Write;
 
@@ -30,20 +30,6 @@ fn memory_is_taken_back_once_its_parts_are_gone() {
     let front = assert_says(front.into_inner::<Vec<u8>>(), "other parts").into_inner();
     drop(back);
     assert_eq!(front.into_inner::<Vec<u8>>().unwrap(), b"frontBACK");
-}
-
-#[test]
-fn the_buffers_of_a_pool_are_apart_and_outlive_it() {
-    let pool = pd().pool(5, 70).unwrap();
-    let mut buffers: Vec<_> = std::iter::from_fn(|| pool.take()).collect();
-    (0..).zip(&mut buffers).for_each(|(number, buffer)| buffer.fill(number));
-    buffers[4].set_len(3);
-    drop(buffers.pop());
-    assert_eq!(pool.take().unwrap()[..], [4; 70]);
-    drop(pool);
-    for (number, buffer) in (0..).zip(buffers) {
-        assert_eq!((&buffer[..], buffer.as_ptr().addr() % 64), (&[number; 70][..], 0));
-    }
 }
 
 #[test]
@@ -113,38 +99,4 @@ fn revoking_shuts_the_peer_out() {
     let table = table.revoke().unwrap();
     assert_eq!(a.execute(Request::write(b"late", remote)).failure(), Some(Failure::RemoteAccess));
     assert_eq!(&table[..], b"good");
-}
-
-#[rstest::rstest]
-fn a_window_is_open_until_it_is_closed(#[values("unbind", "peer", "drop")] by: &str) {
-    let (mut a, mut b) = pair();
-    let (table, mut window) = (b.expose(16, Access::NONE), b.qp.create_window().unwrap());
-    assert_says(b.qp.unbind(0, &mut window), "it is not bound");
-    assert_says(a.qp.bind(0, &mut window, &table, .., Access::WRITE), "another QP");
-    assert_says(b.qp.bind(0, &mut window, &table, 4..4, Access::WRITE), "the range is empty");
-    let earlier = b.qp.bind(1, &mut window, &table, .., Access::READ).unwrap();
-    b.qp.unbind(2, &mut window).unwrap();
-    let remote = b.qp.bind(3, &mut window, &table, 8..12, Access::WRITE).unwrap();
-    for expected in [(1, Operation::Bind), (2, Operation::Unbind), (3, Operation::Bind)] {
-        let done = b.next();
-        assert_eq!(((done.id(), done.operation()), done.failure()), (expected, None));
-    }
-    assert_ne!(earlier.key(), remote.key());
-    a.execute(Request::write(b"good", remote)).check().unwrap();
-    let table = assert_says(table.revoke(), "a window is bound").into_inner();
-
-    let mut window = Some(window).filter(|_| by != "drop");
-    if by == "unbind" {
-        b.qp.unbind(0, window.as_mut().unwrap()).unwrap();
-        b.next().check().unwrap();
-    } else if by == "peer" {
-        b.qp.receive(0, b.take()).unwrap();
-        a.execute(Request::send(b"done").unbinding(remote)).check().unwrap();
-        // rxe's C provider passes the kernel's own flag on, which is another.
-        let is_told = !b.pd.context().device().is_hosted();
-        assert_eq!(b.next().unbound_key(), is_told.then_some(remote.key()));
-    }
-    assert_eq!(a.execute(Request::write(b"late", remote)).failure(), Some(Failure::RemoteAccess));
-    drop(window);
-    assert_eq!(&table.revoke().unwrap()[..], b"\0\0\0\0\0\0\0\0good\0\0\0\0");
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use libibverbs_rs::service::{Connected, Service};
@@ -34,6 +35,19 @@ pub fn contexts<const N: usize>() -> [Context; N] {
             [(); N].map(|()| fabric.open().unwrap())
         }
     }
+}
+
+/// Memory whose owner can be seen to be alive.
+struct Watched(Vec<u8>, #[expect(dead_code, reason = "its count is the sign")] Arc<()>);
+
+impl AsMut<[u8]> for Watched {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+pub fn watched(pd: &ProtectionDomain, sign: &Arc<()>) -> Region {
+    pd.register(Watched(vec![0; 64], sign.clone())).unwrap()
 }
 
 pub struct End<T = Rc> {
@@ -87,6 +101,13 @@ impl<T: Connected> End<T> {
         self.qp.post(request).unwrap();
         self.next()
     }
+}
+
+/// A new end on `context`, which is connected to `qp`.
+pub fn peer_of(qp: &QueuePair<Rc>, context: &Context) -> End {
+    let peer = End::<Rc>::new(context);
+    qp.connect(&peer.qp.endpoint()).and_then(|()| peer.qp.connect(&qp.endpoint())).unwrap();
+    peer
 }
 
 pub fn pair() -> (End, End) {

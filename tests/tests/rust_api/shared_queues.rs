@@ -40,13 +40,39 @@ fn an_srq_gets_back_what_a_dropped_qp_had_received() {
     let (mut srq, pool) = (pd.create_srq::<Rc>(2).unwrap(), pd.pool(2, 16).unwrap());
     for _ in 0..6 {
         srq.receive(0, pool.take().unwrap()).unwrap();
-        let (qp, mut peer) =
-            (pd.qp_builder(&cq).srq(&srq).build().unwrap(), End::<Rc>::new(&context));
-        qp.connect(&peer.qp.endpoint()).and_then(|()| peer.qp.connect(&qp.endpoint())).unwrap();
-        peer.execute(Request::send(b"last words")).check().unwrap();
+        let qp = pd.qp_builder(&cq).srq(&srq).build().unwrap();
+        peer_of(&qp, &context).execute(Request::send(b"last words")).check().unwrap();
         drop(qp);
         assert_eq!(&next(&mut cq).into_buffer().unwrap()[..], b"last words");
         assert!(cq.poll().unwrap().is_none());
+    }
+}
+
+/// Each client leaves a message that nobody polls. The steps are `m`essage, and dropping the `q`p and
+/// the `c`q.
+#[rstest::rstest]
+fn an_srq_keeps_its_capacity_when_cqs_are_dropped(
+    #[values("mqc", "mcq", "cmq", "mc", "cm")] steps: &str,
+) {
+    let [context] = contexts();
+    let pd = context.create_pd().unwrap();
+    let (mut srq, pool) = (pd.create_srq::<Rc>(2).unwrap(), pd.pool(3, 16).unwrap());
+    srq.receive(0, pool.take().unwrap()).unwrap();
+    let mut survivors = Vec::new();
+    for _ in 0..5 {
+        srq.receive(0, pool.take().unwrap()).unwrap();
+        assert_says(srq.receive(0, pool.take().unwrap()), "all its 2 entries");
+        let cq = context.create_cq(18).unwrap();
+        let qp = pd.qp_builder(&cq).srq(&srq).build().unwrap();
+        let (mut peer, mut qp, mut cq) = (peer_of(&qp, &context), Some(qp), Some(cq));
+        for step in steps.chars() {
+            match step {
+                'm' => peer.execute(Request::send(b"goodbye")).check().unwrap(),
+                'q' => drop(qp.take()),
+                _ => drop(cq.take()),
+            }
+        }
+        survivors.extend(qp);
     }
 }
 
@@ -94,6 +120,21 @@ fn a_limit_that_is_passed_is_named() {
 
 mod shm {
     use super::*;
+
+    #[test]
+    fn an_xrc_srq_outlasts_its_cq() {
+        let [context] = contexts();
+        let (mut end, domain) = (End::<Xrc>::new(&context), context.create_xrc_domain().unwrap());
+        let mut srq = domain.create_srq(&end.pd, &context.create_cq(1).unwrap(), 1).unwrap();
+        let target = domain.create_target(&PathOptions::new()).unwrap();
+        end.qp.connect(&target.endpoint()).and(target.connect(&end.qp.endpoint())).unwrap();
+        for _ in 0..3 {
+            srq.receive(0, end.take()).unwrap();
+            end.execute(Request::send(b"unheard").via(srq.number())).check().unwrap();
+        }
+        drop(srq);
+        assert_eq!(end.pool.available(), BUFFERS);
+    }
 
     #[test]
     fn one_xrc_connection_reaches_the_srqs_of_two_contexts() {
