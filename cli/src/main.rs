@@ -47,6 +47,9 @@ enum Command {
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         command: Vec<OsString>,
     },
+    /// The process that `run` starts to try the machine's providers
+    #[command(hide = true)]
+    RunChild,
     /// Print the folder that holds the libraries, for LD_LIBRARY_PATH
     Libdir,
     /// List the devices that a program sees under `ibvrs run`
@@ -110,6 +113,7 @@ impl Command {
             Self::Run { shm, no_shm, explain, command } => {
                 match run::run((shm || no_shm).then_some(shm), explain, &command)? {}
             }
+            Self::RunChild => run::report_obstacles(out),
             Self::Libdir => {
                 out.write_all(libdir::unpack()?.path().as_os_str().as_bytes())?;
                 Ok(writeln!(out)?)

@@ -1,6 +1,7 @@
 //! Whether programs are offered shm0.
 
-use std::env;
+use std::path::Path;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use libibverbs_rs::{Discovery, internal};
@@ -16,15 +17,47 @@ pub fn setting() -> Option<bool> {
 }
 
 /// The [`setting`] if there is one. Otherwise, yes only on a machine without RDMA.
-///
-/// A device that cannot be driven counts as RDMA: a job that was meant for an adapter must fail
-/// there, not carry on within one host.
 pub fn by_default() -> Result<bool> {
-    if let Some(setting) = setting() {
-        return Ok(setting);
+    setting().map_or_else(|| Ok(Kernel::survey()?.lacks_rdma()), Ok)
+}
+
+/// What the kernel has of RDMA, as far as that shows without loading a C provider.
+pub struct Kernel {
+    has_devices: bool,
+    /// Whether some device has no native provider, or is not to use it.
+    pub needs_c_provider: bool,
+    /// If there is no device, a sentence on what shows that there was meant to be one.
+    pub hidden_adapter: Option<String>,
+}
+
+impl Kernel {
+    pub fn survey() -> Result<Self> {
+        let mut needs_c_provider = false;
+        let found = internal::search::<()>(&Discovery::new().shm(false), |_| {
+            needs_c_provider = true;
+            Ok(None)
+        });
+        let found = found.context("cannot look for RDMA devices")?;
+        let has_devices = !(found.devices.is_empty() && found.unusable.is_empty());
+        let hidden_adapter = (!has_devices).then(hidden_adapter).flatten();
+        Ok(Self { has_devices, needs_c_provider, hidden_adapter })
     }
-    // No C provider is loaded for this: a device that needs one counts just as well without it.
-    let found = internal::search::<()>(&Discovery::new().shm(false), |_| Ok(None))
-        .context("cannot look for RDMA devices")?;
-    Ok(found.devices.is_empty() && found.unusable.is_empty())
+
+    /// A device that cannot be driven or reached counts as RDMA: a job that was meant for an adapter
+    /// must fail there, not carry on within one host.
+    pub fn lacks_rdma(&self) -> bool {
+        !self.has_devices && self.hidden_adapter.is_none()
+    }
+}
+
+/// With `rdma system set netns exclusive`, a container that has not been given its adapter is shown
+/// no device. The character devices belong to no namespace, and still show.
+fn hidden_adapter() -> Option<String> {
+    let sysfs = internal::sysfs_root();
+    // A made-up sysfs describes some other machine than `/dev` does.
+    let nodes = (sysfs == Path::new("/sys")).then(|| "/dev/infiniband".into());
+    let folders = [sysfs.join("class/infiniband_verbs")].into_iter().chain(nodes);
+    let mut entries = folders.flat_map(fs::read_dir).flatten().flatten();
+    let node = entries.find(|it| it.file_name().as_encoded_bytes().starts_with(b"uverbs"))?.path();
+    Some(format!("there is {}, but no RDMA device in this network namespace", node.display()))
 }

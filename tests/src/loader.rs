@@ -73,11 +73,7 @@ impl Loaded {
         for entry in fs::read_dir(folder).expect("the loader's folder") {
             let log = fs::read(entry.expect("a folder entry").path()).expect("the loader's log");
             let log = String::from_utf8_lossy(&log);
-            objects.extend(
-                log.lines()
-                    .filter_map(|line| line.split_once("calling init: "))
-                    .map(|(_, path)| without_detours(path)),
-            );
+            objects.extend(started(&log));
         }
         Self(objects)
     }
@@ -121,6 +117,17 @@ impl Loaded {
     }
 }
 
+/// The objects whose constructors ran, less each libibverbs that ours loaded only to measure it.
+fn started(log: &str) -> impl Iterator<Item = PathBuf> {
+    let measured = Vec::from_iter(log.lines().filter_map(|line| {
+        let (file, opener) =
+            line.split_once("file=")?.1.split_once(" [0];  dynamically loaded by ")?;
+        (file.contains(VERBS) && opener.contains(VERBS)).then_some(file)
+    }));
+    let files = log.lines().filter_map(|line| Some(line.split_once("calling init: ")?.1));
+    files.filter(move |file| !measured.contains(file)).map(without_detours)
+}
+
 /// Takes out each `folder/..`, which an `RPATH` leaves in a path. Links stay as they are.
 fn without_detours(path: &str) -> PathBuf {
     let mut direct = PathBuf::new();
@@ -159,6 +166,15 @@ mod tests {
         for objects in [&[][..], &[THEIRS], &[OURS, THEIRS], &[OURS, RXE]] {
             assert!(!accepted(objects, Ours, Ours), "{objects:?}");
         }
+    }
+
+    #[test]
+    fn only_what_a_libibverbs_opened_counts_as_measured() {
+        let started_by = |opener| {
+            let opening = format!("file={THEIRS} [0];  dynamically loaded by {opener} [0]");
+            started(&format!("{opening}\ncalling init: {THEIRS}")).count()
+        };
+        assert_eq!([started_by(OURS), started_by("./program")], [0, 1]);
     }
 
     #[test]

@@ -88,6 +88,13 @@ impl Layout {
         RELEASES.iter().find(|row| (row.first..=row.last).contains(&release))
     }
 
+    /// Whether both have the same ABI number and the same structs, which leaves only the arguments
+    /// of a function to differ.
+    pub fn has_structs_of(&self, other: &Self) -> bool {
+        let sizes = |it: &Self| (it.abi, it.context, it.qp_ex, it.port_attr, it.ops().count());
+        sizes(self) == sizes(other)
+    }
+
     /// For each slot of such a provider's table of verbs, its offset in [`verbs_context_ops`].
     pub fn ops(&self) -> impl Iterator<Item = usize> {
         let later = RELEASES.iter().filter(|row| row.first > self.last);

@@ -5,9 +5,6 @@ use libibverbs_rs::{Device, Result, Scan};
 use super::report::{Check, Finding, Report};
 use super::{memlock, nodes, port};
 
-/// The variable that the library names whenever it refuses a C provider's release.
-const RELEASE_VARIABLE: &str = "IBVRS_PROVIDER_RELEASE";
-
 /// Returns whether a program can use some port of the device called `name`.
 pub fn examine(name: &str, scan: &Scan, report: &mut Report) -> bool {
     if !report.passes(nodes::verbs(name)) {
@@ -30,11 +27,9 @@ pub fn examine(name: &str, scan: &Scan, report: &mut Report) -> bool {
 }
 
 fn undriven(name: &str, reason: &str) -> Finding {
-    if reason.contains(RELEASE_VARIABLE) {
-        let fix = format!(
-            "install a distribution's own rdma-core, or set {RELEASE_VARIABLE} if you are sure of \
-             the layouts"
-        );
+    if reason.starts_with(ibvrs_installation::REFUSED) {
+        let fix = "upgrade libibverbs-rs, or install a distribution's own rdma-core; until then, \
+                   `ibvrs run` runs programs on the system's libibverbs";
         return Check::new("provider-release").device(name).error(reason, fix);
     }
     let fix = "install rdma-core's providers (ibverbs-providers on Debian, libibverbs on Red Hat) \

@@ -62,6 +62,10 @@ fn examine(report: &mut Report) {
     report.add(match shm0_is_on {
         true => devices.ok(format!("{found}, and shm0 is on")),
         false if !names.is_empty() => devices.ok(format!("{found}, and shm0 is off")),
+        false if let Some(hidden) = shm::Kernel::survey().ok().and_then(|it| it.hidden_adapter) => {
+            let fix = "on the host, `rdma dev set DEVICE netns NAME`; or set IBVRS_SHM=1 for shm0";
+            devices.error(hidden, fix)
+        }
         false => devices.error(
             format!("{found}, and IBVRS_SHM turns shm0 off"),
             "unset IBVRS_SHM, or add Soft-RoCE: `rdma link add rxe0 type rxe netdev INTERFACE`",

@@ -38,14 +38,20 @@ use crate::{
 /// Exports names in each of the private ABIs listed, of which the first is the default.
 macro_rules! private {
     ($($abis:tt: $($name:ident)+;)*) => { $($(private!($name $abis);)+)* };
+    // The versions of releases to come have the names of the newest. Their providers get no device,
+    // so they never call these.
+    ($name:ident [65 $($older:literal)*]) => {
+        export!($name as $name "@@" "IBVERBS_PRIVATE_65");
+        other!($name as $name: 71 70 69 68 67 66 $($older)*);
+    };
     ($name:ident [$newest:literal $($older:literal)*]) => {
         export!($name as $name "@@" concat!("IBVERBS_PRIVATE_", $newest));
-        older!($name as $name: $($older)*);
+        other!($name as $name: $($older)*);
     };
 }
 
 /// Exports a function under a name in private ABIs that are not its default.
-macro_rules! older {
+macro_rules! other {
     ($function:ident as $name:ident: $($abi:literal)*) => {
         $(export!($function as $name "@" concat!("IBVERBS_PRIVATE_", $abi));)*
     };
@@ -123,14 +129,22 @@ private! {
         ibv_cmd_create_comp_cntr ibv_cmd_destroy_comp_cntr ibv_cmd_inc_comp_cntr
         ibv_cmd_inc_err_comp_cntr ibv_cmd_qp_attach_comp_cntr ibv_cmd_query_comp_cntr_caps
         ibv_cmd_read_comp_cntr ibv_cmd_read_err_comp_cntr ibv_cmd_set_comp_cntr
-        ibv_cmd_set_err_comp_cntr verbs_register_driver_65;
+        ibv_cmd_set_err_comp_cntr;
+    [66]: verbs_register_driver_66;
+    [67]: verbs_register_driver_67;
+    [68]: verbs_register_driver_68;
+    [69]: verbs_register_driver_69;
+    [70]: verbs_register_driver_70;
+    [71]: verbs_register_driver_71;
 }
 
+export!(verbs_register_driver_65 as verbs_register_driver_65 "@@" "IBVERBS_PRIVATE_65");
+
 // These have gained an argument since.
-older!(get_context_34 as ibv_cmd_get_context: 34);
-older!(create_cq_ex_34 as ibv_cmd_create_cq_ex: 57 34);
-older!(create_cq_ex2_34 as ibv_cmd_create_cq_ex2: 57 34);
-older!(create_qp_ex2_34 as ibv_cmd_create_qp_ex2: 59 57 34);
+other!(get_context_34 as ibv_cmd_get_context: 34);
+other!(create_cq_ex_34 as ibv_cmd_create_cq_ex: 57 34);
+other!(create_cq_ex2_34 as ibv_cmd_create_cq_ex2: 57 34);
+other!(create_qp_ex2_34 as ibv_cmd_create_qp_ex2: 59 57 34);
 
 // The one variable. The library reads it under a hidden name of its own.
 global_asm!(
@@ -138,14 +152,14 @@ global_asm!(
     ".globl ibvrs_allow_disassociate_destroy",
     ".hidden ibvrs_allow_disassociate_destroy",
     "ibvrs_allow_disassociate_destroy:",
-    ".irp abi, 34, 57, 59, 64, 65",
+    ".irp abi, 34, 57, 59, 64, 65, 66, 67, 68, 69, 70, 71",
     r".globl ibvrs_allow_\abi",
     r".type ibvrs_allow_\abi, %object",
     r".size ibvrs_allow_\abi, 1",
     r"ibvrs_allow_\abi:",
     ".endr",
     ".zero 1",
-    ".irp abi, 34, 57, 59, 64",
+    ".irp abi, 34, 57, 59, 64, 66, 67, 68, 69, 70, 71",
     r".symver ibvrs_allow_\abi, verbs_allow_disassociate_destroy@IBVERBS_PRIVATE_\abi, remove",
     ".endr",
     ".symver ibvrs_allow_65, verbs_allow_disassociate_destroy@@IBVERBS_PRIVATE_65, remove",

@@ -1,6 +1,6 @@
 //! The list that keeps each device at one address while it exists.
 
-use std::sync::Mutex;
+use std::{collections::BTreeMap, sync::Mutex};
 
 use ibvrs_core::{Errno, Error, Result, lock, log};
 use libibverbs_rs::{
@@ -12,6 +12,9 @@ use crate::{
     device::{Binding, Device},
     hosted,
 };
+
+/// The devices that are left out although they have a C provider, and whether that has been said.
+static REFUSED: Mutex<BTreeMap<String, bool>> = Mutex::new(BTreeMap::new());
 
 /// Looks for devices, and returns them with what else the search found.
 pub fn scan() -> Result<(Vec<Device>, Found<Device>)> {
@@ -26,6 +29,7 @@ pub fn scan() -> Result<(Vec<Device>, Found<Device>)> {
     let mut found = search(&Discovery::new(), |node| {
         let same = known_as(&|it| matches!(it, Binding::Hosted(old, _) if old.is(node)));
         same.map_or_else(|| hosted::bind(node), |device| Ok(Some(device)))
+            .inspect_err(|_| _ = lock(&REFUSED).entry(node.name.clone()).or_default())
     })?;
     let native = |new: Native| {
         let same = known_as(&|it| matches!(it, Binding::Native(old) if old.is(&new)));
@@ -42,8 +46,11 @@ pub fn scan() -> Result<(Vec<Device>, Found<Device>)> {
 /// The devices that exist now.
 pub fn devices() -> Result<Vec<Device>> {
     let (devices, found) = scan()?;
-    let report = if std::env::var_os("IBV_SHOW_WARNINGS").is_some() { log::say } else { log::warn };
+    let shows_all = std::env::var_os("IBV_SHOW_WARNINGS").is_some();
     for device in &found.unusable {
+        // rdma-core would list such a device, or say why not, so nobody expects it to be missing.
+        let said = lock(&REFUSED).get_mut(device.name()).map(|said| std::mem::replace(said, true));
+        let report = if shows_all || said == Some(false) { log::say } else { log::warn };
         report(format_args!("{} is not listed: {}", device.name(), device.reason()));
     }
     if devices.is_empty() && !found.kernel {

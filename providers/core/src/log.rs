@@ -1,5 +1,5 @@
-//! Lines on standard error. The libraries print nothing unless `IBVRS_LOG` asks, or a call is
-//! about to hang.
+//! Lines on standard error. The libraries print nothing unless `IBVRS_LOG` asks, a call is
+//! about to hang, or a device's C provider is refused.
 
 use std::{fmt::Arguments, fs::File, io::Write, sync::LazyLock, time::Duration};
 

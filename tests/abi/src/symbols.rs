@@ -4,6 +4,9 @@ use std::collections::BTreeSet;
 
 use crate::elf::Symbol;
 
+/// The private ABIs that are defined ahead of their releases, and that the list leaves implied.
+const FUTURE: std::ops::RangeInclusive<u32> = 66..=71;
+
 /// Each version of each name in libibverbs's list.
 #[must_use]
 pub fn listed() -> BTreeSet<Symbol> {
@@ -23,7 +26,18 @@ pub fn listed() -> BTreeSet<Symbol> {
             symbols.insert(Symbol { version, name: name.to_owned(), default: index == 0, data });
         }
     }
+    let future = Vec::from_iter(FUTURE.flat_map(|abi| in_future(&symbols, abi)));
+    symbols.extend(future);
     symbols
+}
+
+/// What the version of a release to come has: the names of the newest, and its own registration.
+fn in_future(symbols: &BTreeSet<Symbol>, abi: u32) -> impl Iterator<Item = Symbol> {
+    symbols.iter().filter(|symbol| symbol.version == "IBVERBS_PRIVATE_65").map(move |symbol| {
+        let name = symbol.name.replace("driver_65", &format!("driver_{abi}"));
+        let (version, default) = (format!("IBVERBS_PRIVATE_{abi}"), name != symbol.name);
+        Symbol { version, name, default, data: symbol.data }
+    })
 }
 
 /// Each function in librdmacm's list.

@@ -2,6 +2,9 @@
 //! hosted runs of their own.
 
 mod choice;
+mod fallback;
+mod installations;
+mod machine;
 mod programs;
 mod refusals;
 mod vendors;

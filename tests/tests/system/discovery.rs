@@ -102,9 +102,10 @@ fn ibvrs_shows_native_hosted_and_refused_devices() {
         assert_eq!(provider(&listing), json!(["rxe", true, 44]));
         assert_eq!(listing["devices"][0]["ports"], native["devices"][0]["ports"]);
 
-        // Nothing tells the release of a provider that is alone in its folder.
+        // The file beside it claims a release that is not known.
         let (folder, file) = (TempDir::new().unwrap(), debian.provider("rxe"));
         fs::copy(&file, folder.path().join(file.file_name().unwrap())).unwrap();
+        fs::write(folder.path().join("libibverbs.so.1.99.99.0"), "").unwrap();
         let stem = folder.path().join("librxe");
         let (text, listing, _) = devices(&[hosted, ("RDMAV_DRIVERS", stem.to_str().unwrap())]);
         let reason = listing["unusable"][0]["reason"].as_str().unwrap();
@@ -112,7 +113,7 @@ fn ibvrs_shows_native_hosted_and_refused_devices() {
         assert!(text.ends_with(&format!("\nrxe0 is unusable: {reason}\n")), "{text}");
         assert_eq!(listing["devices"], json!([]));
 
-        let run = ibvrs(&binary, "run printenv IBVRS_SHM", &[hosted]);
+        let run = ibvrs(&binary, "run printenv IBVRS_SHM", &[]);
         assert_eq!(run, ("0\n".to_owned(), false));
     });
 }

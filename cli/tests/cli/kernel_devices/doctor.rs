@@ -77,8 +77,9 @@ fn a_provider_that_is_missing_or_of_an_unknown_release_is_found() {
     in_guest(|sandbox, fakehca| {
         let provider = Release::new(Release::DEBIAN).provider("rxe");
         fs::copy(&provider, sandbox.path("home").join(provider.file_name().unwrap())).unwrap();
+        fs::write(sandbox.path("home/libibverbs.so.1.99.99.0"), "").unwrap();
         let alone = "IBVRS_PROVIDERS=hosted RDMAV_DRIVERS=$HOME/librxe";
-        diagnose(sandbox, alone).finds(&[("error provider-release rxe0", "no file beside it")]);
+        diagnose(sandbox, alone).finds(&[("error provider-release rxe0", "rdma-core 99")]);
         let named = diagnose(sandbox, &format!("{alone} IBVRS_PROVIDER_RELEASE=44"));
         named.finds(&[]).says("ok provider rxe0", "in C, from rdma-core 44");
 

@@ -7,20 +7,24 @@ use std::{
     time::UNIX_EPOCH,
 };
 
-use ibvrs_abi::{kernel::ioctl::RDMA_DRIVER_UNKNOWN, private::*};
-use ibvrs_core::{c_text, log};
+use ibvrs_abi::{
+    kernel::ioctl::{RDMA_DRIVER_QIB, RDMA_DRIVER_UNKNOWN},
+    private::*,
+};
+use ibvrs_core::c_text;
+use ibvrs_installation::REFUSED;
 use ibvrs_uverbs::{Node, read_attribute};
 
 use super::{
     loading::load_more,
-    registry::{Provider, Registration},
+    registry::{Provider, Registration, Unfit},
 };
 use crate::device::{Binding, Device, Record};
 
 /// The device as its C provider makes it, if there is one. No more providers are loaded than it
-/// takes to find that. An error says why the provider that claims it cannot be hosted.
+/// takes to find that. An error says why the provider that claims it does not drive it.
 pub fn bind(node: &Node) -> Result<Option<Device>, String> {
-    let candidate = Candidate::new(node);
+    let mut candidate = Candidate::new(node);
     loop {
         let mut providers = Registration::all();
         // The kernel's word on the driver counts for more than any pattern.
@@ -31,9 +35,23 @@ pub fn bind(node: &Node) -> Result<Option<Device>, String> {
             }
         }
         if !load_more() {
-            return Ok(None);
+            return unfit_provider(node).or(candidate.declined).map_or(Ok(None), Err);
         }
     }
+}
+
+/// Why a provider that may be this device's is of no use. Its claims cannot be read, but most are
+/// named after the kernel's driver. Where that tells nothing, any may be the one.
+fn unfit_provider(node: &Node) -> Option<String> {
+    let driver = format!("{:?}", node.driver).to_lowercase();
+    let is_telling = ![RDMA_DRIVER_UNKNOWN, RDMA_DRIVER_QIB].contains(&node.driver);
+    let name = driver.strip_prefix("rdma_driver_").filter(|_| is_telling);
+    let start = format!("lib{}", name.unwrap_or_default());
+    let is_its = |it: &Unfit| {
+        it.file.file_name().is_some_and(|name| name.as_bytes().starts_with(start.as_bytes()))
+    };
+    let Unfit { file, why } = Unfit::all().into_iter().find(is_its)?;
+    Some(format!("{REFUSED}: {} {why}", file.display()))
 }
 
 struct Candidate<'a> {
@@ -41,6 +59,8 @@ struct Candidate<'a> {
     /// The device's name, in the form that patterns match.
     name: CString,
     modalias: CString,
+    /// Why a provider that claimed it has not taken it. Another still may.
+    declined: Option<String>,
 }
 
 impl<'a> Candidate<'a> {
@@ -48,7 +68,7 @@ impl<'a> Candidate<'a> {
         let modalias = read_attribute(node.sysfs.join("device/modalias")).unwrap_or_default();
         let [name, modalias] = [format!("rdma_device:N{}", node.name), modalias]
             .map(|text| CString::new(text).unwrap_or_default());
-        Self { node, name, modalias }
+        Self { node, name, modalias, declined: None }
     }
 
     fn by_driver(&self, ops: &'static verbs_device_ops) -> Option<&'static verbs_match_ent> {
@@ -66,7 +86,7 @@ impl<'a> Candidate<'a> {
         self.by_driver(ops).or_else(|| by_text(&self.name)).or_else(|| by_text(&self.modalias))
     }
 
-    fn offer_to(&self, registration: &Registration) -> Result<Option<Device>, String> {
+    fn offer_to(&mut self, registration: &Registration) -> Result<Option<Device>, String> {
         let (ops, entry) = (registration.ops, self.entry_in(registration.ops));
         if entry.is_none() && ops.match_device.is_none() {
             return Ok(None);
@@ -94,11 +114,11 @@ impl<'a> Candidate<'a> {
     ///
     /// `sysfs` is what [`describe`](Self::describe) gave for this provider.
     unsafe fn ask(
-        &self,
+        &mut self,
         provider: Provider,
         sysfs: *mut verbs_sysfs_dev,
     ) -> Option<NonNull<verbs_device>> {
-        let (ops, Node { name, abi, .. }) = (provider.ops, self.node);
+        let (ops, Node { abi, .. }) = (provider.ops, self.node);
         // SAFETY: the caller's promise.
         if ops.match_device.is_some_and(|wants| !unsafe { wants(sysfs) }) {
             return None;
@@ -114,7 +134,7 @@ impl<'a> Candidate<'a> {
         } else {
             format!("knows the driver ABIs {abis:?}, and the kernel has {abi}")
         };
-        log::warn(format_args!("the provider {} claims {name}, but {failure}", provider.name()));
+        self.declined = Some(format!("the provider {} claims it, but {failure}", provider.name()));
         None
     }
 

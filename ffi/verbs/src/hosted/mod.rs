@@ -1,7 +1,8 @@
 //! Hosting rdma-core's providers, which are in C.
 //!
 //! - `loading` finds their libraries, whose constructors call `registry`. There `release` tells
-//!   which layouts each was built with, and `matching` gives it a device.
+//!   which layouts each was built with, from its `image` and a `probe` of its own libibverbs, and
+//!   `matching` gives it a device.
 //! - `context` is the life of a context, which the provider allocates through us and fills
 //!   through `slots`.
 //! - `verbs` is the way from a public function to the provider's.
@@ -14,8 +15,10 @@
 pub mod command;
 pub mod context;
 pub mod heap;
+mod image;
 mod loading;
 mod matching;
+mod probe;
 pub mod registry;
 mod release;
 pub mod slots;

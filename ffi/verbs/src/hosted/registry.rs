@@ -8,14 +8,38 @@ use std::{
     sync::{Mutex, OnceLock},
 };
 
-use ibvrs_abi::private::{Layout, verbs_device_ops};
-use ibvrs_core::{Errno, Error, Result, lock};
-use libloading::os::unix::{Library, RTLD_LAZY};
+use ibvrs_abi::private::{Layout, RELEASES, verbs_device_ops};
+use ibvrs_core::{Errno, Error, Result, lock, log};
+use ibvrs_installation::REFUSED;
 
-use super::release::Release;
+use super::{
+    image::Image,
+    loading::keep_loaded,
+    release::{Release, span},
+};
 use crate::args::In;
 
 static REGISTERED: Mutex<Vec<&'static Registration>> = Mutex::new(Vec::new());
+static UNFIT: Mutex<Vec<Unfit>> = Mutex::new(Vec::new());
+
+/// A provider of which not even the devices that it claims can be known.
+#[derive(Clone)]
+pub struct Unfit {
+    pub file: PathBuf,
+    /// It completes a sentence about the file.
+    pub why: String,
+}
+
+impl Unfit {
+    pub fn all() -> Vec<Self> {
+        lock(&UNFIT).clone()
+    }
+
+    pub fn record(self) {
+        log::warn(format_args!("{} {}", self.file.display(), self.why));
+        lock(&UNFIT).push(self);
+    }
+}
 
 /// A provider, which is hosted only once its release is known.
 pub struct Registration {
@@ -35,7 +59,12 @@ impl Registration {
 
     /// Looks at the files on first use, which a program that only links a provider never makes.
     pub fn identify(&self) -> Result<Provider, String> {
-        let release = self.release.get_or_init(|| Release::of(&self.file, self.abi)).clone()?;
+        let release = self.release.get_or_init(|| {
+            // SAFETY: registering has made its library stay.
+            let image = unsafe { Image::holding(std::ptr::from_ref(self.ops).cast()) };
+            Release::of(&self.file, &image, self.abi)
+        });
+        let release = release.clone().map_err(|why| format!("{REFUSED}: {why}"))?;
         Ok(Provider { ops: self.ops, release })
     }
 }
@@ -92,24 +121,38 @@ extern "C" fn register<const ABI: u32>(ops: In<'static, verbs_device_ops>) {
         let file = file_holding(std::ptr::from_ref(ops).cast()).unwrap_or_default();
         // A provider cannot unregister, so a `dlclose` must not unmap it. This fails for one that is
         // part of the program, which stays anyway.
-        let flags = RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
-        // SAFETY: the library is loaded already, so no code runs.
-        std::mem::forget(unsafe { Library::open(Some(&file), flags) }.ok());
+        keep_loaded(&file);
         let registration = Registration { ops, abi: ABI, file, release: OnceLock::new() };
         lock(&REGISTERED).push(Box::leak(Box::new(registration)));
         Ok(())
     });
 }
 
+/// Registers a provider of an ABI that is still to come. Nothing of it is read or called: its
+/// library only has to load, for the programs that link it and use another device.
+fn register_future<const ABI: u32>(ops: *const c_void) {
+    crate::call::Call("verbs_register_driver").or_nothing(|| {
+        let why = format!("has the private ABI {ABI}, and only {} are known here", span(RELEASES));
+        Unfit { file: file_holding(ops).unwrap_or_default(), why }.record();
+        Ok(())
+    });
+}
+
 macro_rules! abis {
-    ($($name:ident $abi:literal)*) => {$(
-        pub extern "C" fn $name(ops: In<'static, verbs_device_ops>) {
+    ($($name:ident $abi:literal)*; $($future:ident $next:literal)*) => {
+        $(pub extern "C" fn $name(ops: In<'static, verbs_device_ops>) {
             register::<$abi>(ops);
-        }
-    )*};
+        })*
+        $(pub extern "C" fn $future(ops: *const c_void) {
+            register_future::<$next>(ops);
+        })*
+    };
 }
 
 abis! {
     verbs_register_driver_34 34 verbs_register_driver_57 57 verbs_register_driver_59 59
-    verbs_register_driver_64 64 verbs_register_driver_65 65
+    verbs_register_driver_64 64 verbs_register_driver_65 65;
+
+    verbs_register_driver_66 66 verbs_register_driver_67 67 verbs_register_driver_68 68
+    verbs_register_driver_69 69 verbs_register_driver_70 70 verbs_register_driver_71 71
 }

@@ -19,7 +19,7 @@ macro_rules! slots {
 
 /// What the inline code of `verbs.h` calls, now or once, with nothing of ours in between.
 #[rustfmt::skip]
-const DIRECT: &[(usize, usize)] = slots! {
+pub(super) const DIRECT: &[(usize, usize)] = slots! {
     post_send: ops.post_send, post_recv: ops.post_recv, post_srq_recv: ops.post_srq_recv,
     poll_cq: ops.poll_cq, req_notify_cq: ops.req_notify_cq, post_srq_ops,
     alloc_mw: ops.alloc_mw, bind_mw: ops.bind_mw, dealloc_mw: ops.dealloc_mw,
