@@ -131,7 +131,9 @@ impl Ends {
     /// `riostream`, which writes straight into the peer's mapped buffer, and verifies it.
     #[track_caller]
     pub fn riostream(&self, options: &str) {
-        self.stream(&format!("riostream {options}"), 20_001, 1, 20);
+        // It reads the buffer once the last byte has come, and the kernel may copy a packet backwards. At
+        // this size that byte is a packet of its own on rxe, and a write of its own from rdma-core.
+        self.stream(&format!("riostream {options}"), 14_337, 1, 20);
     }
 
     #[track_caller]

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::atomic::Ordering::*};
 
 use ibvrs_abi::verbs::ibv_sge;
-use ibvrs_core::{Error, Result, SpinGuard, SpinLock, WorkError, checked_length};
+use ibvrs_core::{Doing, Errno, Error, Result, SpinGuard, SpinLock, WorkError, checked_length};
 
 use super::{ReceiveBlock, Record};
 use crate::{
@@ -38,6 +38,15 @@ struct State {
 pub struct Staged<'a>(SpinGuard<'a, State>);
 
 impl State {
+    /// Makes room for so many receives, since posting them allocates nothing.
+    fn reserve(&mut self, capacity: u32) -> Result<()> {
+        let more = |length| (capacity as usize).saturating_sub(length);
+        let reserved = (self.requests.try_reserve_exact(more(self.requests.len())))
+            .and(self.free.try_reserve_exact(more(self.free.len())))
+            .and(self.staged.try_reserve_exact(more(0)));
+        reserved.map_err(|_| Errno::ENOMEM).doing(format_args!("allocate {capacity} receives"))
+    }
+
     #[inline(always)]
     fn receives(&self) -> &Receives<'_> {
         self.block.borrow_dependent()
@@ -61,9 +70,9 @@ impl State {
 impl SharedQueue {
     pub fn new(context: &Context, record: &Record, capacity: u32, max_sge: u32) -> Result<Self> {
         let (block, shape) = ReceiveBlock::allocate(context, capacity, max_sge)?;
-        let (requests, (free, staged, posted, completed)) =
-            (crate::reserved(capacity as usize)?, Default::default());
-        let state = State { block, shape, requests, free, staged, capacity, posted, completed };
+        let (requests, free, staged, posted, completed) = Default::default();
+        let mut state = State { block, shape, requests, free, staged, capacity, posted, completed };
+        state.reserve(capacity)?;
         let (number, record) = (record.number, record.shared.clone());
         record.settings.receives.store(shape.pack(), Release);
         Ok(Self { number, record, state: state.into() })
@@ -104,6 +113,7 @@ impl SharedQueue {
             let cause = format!("max_wr is {capacity}, and {} receives are posted", state.len());
             return Err(Error::invalid(cause));
         }
+        state.reserve(capacity)?;
         if capacity > state.shape.depth() {
             let (block, shape) =
                 ReceiveBlock::allocate(context, capacity, state.shape.max_sge.into())?;
