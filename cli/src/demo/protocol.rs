@@ -23,7 +23,8 @@ const BLOCK_WORDS: usize = BLOCK_BYTES / WORD_BYTES;
 pub const BULK: Range<usize> = 0..WINDOW * BLOCK_WORDS;
 pub const INBOX: usize = BULK.end;
 pub const OUTBOX: usize = INBOX + 16; // on another cache line
-const MEMORY_WORDS: usize = OUTBOX + 1;
+/// shm0 shares only whole pages, so the last one that is used ends inside the region.
+const MEMORY_WORDS: usize = OUTBOX + BLOCK_WORDS;
 
 /// The word that ends an echo.
 pub const LAST: u64 = u64::MAX;
