@@ -102,8 +102,9 @@ impl Initiator {
     }
 
     fn add_to_word(&mut self) -> Result<Duration> {
-        let first = pattern(self.fill_target()?, 0);
-        median(|round| self.fetch(Operation::Increment { at: 0 }, first.wrapping_add(round)))
+        let at = BULK.end - 1;
+        let first = pattern(self.fill_target()?, at);
+        median(|round| self.fetch(Operation::Increment { at }, first.wrapping_add(round)))
     }
 
     fn fetch(&self, operation: Operation, wanted: u64) -> Result<Duration> {
