@@ -24,38 +24,29 @@ pub fn declare_root<T>(value: &'static T) {
 /// Takes the name of a file, and a line.
 type Annotation = unsafe extern "C" fn(*const c_char, c_int);
 
-/// ThreadSanitizer's. The thread that starts another finds them, since it may have the loader's lock.
-#[derive(Clone, Copy)]
-pub struct Annotations(Option<(Annotation, Annotation)>);
-
-impl Annotations {
-    pub fn find() -> Self {
-        // Once, and so by a thread of the program's: the loader may log this to one of its descriptors.
-        static FOUND: LazyLock<Annotations> = LazyLock::new(|| {
-            // SAFETY: that is the signature of both.
-            let find =
-                |name| Some(unsafe { transmute::<NonNull<c_void>, Annotation>(find(name)?) });
-            Annotations(find(c"AnnotateIgnoreWritesBegin").zip(find(c"AnnotateIgnoreWritesEnd")))
-        });
-        *FOUND
-    }
-}
+/// ThreadSanitizer's two, which begin and end the ignoring of a thread. A thread of the program's looks
+/// them up, since it may have the loader's lock, and the loader may log that to one of its descriptors.
+pub static ANNOTATIONS: LazyLock<Option<(Annotation, Annotation)>> = LazyLock::new(|| {
+    // SAFETY: that is the signature of both.
+    let find = |name| Some(unsafe { transmute::<NonNull<c_void>, Annotation>(find(name)?) });
+    find(c"AnnotateIgnoreWritesBegin").zip(find(c"AnnotateIgnoreWritesEnd"))
+});
 
 /// While this lasts, ThreadSanitizer ignores the calling thread. It sees our `malloc` and `free` but not
 /// our locks, and would report them as races.
-pub struct Unwatched(Annotations);
+pub struct Unwatched(());
 
 impl Unwatched {
-    pub fn begin(annotations: Annotations) -> Self {
+    pub fn begin() -> Self {
         // SAFETY: the name is a C string.
-        annotations.0.inspect(|(begin, _)| unsafe { begin(c"".as_ptr(), 0) });
-        Self(annotations)
+        ANNOTATIONS.inspect(|(begin, _)| unsafe { begin(c"".as_ptr(), 0) });
+        Self(())
     }
 }
 
 impl Drop for Unwatched {
     fn drop(&mut self) {
         // SAFETY: the name is a C string.
-        self.0.0.inspect(|(_, end)| unsafe { end(c"".as_ptr(), 0) });
+        ANNOTATIONS.inspect(|(_, end)| unsafe { end(c"".as_ptr(), 0) });
     }
 }

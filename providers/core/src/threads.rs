@@ -1,7 +1,7 @@
 //! The libraries' own threads, and their locks.
 
 use std::{
-    sync::{Arc, Barrier, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Barrier, LazyLock, Mutex, MutexGuard, PoisonError},
     thread::{Builder, JoinHandle},
 };
 
@@ -9,7 +9,7 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::{
     Doing, Error, Result, errno_of, glibc,
-    sanitizers::{Annotations, Unwatched},
+    sanitizers::{ANNOTATIONS, Unwatched},
 };
 
 /// Under `mlockall` all of a stack is resident, so it is far smaller than the usual 8 MiB.
@@ -24,14 +24,15 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
     // The thread inherits the mask, so there is no moment at which it lacks it.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).doing("block signals")?;
     let builder = Builder::new().name(name.to_owned()).stack_size(STACK + *glibc::STACK_OVERHEAD);
-    let (started, annotations) = (Arc::new(Barrier::new(2)), Annotations::find());
+    LazyLock::force(&ANNOTATIONS);
+    let started = Arc::new(Barrier::new(2));
     let thread = glibc::start_uncounted(|| {
         let started = started.clone();
         builder.spawn(move || {
             started.wait();
             let _ending = glibc::CountedAgain;
             glibc::unlock_stack();
-            let _unwatched = Unwatched::begin(annotations);
+            let _unwatched = Unwatched::begin();
             body();
         })
     });

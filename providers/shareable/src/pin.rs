@@ -56,22 +56,9 @@ pub struct Pin {
 }
 
 impl Pin {
-    /// Faults the pages in, and from then on tells `observer` of each change to their extent. That may
-    /// be called once before this returns.
-    ///
-    /// It fails with `EFAULT` if they are not all mapped, or not writable when that is asked for.
-    pub fn new(
-        start: usize,
-        length: usize,
-        writable: bool,
-        observer: Box<dyn Observer>,
-    ) -> Result<Self> {
-        populate(start, length, writable)?;
-        Self::of_populated(start, length, observer)
-    }
-
-    /// [`new`](Self::new), for a caller that has just called [`populate`].
-    pub fn of_populated(start: usize, length: usize, observer: Box<dyn Observer>) -> Result<Self> {
+    /// Takes hold of pages that the caller has just [populated](populate), and from then on tells
+    /// `observer` of each change to their extent. That may be called once before this returns.
+    pub fn new(start: usize, length: usize, observer: Box<dyn Observer>) -> Result<Self> {
         let (session, observer) = (SessionRef::get()?, Arc::<dyn Observer>::from(observer));
         let (pages, stack) = (os::pages_touching(start, length), (&raw const start).addr());
         let enter = |table: &mut Locked<'_>| {

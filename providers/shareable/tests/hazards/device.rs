@@ -92,6 +92,17 @@ impl Device {
     }
 }
 
+/// As a registration does.
+pub fn pin(
+    start: usize,
+    length: usize,
+    writable: bool,
+    observer: Box<dyn Observer>,
+) -> ibvrs_core::Result<Pin> {
+    ibvrs_shareable::populate(start, length, writable)?;
+    Pin::new(start, length, observer)
+}
+
 pub struct Region {
     pub pin: Pin,
     pub key: Key,
@@ -100,7 +111,7 @@ pub struct Region {
 impl Memory {
     pub fn register(self) -> Region {
         let key = Key::new();
-        Region { pin: Pin::new(self.start, self.length, true, Box::new(key)).unwrap(), key }
+        Region { pin: pin(self.start, self.length, true, Box::new(key)).unwrap(), key }
     }
 
     /// Registers whole pages, all of which must be shared.

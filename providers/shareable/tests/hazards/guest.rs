@@ -3,7 +3,7 @@
 use std::fs;
 
 use ibvrs_core::Errno;
-use ibvrs_shareable::{Extent, Locator, Pin, Sharing, View};
+use ibvrs_shareable::{Extent, Locator, Sharing, View};
 use nix::sys::resource::{Resource, setrlimit};
 use seccompiler::SeccompAction;
 
@@ -133,7 +133,7 @@ fn registering_watched_memory_only_faults_it_in() {
     on(EVERY_HOST, || {
         let (device, memory, key) = (Device::open(), Memory::new(8, 1), Key::new());
         let register = |page| {
-            drop(Pin::new(memory.page(page).start, 99, true, Box::new(key)).unwrap());
+            drop(pin(memory.page(page).start, 99, true, Box::new(key)).unwrap());
         };
         register(0);
         std::mem::forget(device);
@@ -164,7 +164,7 @@ fn with_no_way_to_watch_registration_fails() {
             },
         )
         .unwrap();
-        let refused = Pin::new(memory.start, 1, true, Box::new(Key::new())).err().unwrap();
+        let refused = pin(memory.start, 1, true, Box::new(Key::new())).err().unwrap();
         assert_eq!(refused.errno(), Errno::EOPNOTSUPP);
         let (_buffer, allocated) = buffer(1);
         allocated.fill(1);

@@ -71,7 +71,7 @@ fn an_unmapping_that_has_returned_is_refused_at_once() {
         let [announced, locator @ ..] = shared_words::<5>();
         let owner = start_child(|| {
             let device = Device::with(announced);
-            let _pin = Pin::new(memory.start, memory.length, true, Box::new(key)).unwrap();
+            let _pin = pin(memory.start, memory.length, true, Box::new(key)).unwrap();
             locator
                 .iter()
                 .zip(device.membership.locator().0)

@@ -3,7 +3,7 @@
 use std::{os::fd::AsRawFd, sync::atomic::Ordering::SeqCst};
 
 use ibvrs_core::Errno;
-use ibvrs_shareable::{Extent, Pin, Sharing};
+use ibvrs_shareable::{Extent, Sharing};
 
 use crate::{device::*, hosts::*, memory::*};
 
@@ -143,9 +143,7 @@ fn registration_checks_the_pages() {
         let memory = Memory::new(3, 1);
         memory.page(1).protect(libc::PROT_READ);
         let pin = |start, length, writable| {
-            Pin::new(start, length, writable, Box::new(Key::new()))
-                .map(drop)
-                .map_err(|it| it.errno())
+            pin(start, length, writable, Box::new(Key::new())).map(drop).map_err(|it| it.errno())
         };
         assert_eq!(pin(memory.start, memory.length, false), Ok(()));
         assert_eq!(pin(memory.start, memory.length, true), Err(Errno::EFAULT));
@@ -174,7 +172,7 @@ fn an_address_that_another_thread_has_just_given_up_is_registered_anew() {
     let churn = |unmap: fn(Memory)| {
         let memory = Memory::map(0, pages(2), READ_WRITE, libc::MAP_PRIVATE);
         let key = Key::new();
-        let pin = Pin::new(memory.start, memory.length, true, Box::new(key)).unwrap();
+        let pin = pin(memory.start, memory.length, true, Box::new(key)).unwrap();
         std::thread::yield_now();
         assert_eq!(key.extent(), Extent::default());
         unmap(memory);

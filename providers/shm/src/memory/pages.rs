@@ -13,14 +13,18 @@ use ibvrs_core::{Region, Result};
 use ibvrs_shareable::{Pin, Sharing};
 
 use super::{KeyTable, publisher::Publisher};
-use crate::{context::Context, fabric::Heap, lock, os::Part, shared::KeyRecord};
+use crate::{
+    context::Context,
+    fabric::Heap,
+    lock,
+    os::Part,
+    shared::{KeyRecord, PAGE},
+};
 
 /// In all its life an endpoint shares so many bytes, of so many regions, of whose use nothing is known.
 /// That takes a millisecond or two.
 const AHEAD: u64 = 512 << 10;
 const RECENT: usize = 8;
-/// A shorter region has no whole page.
-const PAGE: u64 = 4096;
 
 pub struct Pages {
     /// `None` once the region has ended, which so waits for a step of sharing.
@@ -47,7 +51,7 @@ impl Pages {
                 region.access.contains(IBV_ACCESS_LOCAL_WRITE),
             )?;
             publisher = Publisher::new(heap, start..start + length)?;
-            pin = Pin::of_populated(start, length, Box::new(publisher.clone()))?;
+            pin = Pin::new(start, length, Box::new(publisher.clone()))?;
         }
         Ok(Arc::new(Self { pin: Some(pin).into(), publisher, refusals: 0.into() }))
     }
@@ -122,7 +126,7 @@ impl Context {
     /// Notes a new region for [`share_ahead`](Self::share_ahead).
     pub(super) fn note_recent(recent: &mut VecDeque<u32>, index: u32, region: &Region) {
         let remote = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
-        if region.access.intersects(remote) && (PAGE..=AHEAD).contains(&region.length) {
+        if region.access.intersects(remote) && (PAGE as u64..=AHEAD).contains(&region.length) {
             recent.truncate(RECENT - 1);
             recent.push_front(index);
         }

@@ -110,8 +110,7 @@ impl<'a> Responder<'a> {
         buffer: &Buffer<'_>,
         length: usize,
     ) -> Step<Option<Locked<'a>>> {
-        let packet = self.request.packet;
-        let has_the_word = packet.is_atomic() || packet.opcode == IBV_WR_ATOMIC_WRITE;
+        let has_the_word = self.request.packet.is_indivisible();
         let Some(owner) = self.alias(buffer).filter(|_| !has_the_word) else { return Ok(None) };
         let bytes = Span { length, ..buffer.span };
         let announced = self.aliases().announce_write(self.access, owner, bytes)?;

@@ -247,7 +247,7 @@ impl<'a> Responder<'a> {
         };
         if packet.consumes_a_receive() {
             self.receive()
-        } else if packet.is_atomic() || packet.opcode == IBV_WR_ATOMIC_WRITE {
+        } else if packet.is_indivisible() {
             self.atomic(exclusive)
         } else {
             let theirs = self.remote()?;

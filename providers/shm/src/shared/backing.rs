@@ -12,7 +12,7 @@ use std::{
 use super::{KeyRecord, PIECE, Segment};
 
 /// Pages are this large, or a multiple of it.
-const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 pub const FEW: usize = u64::BITS as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -67,6 +67,12 @@ impl Packet {
         matches!(self.opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD)
     }
 
+    /// Whether it changes one word in one step, as an atomic write does too.
+    #[inline(always)]
+    pub fn is_indivisible(&self) -> bool {
+        self.is_atomic() || self.opcode == IBV_WR_ATOMIC_WRITE
+    }
+
     /// Whether data comes back.
     #[inline(always)]
     pub fn reads(&self) -> bool {
