@@ -1,7 +1,9 @@
 //! Completion events and asynchronous ones.
 
+use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::thread;
+use std::time::Instant;
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::*;
@@ -42,7 +44,11 @@ pub fn a_destroy_counts_the_read_and_drops_the_unread<P: Provider>(rig: &Rig<P>,
 pub fn a_channel_may_go_before_its_cq<P: Provider>(rig: &Rig<P>, _: &mut Notes) {
     let cq = rig.cq(8, Some(&rig.device.create_channel().unwrap()), COOKIE);
     raise(rig, &rig.qp(&rig.qp_spec(&cq)).object, &cq);
-    rig.completions::<1>(&cq);
+    // The poll may be what queues the event, which allocates.
+    let (mut room, start) = ([MaybeUninit::uninit()], Instant::now());
+    while rig.device.poll_cq(&cq, &mut room).unwrap() == 0 {
+        assert!(start.elapsed() < PATIENCE, "the receive has not completed");
+    }
 }
 
 pub fn a_reader_races_with_destroys<P: Provider>(rig: &Rig<P>, _: &mut Notes) {

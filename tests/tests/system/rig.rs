@@ -28,7 +28,7 @@ pub const CAP: ibv_qp_cap = ibv_qp_cap {
 pub const QKEY: u32 = 0x1234;
 /// The cookie of [`Rig::qp`]'s QPs. It needs all 64 bits.
 pub const QP_COOKIE: Cookie = 0xfeed_0000_0000_0001;
-const PATIENCE: Duration = Duration::from_secs(10);
+pub const PATIENCE: Duration = Duration::from_secs(10);
 
 pub type Qp<P> = Created<<P as Provider>::Qp, QpGrant>;
 
