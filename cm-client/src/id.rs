@@ -16,19 +16,19 @@ use libibverbs_rs::{QueuePair, Rc, internal::QpControl};
 use crate::{
     Error, Result,
     devices::{Device, Devices},
-    face::Face,
+    public_id::PublicId,
     runtime::{Deadline, Runtime},
 };
 
-pub(crate) type RawEvent = ibvrs_cm::Event<Face>;
+pub(crate) type RawEvent = ibvrs_cm::Event<PublicId>;
 
 /// How long the kernel may take to find an address or a path, unless the caller has less time.
 const RESOLVING: Duration = Duration::from_secs(10);
 
 /// Its descriptor is readable while it has an event.
 pub(crate) struct Id {
-    pub raw: Arc<ibvrs_cm::Id<Face>>,
-    channel: Arc<Channel<Face>>,
+    pub raw: Arc<ibvrs_cm::Id<PublicId>>,
+    channel: Arc<Channel<PublicId>>,
 }
 
 impl Id {
@@ -38,7 +38,7 @@ impl Id {
         kind: ibv_qp_type,
     ) -> ibvrs_core::Result<Self> {
         let channel = never_blocking(Channel::open_for(devices)?)?;
-        let raw = ibvrs_cm::Id::new(Some(channel.clone()), Face::default(), space, kind)?;
+        let raw = ibvrs_cm::Id::new(Some(channel.clone()), PublicId::default(), space, kind)?;
         Ok(Self { raw, channel })
     }
 
@@ -72,7 +72,7 @@ impl Id {
         let control = QpControl::of(qp);
         // On iWARP it is an option of the socket, which the manager has yet to open.
         control.traffic_class().map_or(Ok(()), |class| self.raw.set(Setting::Tos(class)))?;
-        self.raw.prepare_qp(&self.raw.face().adopt(control))
+        self.raw.prepare_qp(&self.raw.public_id().adopt(control))
     }
 
     pub fn try_event(&self) -> ibvrs_core::Result<Option<RawEvent>> {
@@ -141,7 +141,7 @@ impl AsFd for Id {
     }
 }
 
-fn never_blocking(channel: Arc<Channel<Face>>) -> ibvrs_core::Result<Arc<Channel<Face>>> {
+fn never_blocking(channel: Arc<Channel<PublicId>>) -> ibvrs_core::Result<Arc<Channel<PublicId>>> {
     let set = rustix::io::ioctl_fionbio(&channel, true).map_err(std::io::Error::from);
     set.doing("make the channel non-blocking").map(|()| channel)
 }

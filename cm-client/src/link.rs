@@ -153,7 +153,7 @@ impl Link {
             state.stage = stage;
             // Either fails only where the peer or the device has left it nothing to do.
             if matches!(stage, Stage::Ended | Stage::Removed) {
-                let _ = (self.id.raw.disconnect(), self.id.raw.face().flush());
+                let _ = (self.id.raw.disconnect(), self.id.raw.public_id().flush());
             } else if state.closed && event == Event::Established {
                 let _ = self.id.raw.disconnect();
                 continue;
@@ -173,10 +173,10 @@ impl Link {
         }
         match state.stage {
             // The manager disconnects only what is established, so that is left for the event.
-            Stage::Accepted => self.id.raw.face().flush(),
+            Stage::Accepted => self.id.raw.public_id().flush(),
             Stage::Established => self.id.raw.disconnect().or_else(|error| match error.errno() {
                 // On iWARP the peer's closing stops the QP, before the event is read.
-                Errno::EINVAL | Errno::ECONNRESET => self.id.raw.face().flush(),
+                Errno::EINVAL | Errno::ECONNRESET => self.id.raw.public_id().flush(),
                 _ => Err(error),
             }),
             Stage::Ended | Stage::Removed => Ok(()),

@@ -137,7 +137,7 @@ impl Group {
         };
         let control = qp.map(QpControl::of);
         if let Some(qp) = &control {
-            member.id.raw.face().adopt(qp.clone());
+            member.id.raw.public_id().adopt(qp.clone());
         }
         member.id.raw.join(&member.group, role, 0).map_err(&failed)?;
         let joined =

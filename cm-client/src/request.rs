@@ -95,7 +95,7 @@ impl ConnectRequest {
         // to one with a sound QP and a reply that fits.
         let withdrawn = matches!(error.errno(), Errno::EINVAL | Errno::ECONNRESET | Errno::EPIPE)
             && private_data.len() <= REPLY
-            && !id.raw.face().has_refused();
+            && !id.raw.public_id().has_refused();
         Err(Error::of("accept")(if withdrawn { gave_up() } else { error }))
     }
 

@@ -13,7 +13,7 @@ use std::{
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
 use ibvrs_boundary::args::{Handle, Live, Padding, zero_padding};
-use ibvrs_cm::{Face, PrivateData, Route, verbs::QueuePair};
+use ibvrs_cm::{PrivateData, PublicId, Route, verbs::QueuePair};
 use ibvrs_core::{Result, lock};
 
 use crate::verbs::{Qp, Verbs};
@@ -56,7 +56,7 @@ impl CId {
     }
 }
 
-impl Face for CId {
+impl PublicId for CId {
     type Device = Verbs;
 
     fn qp(&self) -> Option<impl QueuePair> {
@@ -143,7 +143,7 @@ pub unsafe trait Shared: Sized {
     }
 }
 
-// SAFETY: an `Id` starts with its face, and that with the struct.
+// SAFETY: an `Id` starts with its public id, and that with the struct.
 unsafe impl Shared for rdma_cm_id {
     type Whole = Id;
 }

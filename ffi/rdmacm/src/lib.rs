@@ -2,7 +2,7 @@
 //!
 //! - `exports` gives the functions their names and versions.
 //! - `entry` has those functions. Each checks its pointers, calls `cm-client`, and maps the result.
-//! - `id` is `struct rdma_cm_id`, as the face of a `cm-client` id.
+//! - `id` is `struct rdma_cm_id`, as the public id of a `cm-client` id.
 //! - `verbs` is what `cm-client` needs of verbs, over the C interface of whichever libibverbs is
 //!   loaded. So this library holds no provider, and runs beside rdma-core's libibverbs too.
 //!

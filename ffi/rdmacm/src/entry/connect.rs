@@ -41,7 +41,7 @@ pub extern "C" fn rdma_listen(id: Handle<rdma_cm_id>, backlog: c_int) -> c_int {
 pub extern "C" fn rdma_connect(id: Handle<rdma_cm_id>, terms: In<'_, rdma_conn_param>) -> c_int {
     call!(rdma_connect(id, terms)).waiting(async || {
         let (id, mut params) = (rdma_cm_id::share(&id)?, params(&terms));
-        let mut data = lock(&id.face().endpoint).preamble.clone();
+        let mut data = lock(&id.public_id().endpoint).preamble.clone();
         if !data.is_empty() {
             let own = &mut params.get_or_insert_default().private_data;
             data.try_extend_from_slice(own)

@@ -28,13 +28,13 @@ async fn prepare(
     pd: *mut ibv_pd,
     init: Option<&mut ibv_qp_init_attr>,
 ) -> Result<()> {
-    let (c, [source, destination]) = (id.face().c(), ends(info)?);
+    let (c, [source, destination]) = (id.public_id().c(), ends(info)?);
     if info.ai_flags.contains(RAI_PASSIVE) {
         id.bind(&source.ok_or(Error::invalid("a passive endpoint needs ai_src_addr"))?)?;
         if !pd.is_null() {
             set!(c.pd = pd);
         }
-        lock(&id.face().endpoint).qp =
+        lock(&id.public_id().endpoint).qp =
             init.map(|init| ibv_qp_init_attr { qp_type: info.ai_qp_type, ..*init });
         return Ok(());
     }
@@ -43,7 +43,7 @@ async fn prepare(
     let (route, preamble) = unsafe {
         (bytes(info.ai_route, info.ai_route_len)?, bytes(info.ai_connect, info.ai_connect_len)?)
     };
-    lock(&id.face().endpoint).preamble =
+    lock(&id.public_id().endpoint).preamble =
         PrivateData::try_from(preamble).map_err(|_| Error::invalid("ai_connect is too long"))?;
     let destination = destination.ok_or(Error::invalid("an active endpoint needs ai_dst_addr"))?;
     id.resolve_address(source.as_ref(), &destination, TIMEOUT_MS)?;
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn rdma_destroy_ep(id: Handle<rdma_cm_id>) {
     call!(rdma_destroy_ep(id)).or_nothing(|| {
         // SAFETY: the caller's promise.
         let id = unsafe { rdma_cm_id::reclaim(&id) }?;
-        destroy_qp(&id).and(destroy_srq(id.face().c())).and(destroy(&id))
+        destroy_qp(&id).and(destroy_srq(id.public_id().c())).and(destroy(&id))
     });
 }
 
@@ -98,7 +98,7 @@ fn take_request(event: Event) -> Result<*mut rdma_cm_id> {
         hold(&id, Some(event));
         return Err(error);
     };
-    let (c, init) = (listener.face().c(), lock(&listener.face().endpoint).qp);
+    let (c, init) = (listener.public_id().c(), lock(&listener.public_id().endpoint).qp);
     // If this fails, dropping the id rejects the request.
     init.map_or(Ok(()), |mut init| create_plain_qp(&id, get!(c.pd), &mut init))?;
     // That gives C its reference to the id too.

@@ -81,7 +81,7 @@ pub fn lend(event: Event) -> Live<rdma_cm_event> {
 
 /// Acknowledges the event that a synchronous id holds, and has it hold `next`.
 pub fn hold(id: &Id, next: Option<Event>) {
-    let c = id.face().c();
+    let c = id.public_id().c();
     let held = get!(c.event);
     set!(c.event = next.map_or(null_mut(), |next| lend(next).as_ptr()));
     // SAFETY: an event in that field is the id's to acknowledge.

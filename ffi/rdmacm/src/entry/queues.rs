@@ -72,7 +72,7 @@ fn or<T>(given: *mut T, own: *mut T) -> *mut T {
 
 /// `init` is the caller's, which may be shorter than ours.
 fn create_qp_ex(id: &Id, init: Live<ibv_qp_init_attr_ex>) -> Result<()> {
-    let (c, device, mask) = (id.face().c(), id.device()?, get!(init.comp_mask));
+    let (c, device, mask) = (id.public_id().c(), id.device()?, get!(init.comp_mask));
     if !get!(c.qp).is_null() {
         return Err(Error::invalid("the id has a QP already"));
     }
@@ -155,8 +155,8 @@ pub extern "C" fn rdma_create_qp_ex(
 
 pub fn destroy_qp(id: &Id) -> Result<()> {
     // A thread that is dealing with an event of the id may be moving the QP. After this, none is.
-    let qp = id.exclusively(|face| {
-        let c = face.c();
+    let qp = id.exclusively(|public_id| {
+        let c = public_id.c();
         let qp = get!(c.qp);
         set!(c.qp = null_mut());
         qp
@@ -164,7 +164,7 @@ pub fn destroy_qp(id: &Id) -> Result<()> {
     let Some(qp) = NonNull::new(qp) else { return Ok(()) };
     // SAFETY: it was the id's, and nothing else has it now.
     done(unsafe { ibv_destroy_qp(qp.as_ptr()) }, "destroy the QP")
-        .map(|()| destroy_cqs(id.face().c()))
+        .map(|()| destroy_cqs(id.public_id().c()))
 }
 
 pub extern "C" fn rdma_destroy_qp(id: Handle<rdma_cm_id>) {
@@ -173,7 +173,7 @@ pub extern "C" fn rdma_destroy_qp(id: Handle<rdma_cm_id>) {
 
 /// `init` is the caller's, which may be shorter than ours.
 fn create_srq_ex(id: &Id, init: Live<ibv_srq_init_attr_ex>) -> Result<()> {
-    let (c, device, mask) = (id.face().c(), id.device()?, get!(init.comp_mask));
+    let (c, device, mask) = (id.public_id().c(), id.device()?, get!(init.comp_mask));
     if !mask.contains(IBV_SRQ_INIT_ATTR_TYPE) {
         return Err(Error::invalid("comp_mask lacks IBV_SRQ_INIT_ATTR_TYPE"));
     }

@@ -58,7 +58,7 @@ impl<D: DataPath> State<D> {
 impl<D: DataPath> Datagram<D> {
     fn new_id(self: &Arc<Self>, about: SocketAddr) -> Result<Arc<Id<D>>> {
         let id = self.service.new_id(RDMA_PS_UDP, IBV_QPT_UD)?;
-        id.face().party.get_or_init(|| Party::Datagram(Arc::downgrade(self), about));
+        id.public_id().party.get_or_init(|| Party::Datagram(Arc::downgrade(self), about));
         Ok(id)
     }
 

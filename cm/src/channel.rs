@@ -9,11 +9,11 @@ use std::{
 use ibvrs_abi::{kernel::ucma::rdma_ucm_event_resp, rdmacm::*};
 use ibvrs_core::{Cookie, Result, cancellation_point, lock};
 
-use crate::{Event, Face, Id, transport::Transport, verbs::Device};
+use crate::{Event, Id, PublicId, transport::Transport, verbs::Device};
 
 /// Where the events of some ids arrive. Its descriptor is readable while there is one.
 #[repr(C)]
-pub struct Channel<F: Face> {
+pub struct Channel<F: PublicId> {
     /// First, so that C can hold a pointer to the channel.
     c: rdma_event_channel,
     pub(crate) transport: Box<dyn Transport>,
@@ -23,9 +23,9 @@ pub struct Channel<F: Face> {
     pub(crate) registry: Registry<F>,
 }
 
-type Registry<F> = <<F as Face>::Device as Device>::Registry;
+type Registry<F> = <<F as PublicId>::Device as Device>::Registry;
 
-impl<F: Face> Channel<F> {
+impl<F: PublicId> Channel<F> {
     /// Opens a channel for the process's devices.
     pub fn open() -> Result<Arc<Self>> {
         Self::open_for(Default::default())
@@ -78,7 +78,7 @@ impl<F: Face> Channel<F> {
     }
 }
 
-impl<F: Face> AsFd for Channel<F> {
+impl<F: PublicId> AsFd for Channel<F> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.transport.as_fd()
     }

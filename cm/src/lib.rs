@@ -37,7 +37,7 @@ pub use self::{
     address::Address,
     channel::Channel,
     event::{Detail, Event},
-    id::{Face, Id},
+    id::{Id, PublicId},
     params::{Ece, Params, PrivateData, Reject},
     route::{Route, parse_paths},
     transport::{Medium, Setting},

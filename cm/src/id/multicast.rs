@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ibvrs_abi::{rdmacm::*, verbs::*};
 use ibvrs_core::{Cookie, Errno, Error, Result};
 
-use super::{Face, Id, new_cookie};
+use super::{Id, PublicId, new_cookie};
 use crate::{Address, Outstanding, acks::Acks, transport::Handle, verbs::QueuePair};
 
 pub struct Group {
@@ -33,7 +33,7 @@ impl Group {
     }
 }
 
-impl<F: Face> Id<F> {
+impl<F: PublicId> Id<F> {
     /// Starts to join a group. The event that says so carries `tag`.
     pub fn join(
         self: &Arc<Self>,
@@ -60,7 +60,7 @@ impl<F: Face> Id<F> {
             groups.find_map(|group| Some((group.handle.take()?, group))).ok_or_else(|| {
                 Error::new(Errno::EADDRNOTAVAIL, format!("the id has not joined {address}"))
             })?;
-        if let Some((qp, (gid, lid))) = self.face.qp().zip(group.attached.take()) {
+        if let Some((qp, (gid, lid))) = self.public_id.qp().zip(group.attached.take()) {
             // The caller may have detached the QP itself.
             let _ = qp.detach(&gid, lid);
         }

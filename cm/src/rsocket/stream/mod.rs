@@ -152,7 +152,7 @@ impl<D: DataPath> Stream<D> {
         options: Options,
     ) -> Arc<Self> {
         Arc::new_cyclic(|stream| {
-            id.face().party.get_or_init(|| Party::Stream(stream.clone()));
+            id.public_id().party.get_or_init(|| Party::Stream(stream.clone()));
             let state = State {
                 phase: Phase::Fresh,
                 id,

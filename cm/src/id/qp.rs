@@ -3,13 +3,13 @@
 use ibvrs_abi::verbs::*;
 use ibvrs_core::Result;
 
-use super::{Face, Id, State};
+use super::{Id, PublicId, State};
 use crate::{
     Ece,
     verbs::{Device, QueuePair},
 };
 
-impl<F: Face> Id<F> {
+impl<F: PublicId> Id<F> {
     /// The attributes that take a QP to `to`, for a caller that moves its own.
     pub fn qp_attributes(&self, to: ibv_qp_state) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)> {
         self.state().transport().and_then(|(transport, id)| transport.qp_attributes(id, to))
@@ -49,13 +49,13 @@ impl<F: Face> Id<F> {
 
     /// Flushes the QP, if there is one. A failure leaves nothing to do: it is being given up.
     pub(super) fn fail_qp(&self) {
-        if let Some(qp) = self.face.qp() {
+        if let Some(qp) = self.public_id.qp() {
             let _ = enter(&qp, IBV_QPS_ERR);
         }
     }
 }
 
-impl<F: Face> State<F> {
+impl<F: PublicId> State<F> {
     fn advance(
         &self,
         qp: &impl QueuePair,

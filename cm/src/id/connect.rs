@@ -3,14 +3,14 @@
 use ibvrs_abi::{rdmacm::*, verbs::ibv_event_type};
 use ibvrs_core::{Error, Result, rules};
 
-use super::{Face, Id, State};
+use super::{Id, PublicId, State};
 use crate::{
     Address, Ece, Params, PrivateData, Reject,
     params::Carrier,
     verbs::{Device, QueuePair},
 };
 
-impl<F: Face> Id<F> {
+impl<F: PublicId> Id<F> {
     /// Sends a request, for a connection or for the number of a UD service's QP.
     pub fn connect(&self, params: Option<Params>) -> Result<()> {
         let state = self.state();
@@ -24,7 +24,7 @@ impl<F: Face> Id<F> {
     pub fn accept(&self, params: Option<Params>) -> Result<()> {
         let state = self.state();
         let params = self.settle(&state, params, state.asked)?;
-        if let Some(qp) = self.face.qp().filter(|_| !self.is_datagram()) {
+        if let Some(qp) = self.public_id.qp().filter(|_| !self.is_datagram()) {
             state.connect_qp(&qp, Some((params.responder_resources, params.initiator_depth)))?;
         }
         let (transport, id) = state.transport()?;
@@ -43,7 +43,7 @@ impl<F: Face> Id<F> {
     /// Completes a connection whose QP the caller has moved itself.
     pub fn establish(&self) -> Result<()> {
         let state = self.state();
-        if self.face.qp().is_some() {
+        if self.public_id.qp().is_some() {
             return Err(Error::invalid("an id with a QP establishes its connection by itself"));
         }
         state.transport().and_then(|(transport, id)| transport.establish(id))
@@ -58,7 +58,7 @@ impl<F: Face> Id<F> {
     pub fn disconnect(&self) -> Result<()> {
         let state = self.state();
         state.device()?;
-        self.face.qp().map_or(Ok(()), |qp| state.stop_qp(&qp))?;
+        self.public_id.qp().map_or(Ok(()), |qp| state.stop_qp(&qp))?;
         state.transport().and_then(|(transport, id)| transport.disconnect(id))
     }
 
@@ -78,7 +78,7 @@ impl<F: Face> Id<F> {
 
     /// Checks the caller's terms, and fills in the QP and the depths, the latter up to `most`.
     fn settle(&self, state: &State<F>, params: Option<Params>, most: (u8, u8)) -> Result<Params> {
-        let (facts, qp) = (state.device()?.facts(), self.face.qp());
+        let (facts, qp) = (state.device()?.facts(), self.public_id.qp());
         let checked = self.space == RDMA_PS_TCP;
         if checked && params.is_none() && qp.is_none() {
             return Err(Error::invalid("the id has no QP, so the parameters must name one"));

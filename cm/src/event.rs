@@ -5,10 +5,10 @@ use std::sync::Arc;
 use ibvrs_abi::{rdmacm::*, verbs::ibv_ah_attr};
 use ibvrs_core::{Errno, Error, Result, errno_of};
 
-use crate::{Face, Id, Params, PrivateData, Reject, acks::Acks};
+use crate::{Id, Params, PrivateData, PublicId, Reject, acks::Acks};
 
 /// Something that happened to an id. Dropping it acknowledges it.
-pub struct Event<F: Face> {
+pub struct Event<F: PublicId> {
     /// The id. For a connection request it is new.
     pub id: Arc<Id<F>>,
     /// For a connection request, the id that listened.
@@ -47,7 +47,7 @@ pub enum Detail {
     User(u64),
 }
 
-impl<F: Face> Event<F> {
+impl<F: PublicId> Event<F> {
     /// The event as the result of the call that led to it.
     pub fn outcome(&self) -> Result<()> {
         let errno = match (self.kind, self.status) {
@@ -74,7 +74,7 @@ impl<F: Face> Event<F> {
     }
 }
 
-impl<F: Face> Drop for Event<F> {
+impl<F: PublicId> Drop for Event<F> {
     fn drop(&mut self) {
         self.group.iter().for_each(|acks| acks.add());
         self.listener.as_ref().unwrap_or(&self.id).acks.add();

@@ -6,10 +6,10 @@ use ibvrs_abi::{kernel::ucma::*, rdmacm::*};
 use ibvrs_core::{Result, address_from_kernel, log};
 use zerocopy::FromBytes;
 
-use super::{Face, Home, Id, State, new_cookie, resolve::Lookup};
+use super::{Home, Id, PublicId, State, new_cookie, resolve::Lookup};
 use crate::{Channel, Detail, Event, Params, params::unpack, verbs::Device};
 
-impl<F: Face> Id<F> {
+impl<F: PublicId> Id<F> {
     /// Returns `None` for an event that the application is not to see, which is thus acknowledged.
     pub(crate) fn digest(
         self: Arc<Self>,
@@ -66,7 +66,7 @@ impl<F: Face> Id<F> {
             RDMA_CM_EVENT_ROUTE_RESOLVED => self.learn_paths(state)?,
             RDMA_CM_EVENT_CONNECT_RESPONSE => {
                 state.remote_ece = raw.ece;
-                if let Some(qp) = self.face.qp() {
+                if let Some(qp) = self.public_id.qp() {
                     self.finish(state, &qp).inspect_err(|_| {
                         state.failed = true;
                         self.fail_qp();
@@ -83,7 +83,7 @@ impl<F: Face> Id<F> {
                 {
                     (event.group, *tag) = (Some(group.acks.clone()), Some(group.tag));
                     if event.kind == RDMA_CM_EVENT_MULTICAST_JOIN {
-                        group.joined(self.face.qp(), address)?;
+                        group.joined(self.public_id.qp(), address)?;
                     }
                 }
             }
@@ -102,9 +102,9 @@ impl<F: Face> Id<F> {
         raw: &rdma_ucm_event_resp,
         mut event: Event<F>,
     ) -> Result<Event<F>> {
-        let face = self.exclusively(F::offspring);
+        let public_id = self.exclusively(F::offspring);
         let home = Home { channel: channel.clone(), private: false, handle: raw.id };
-        let id = Self::at(home, new_cookie(), face, self.space, self.qp_type);
+        let id = Self::at(home, new_cookie(), public_id, self.space, self.qp_type);
         if self.private_channel().is_some() {
             id.migrate(None, drop)?;
         }

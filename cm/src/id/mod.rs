@@ -24,13 +24,13 @@ use crate::{
 
 /// What the program sees of an id, such as C's `struct rdma_cm_id`. These are called with the id
 /// locked.
-pub trait Face: Sized + Send + Sync + 'static {
+pub trait PublicId: Sized + Send + Sync + 'static {
     /// The devices that it uses.
     type Device: Device;
 
     /// The QP that the id is to move, if there is one.
     fn qp(&self) -> Option<impl QueuePair>;
-    /// The face of a connection that was requested from this listener.
+    /// The public id of a connection that was requested from this listener.
     fn offspring(&self) -> Self;
     /// The id is now on this channel.
     fn show_channel(&self, _channel: &Arc<Channel<Self>>) {}
@@ -42,9 +42,9 @@ pub trait Face: Sized + Send + Sync + 'static {
 
 /// A listener, or one end of a connection or of datagram traffic. Dropping it disconnects.
 #[repr(C)]
-pub struct Id<F: Face> {
+pub struct Id<F: PublicId> {
     /// First, so that C can hold a pointer to the id.
-    face: F,
+    public_id: F,
     cookie: Cookie,
     space: rdma_port_space,
     qp_type: ibv_qp_type,
@@ -52,7 +52,7 @@ pub struct Id<F: Face> {
     state: Mutex<State<F>>,
 }
 
-struct State<F: Face> {
+struct State<F: PublicId> {
     /// `None` once the id has ended, when its handle may be another's.
     home: Option<Home<F>>,
     device: Option<F::Device>,
@@ -67,14 +67,14 @@ struct State<F: Face> {
     lookup: Lookup,
 }
 
-struct Home<F: Face> {
+struct Home<F: PublicId> {
     channel: Arc<Channel<F>>,
     /// The channel is this id's alone, and its calls are synchronous.
     private: bool,
     handle: Handle,
 }
 
-impl<F: Face> State<F> {
+impl<F: PublicId> State<F> {
     fn home(&self) -> Result<&Home<F>> {
         self.home.as_ref().ok_or(Error::invalid("the id has been destroyed"))
     }
@@ -94,24 +94,24 @@ fn new_cookie() -> Cookie {
     NEXT.fetch_add(1, Relaxed)
 }
 
-impl<F: Face> Id<F> {
+impl<F: PublicId> Id<F> {
     /// Makes an id on `channel`, or a synchronous one on a channel of its own.
     pub fn new(
         channel: Option<Arc<Channel<F>>>,
-        face: F,
+        public_id: F,
         space: rdma_port_space,
         qp_type: ibv_qp_type,
     ) -> Result<Arc<Self>> {
         let (private, cookie) = (channel.is_none(), new_cookie());
         let channel = channel.map_or_else(Channel::open, Ok)?;
         let handle = channel.transport.create(cookie, space, qp_type)?;
-        Ok(Self::at(Home { channel, private, handle }, cookie, face, space, qp_type))
+        Ok(Self::at(Home { channel, private, handle }, cookie, public_id, space, qp_type))
     }
 
     fn at(
         home: Home<F>,
         cookie: Cookie,
-        face: F,
+        public_id: F,
         space: rdma_port_space,
         qp_type: ibv_qp_type,
     ) -> Arc<Self> {
@@ -127,8 +127,8 @@ impl<F: Face> Id<F> {
             groups: Vec::new(),
             lookup: Lookup::None,
         });
-        face.show_channel(&channel);
-        let id = Arc::new(Self { face, cookie, space, qp_type, acks: Arc::default(), state });
+        public_id.show_channel(&channel);
+        let id = Arc::new(Self { public_id, cookie, space, qp_type, acks: Arc::default(), state });
         channel.register(cookie, &id);
         id
     }
@@ -138,14 +138,14 @@ impl<F: Face> Id<F> {
     }
 
     /// What the program sees.
-    pub fn face(&self) -> &F {
-        &self.face
+    pub fn public_id(&self) -> &F {
+        &self.public_id
     }
 
-    /// Runs `change` while nothing uses the face's QP, so that it can take the QP away.
+    /// Runs `change` while nothing uses the public id's QP, so that it can take the QP away.
     pub fn exclusively<T>(&self, change: impl FnOnce(&F) -> T) -> T {
         let _state = self.state();
-        change(&self.face)
+        change(&self.public_id)
     }
 
     /// Whether it finds UD services, rather than making connections.
@@ -199,7 +199,7 @@ impl<F: Face> Id<F> {
         let adopted = channel.transport.adopt(handle, &*old.transport);
         let left = if adopted.is_ok() { &old } else { &channel };
         if adopted.is_ok() {
-            self.face.show_channel(&channel);
+            self.public_id.show_channel(&channel);
             state.home = Some(Home { channel: channel.clone(), private, handle });
         }
         drop(state);
@@ -237,7 +237,7 @@ impl<F: Face> Id<F> {
     }
 }
 
-impl<F: Face> Drop for Id<F> {
+impl<F: PublicId> Drop for Id<F> {
     fn drop(&mut self) {
         // If the transport refuses, the id ends with its channel.
         let _ = self.end();

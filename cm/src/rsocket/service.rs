@@ -15,7 +15,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::{Datagram, Stream, new_epoll};
 use crate::{
-    Channel, Face,
+    Channel, PublicId,
     os::{Trying, epoll_wait},
     verbs::{DataPath, QueuePair, Queues},
 };
@@ -41,7 +41,7 @@ impl<D: DataPath> Default for Owner<D> {
     }
 }
 
-impl<D: DataPath> Face for Owner<D> {
+impl<D: DataPath> PublicId for Owner<D> {
     type Device = D;
 
     fn qp(&self) -> Option<impl QueuePair> {
@@ -163,7 +163,7 @@ impl<D: DataPath> Service<D> {
 }
 
 fn dispatch<D: DataPath>(event: Event<D>) {
-    match event.listener.as_ref().unwrap_or(&event.id).face().party.get() {
+    match event.listener.as_ref().unwrap_or(&event.id).public_id().party.get() {
         Some(Party::Stream(stream)) => {
             stream.upgrade().iter().for_each(|stream| stream.hear(&event))
         }

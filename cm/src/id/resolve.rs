@@ -4,7 +4,7 @@ use ibvrs_abi::rdmacm::*;
 use ibvrs_core::{Errno, Error, Result};
 use libc::AF_IB;
 
-use super::{Face, Id, State};
+use super::{Id, PublicId, State};
 use crate::{Address, addrinfo::AddrInfo, verbs::Device};
 
 /// How far the lookup of a name has come.
@@ -14,7 +14,7 @@ pub enum Lookup {
     Found(Vec<AddrInfo>),
 }
 
-impl<F: Face> Id<F> {
+impl<F: PublicId> Id<F> {
     /// Takes a local address. Unless it is a wildcard, that chooses the device.
     pub fn bind(&self, address: &Address) -> Result<()> {
         let state = &mut *self.state();
@@ -37,7 +37,7 @@ impl<F: Face> Id<F> {
             .transport()
             .and_then(|(transport, id)| transport.resolve_address(id, from, to, ms))?;
         state.route.destination = Some(*to);
-        self.face.show_route(&state.route);
+        self.public_id.show_route(&state.route);
         Ok(())
     }
 
@@ -89,7 +89,7 @@ impl<F: Face> Id<F> {
         let found = state.transport().and_then(|(transport, id)| transport.location(id))?;
         if let (None, Some(key)) = (&state.device, found.device) {
             let device = F::Device::find(&state.home()?.channel.registry, key)?;
-            self.face.show_device(state.device.insert(device));
+            self.public_id.show_device(state.device.insert(device));
             (state.route.port, state.route.pkey) = (found.port, found.pkey);
         }
         let roce = state.device.as_ref().map(|device| device.facts().is_roce(found.port));
@@ -100,7 +100,7 @@ impl<F: Face> Id<F> {
         };
         state.route.source = found.source;
         state.route.destination = found.destination.or(state.route.destination);
-        self.face.show_route(&state.route);
+        self.public_id.show_route(&state.route);
         Ok(())
     }
 
@@ -108,7 +108,7 @@ impl<F: Face> Id<F> {
         if !state.device()?.facts().is_iwarp() {
             state.route.paths =
                 state.transport().and_then(|(transport, id)| transport.paths(id))?;
-            self.face.show_route(&state.route);
+            self.public_id.show_route(&state.route);
         }
         Ok(())
     }

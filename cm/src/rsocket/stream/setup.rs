@@ -194,7 +194,7 @@ impl<D: DataPath> State<D> {
     fn equip(&mut self, preamble: usize) -> Result<(&mut Connection<D>, PrivateData)> {
         let connection =
             self.connection.insert(Connection::new(&self.id.device()?, &mut self.options)?);
-        let queues = self.id.face().queues.get_or_init(|| connection.alarm.queues.clone());
+        let queues = self.id.public_id().queues.get_or_init(|| connection.alarm.queues.clone());
         self.id.prepare_qp(&queues.qp())?;
         let greeting = connection.open()?.encode();
         Ok((

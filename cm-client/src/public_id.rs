@@ -17,7 +17,7 @@ use crate::devices::Device;
 const RNR_PAUSE: u8 = 12;
 
 #[derive(Default)]
-pub(crate) struct Face {
+pub(crate) struct PublicId {
     /// The program may drop the QP before the id, and that must end it.
     qp: OnceLock<WeakQpControl>,
     refused: AtomicBool,
@@ -28,7 +28,7 @@ pub(crate) struct Qp<'a> {
     refused: &'a AtomicBool,
 }
 
-impl Face {
+impl PublicId {
     /// Gives the id its one QP.
     pub fn adopt(&self, control: QpControl) -> Qp<'_> {
         self.qp.get_or_init(|| control.downgrade());
@@ -51,7 +51,7 @@ impl Face {
     }
 }
 
-impl ibvrs_cm::Face for Face {
+impl ibvrs_cm::PublicId for PublicId {
     type Device = Device;
 
     fn qp(&self) -> Option<impl QueuePair> {
