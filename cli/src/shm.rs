@@ -4,7 +4,6 @@ use std::path::Path;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use libibverbs_rs::{Discovery, internal};
 
 /// The device's name.
 pub const NAME: &str = "shm0";
@@ -33,7 +32,7 @@ pub struct Kernel {
 impl Kernel {
     pub fn survey() -> Result<Self> {
         let mut needs_c_provider = false;
-        let found = internal::search::<()>(&Discovery::new().shm(false), |_| {
+        let found = ibvrs_devices::search::<()>(false, |_| {
             needs_c_provider = true;
             Ok(None)
         });
@@ -53,7 +52,7 @@ impl Kernel {
 /// With `rdma system set netns exclusive`, a container that has not been given its adapter is shown
 /// no device. The character devices belong to no namespace, and still show.
 fn hidden_adapter() -> Option<String> {
-    let sysfs = internal::sysfs_root();
+    let sysfs = ibvrs_devices::sysfs_root();
     // A made-up sysfs describes some other machine than `/dev` does.
     let nodes = (sysfs == Path::new("/sys")).then(|| "/dev/infiniband".into());
     let folders = [sysfs.join("class/infiniband_verbs")].into_iter().chain(nodes);

@@ -1,6 +1,7 @@
 //! `check`: why a link does not work, and what to do about it.
 
-use libibverbs_rs::{PortState, internal::is_omni_path};
+use ibvrs_devices::is_omni_path;
+use libibverbs_rs::PortState;
 use serde::Serialize;
 
 use crate::{
@@ -203,7 +204,7 @@ fn mtu(host: &Host, interface: Interface<'_>, port: Option<&Port>) -> Option<Fin
         && let most = port.view.mtu() - HEADER
         && interface.mtu > most
         // Omni-Path carries more than the 4096 bytes that verbs can report, and IPoIB uses that.
-        && !is_omni_path(port.context.device())
+        && !is_omni_path(port.context.device().name())
     {
         let mtu = interface.mtu;
         return Some(Kind::MtuTooLarge.finding(

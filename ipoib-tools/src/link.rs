@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
+use ibvrs_uverbs::netlink::{Attributes, Netlink};
 use libc::*;
-use libibverbs_rs::internal::{Attributes, Netlink};
 use nix::{errno::Errno, sys::socket::SockProtocol};
 use serde::Serialize;
 

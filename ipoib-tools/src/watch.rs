@@ -11,7 +11,8 @@ use std::{
     time::SystemTime,
 };
 
-use libibverbs_rs::{self as verbs, Context, Event, PKey, PortState, internal::Netlink};
+use ibvrs_uverbs::netlink::Netlink;
+use libibverbs_rs::{self as verbs, Context, Event, PKey, PortState};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, poll},

@@ -8,6 +8,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::ibv_device_attr;
+use ibvrs_devices::Tables;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::{
@@ -15,7 +16,6 @@ use crate::{
     backend::{Backend, Erase},
     cq::Abandoned,
     descriptor,
-    port::Tables,
 };
 
 /// An open device. Clones share it, and it closes once they and all that was made from it are gone.

@@ -3,10 +3,9 @@
 use std::{cell::OnceCell, path::Path};
 
 use ibvrs_core::{Errno, Result, log};
+use ibvrs_devices::{Native, Opener};
 use ibvrs_system::{Driven, Library};
 use ibvrs_uverbs::Node;
-
-use crate::native::{Native, Opener};
 
 /// A provider, with the device that it is bound to.
 #[derive(Clone, Debug)]

@@ -92,7 +92,7 @@ impl GidEntry {
             _ => return None,
         };
         let netdev_index = Some(entry.ndev_ifindex).filter(|&index| index != 0);
-        let netdev = netdev_index.and_then(crate::namespace::interface_name);
+        let netdev = netdev_index.and_then(ibvrs_devices::interface_name);
         Some(Self { index: entry.gid_index, gid: entry.gid.raw.into(), kind, netdev_index, netdev })
     }
 

@@ -7,21 +7,13 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::rules::merge_attributes;
-pub use ibvrs_uverbs::{
-    cdev,
-    netlink::{Attributes, Netlink},
-};
+use ibvrs_devices::Native;
 
 #[cfg(feature = "tokio")]
 pub use crate::watch::Watch;
 use crate::{
     Context, Destination, Device, Error, PKey, ProtectionDomain, QueuePair, Refused, Request,
     Result, driver::Driver, qp::core::Core, service::Service,
-};
-pub use crate::{
-    discovery::{Choice, Found, copies_on_fork, is_omni_path, search, sysfs_root},
-    native::{Native, Opener},
-    route::{reply_address, resolve_ethernet},
 };
 
 /// The fabric of a `shm0`.

@@ -65,19 +65,18 @@ pub mod internal;
 mod ledger;
 mod limits;
 mod memory;
-mod namespace;
-mod native;
-mod pkey;
 mod port;
 mod qp;
 #[allow(unsafe_code)]
 pub mod raw;
 mod request;
-mod route;
 pub mod service;
 pub mod shm;
 #[cfg(feature = "tokio")]
 mod watch;
+
+#[doc(inline)]
+pub use ibvrs_devices::{PKey, Unusable};
 
 #[cfg(feature = "tokio")]
 pub use self::asynchronous::{AsyncCompletions, AsyncEvents};
@@ -87,14 +86,13 @@ pub use self::{
     context::Context,
     cq::{Completion, CompletionChannel, CompletionQueue, CqOptions, Failure, Operation, Scope},
     device::{Device, Guid, Transport},
-    discovery::{Discovery, Scan, Unusable},
+    discovery::{Discovery, Scan},
     domain::ProtectionDomain,
     error::{Error, Refused, Result},
     event::{Event, QueueId},
     gid::{Gid, GidEntry, GidFilter, GidKind},
     limits::Limits,
     memory::{Access, Buffer, ExposedRegion, Pool, Region, Remote, Slice, SliceMut},
-    pkey::PKey,
     port::{LinkLayer, Port, PortState},
     qp::{
         Destination, Endpoint, PathOptions, QpBuilder, QpState, QueuePair, ReceiveQueue,

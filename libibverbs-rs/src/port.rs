@@ -4,9 +4,9 @@ use std::{fmt, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Error, Queries, Result, log};
-use ibvrs_uverbs::Node;
+use ibvrs_devices::{PKeyTable, Tables};
 
-use crate::{GidEntry, GidFilter, PKey, namespace::forget_foreign_interfaces, pkey::PKeyTable};
+use crate::{GidEntry, GidFilter, PKey};
 
 /// A port and its tables, as they were when [`Context::port`](crate::Context::port) gave this.
 /// Only its P_Keys may be newer: each is read when it is first needed, and then stays.
@@ -18,36 +18,6 @@ pub struct Port {
     tables: Arc<Tables>,
 }
 
-/// The part of a port that is slow to read, and that changes only with an event.
-#[derive(Debug)]
-pub(crate) struct Tables {
-    /// `None` on InfiniBand, where the kernel changes the table without telling user space.
-    gids: Option<Vec<ibv_gid_entry>>,
-    pkeys: PKeyTable,
-}
-
-impl Tables {
-    pub fn query(
-        device: &dyn Queries,
-        node: Option<&Node>,
-        number: u8,
-        attr: &ibv_port_attr,
-    ) -> Result<Self> {
-        let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
-        let mut gids = ethernet.then(|| query_gids(device, number)).transpose()?;
-        if let Some(gids) = &mut gids {
-            forget_foreign_interfaces(gids);
-        }
-        Ok(Self { gids, pkeys: PKeyTable::new(device, node, number, attr.pkey_tbl_len)? })
-    }
-}
-
-fn query_gids(device: &dyn Queries, number: u8) -> Result<Vec<ibv_gid_entry>> {
-    let mut gids = device.query_gids()?;
-    gids.retain(|entry| entry.port_num == number.into());
-    Ok(gids)
-}
-
 impl Port {
     pub(crate) fn query(
         device: &dyn Queries,
@@ -55,14 +25,7 @@ impl Port {
         attr: ibv_port_attr,
         tables: Arc<Tables>,
     ) -> Result<Self> {
-        let gids = match &tables.gids {
-            Some(cached) => cached.iter().filter_map(GidEntry::from_raw).collect(),
-            // InfiniBand adapters report a GUID that is not assigned as the prefix alone.
-            None => (query_gids(device, number)?.iter())
-                .filter(|entry| entry.gid.raw[8..] != [0; 8])
-                .filter_map(GidEntry::from_raw)
-                .collect(),
-        };
+        let gids = tables.gids(device)?.iter().filter_map(GidEntry::from_raw).collect();
         Ok(Self { number, attr, gids, tables })
     }
 
@@ -71,7 +34,7 @@ impl Port {
     }
 
     pub(crate) fn pkey_table(&self) -> &PKeyTable {
-        &self.tables.pkeys
+        self.tables.pkeys()
     }
 
     /// Its number, from 1.

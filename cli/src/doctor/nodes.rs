@@ -5,8 +5,9 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
-use ibvrs_abi::verbs::{IBV_NODE_UNSPECIFIED, IBV_NODE_USNIC, IBV_NODE_USNIC_UDP, ibv_node_type};
-use libibverbs_rs::internal::cdev;
+use ibvrs_abi::verbs::{IBV_NODE_UNSPECIFIED, IBV_NODE_USNIC, IBV_NODE_USNIC_UDP};
+use ibvrs_devices::{read_node_type, sysfs_root};
+use ibvrs_uverbs::cdev;
 use nix::errno::Errno;
 use nix::sys::stat::makedev;
 
@@ -56,9 +57,8 @@ pub fn examine_connection_manager(devices: &BTreeSet<String>, report: &mut Repor
 
 /// The manager serves InfiniBand, RoCE and iWARP, and not the transports of EFA and usNIC.
 fn has_no_connection_manager(device: &str) -> bool {
-    let text = sysfs::read(&format!("class/infiniband/{device}/node_type"));
-    let kind = text.and_then(|text| text.split(':').next()?.parse().ok()).map(ibv_node_type);
-    matches!(kind, Some(IBV_NODE_USNIC | IBV_NODE_USNIC_UDP | IBV_NODE_UNSPECIFIED))
+    let kind = read_node_type(&sysfs_root().join("class/infiniband").join(device));
+    matches!(kind, IBV_NODE_USNIC | IBV_NODE_USNIC_UDP | IBV_NODE_UNSPECIFIED)
 }
 
 /// A character device that the kernel has, whether or not `/dev` shows it.

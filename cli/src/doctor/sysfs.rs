@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use libibverbs_rs::internal::sysfs_root;
+use ibvrs_devices::sysfs_root;
 
 /// The names in a folder, sorted.
 pub fn names_in(folder: &str) -> Vec<String> {

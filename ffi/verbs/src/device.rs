@@ -16,8 +16,8 @@ use std::{
 
 use ibvrs_abi::{private::*, verbs::*};
 use ibvrs_core::c_text;
+use ibvrs_devices::{Native, sysfs_root};
 use ibvrs_uverbs::Node;
-use libibverbs_rs::internal::{Native, sysfs_root};
 
 use crate::{args::Live, hosted::Provider};
 

@@ -17,7 +17,7 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Counts, Doing, Errno, Error, Result, lock};
-use libibverbs_rs::internal::{copies_on_fork, sysfs_root};
+use ibvrs_devices::{copies_on_fork, sysfs_root};
 
 use crate::args::Live;
 

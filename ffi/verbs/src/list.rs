@@ -3,10 +3,7 @@
 use std::{collections::BTreeMap, sync::Mutex};
 
 use ibvrs_core::{Errno, Error, Result, lock, log};
-use libibverbs_rs::{
-    Discovery,
-    internal::{Choice, Found, Native, search},
-};
+use ibvrs_devices::{Choice, Found, Native, search, shm_is_asked_for};
 
 use crate::{
     device::{Binding, Device},
@@ -26,7 +23,7 @@ pub fn scan() -> Result<(Vec<Device>, Found<Device>)> {
     let known_as = |same: &dyn Fn(&Binding) -> bool| {
         known.iter().find(|device| device.binding().is_some_and(same)).cloned()
     };
-    let mut found = search(&Discovery::new(), |node| {
+    let mut found = search(shm_is_asked_for(), |node| {
         let same = known_as(&|it| matches!(it, Binding::Hosted(old, _) if old.is(node)));
         same.map_or_else(|| hosted::bind(node), |device| Ok(Some(device)))
             .inspect_err(|_| _ = lock(&REFUSED).entry(node.name.clone()).or_default())

@@ -11,9 +11,9 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{
     Cookie, CqSpec, Device, Error, Pd, Provider, QpGrant, QpSpec, Result, WorkError, Xrcd,
 };
+use ibvrs_devices::Opener;
 
 use super::{Address, BATCH, Backend, Channel, Cq, Qp, Srq, post::Shared};
-use crate::native::Opener;
 
 /// Opens a device as a [`Backend`].
 pub struct Erase;

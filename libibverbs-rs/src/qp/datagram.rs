@@ -4,12 +4,13 @@ use std::{fmt, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Target, WorkError};
+use ibvrs_devices::reply_address;
 use zerocopy::FromBytes;
 
 use super::{Endpoint, QueuePair};
 use crate::{
     Completion, Error, Gid, Operation, ProtectionDomain, Result, Ud, backend, domain::DomainId,
-    error::note, ledger::Dependency, route::reply_address,
+    error::note, ledger::Dependency,
 };
 
 const CALL: &str = "create destination";

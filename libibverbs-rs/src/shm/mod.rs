@@ -18,10 +18,11 @@ mod report;
 use std::{fmt, num::NonZeroU32, path::Path};
 
 use ibvrs_core::Errno;
+use ibvrs_devices::Native;
 use ibvrs_shm::{Fault, Operator};
 
 pub use self::report::{Counters, Member, Qp, QpKind};
-use crate::{Context, Device, Error, Failure, Gid, PKey, Result, driver::Driver, native::Native};
+use crate::{Context, Device, Error, Failure, Gid, PKey, Result, driver::Driver};
 
 /// A fabric that has members. A fault reaches them all, and lasts until it is undone or the last
 /// of them has left.

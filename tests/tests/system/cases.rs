@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::fs;
 
 use ibvrs_core::Provider;
-use libibverbs_rs::internal::Opener;
+use ibvrs_devices::Opener;
 
 use crate::rig::Rig;
 use crate::{control, data, events, xrc};

@@ -23,10 +23,9 @@ use std::{env, process};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Device, Errno, Provider, QpSpec, SendBatch, Target, WorkError};
+use ibvrs_devices::{Choice, Native, Opener, search};
 use ibvrs_system::{Driven, Library, System};
 use ibvrs_tests::{Guest, Kernel, Release, shell};
-use libibverbs_rs::Discovery;
-use libibverbs_rs::internal::{Choice, Native, Opener, search};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use pretty_assertions::assert_eq;
@@ -50,7 +49,7 @@ fn set_env(name: &str, value: impl AsRef<OsStr>) {
 }
 
 fn native(device: &str) -> Native {
-    let found = search::<()>(&Discovery::new(), |_| Ok(None)).unwrap().devices.into_iter();
+    let found = search::<()>(true, |_| Ok(None)).unwrap().devices.into_iter();
     let mut natives = found.filter_map(|choice| match choice {
         Choice::Native(native) => Some(native),
         Choice::Foreign(()) => None,

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Queries, Result};
-use libibverbs_rs::internal::{reply_address, resolve_ethernet};
+use ibvrs_devices::{reply_address, resolve_ethernet};
 
 use super::removal::destroyed;
 use crate::{

@@ -9,7 +9,7 @@ use std::{
 };
 
 use ibvrs_core::{Doing, Errno, Error, Result};
-use libibverbs_rs::internal::sysfs_root;
+use ibvrs_devices::sysfs_root;
 
 pub extern "C" fn ibv_get_sysfs_path() -> *const c_char {
     // The path came from the environment or is a literal, so it holds no NUL.

@@ -4,7 +4,7 @@ use std::{os::fd::AsRawFd, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Provider, Result};
-use libibverbs_rs::internal::{Native, Opener};
+use ibvrs_devices::{Native, Opener};
 
 use super::{poll, post};
 use crate::{

@@ -9,7 +9,6 @@ use ibvrs_uverbs::{
 };
 
 use super::{Unusable, node_type, sysfs};
-use crate::Device;
 
 /// The kernel's devices, or `None` if netlink does not tell them.
 pub(super) fn list(root: &Path) -> Option<Vec<Result<Node, Unusable>>> {
@@ -54,15 +53,14 @@ fn node(nldev: &mut Nldev, root: &Path, name: &str, device: Attributes<'_>) -> O
     })
 }
 
-/// Whether the kernel says that the device is Omni-Path, which verbs present as InfiniBand.
-pub fn is_omni_path(device: &Device) -> bool {
-    let protocol = || {
-        let index = device.driver.node()?.index?.to_ne_bytes();
-        let question = [(RDMA_NLDEV_ATTR_DEV_INDEX, &index[..])];
-        let answer = Nldev::open()?.get(RDMA_NLDEV_CMD_GET, &question)?;
-        Attributes(&answer).text(RDMA_NLDEV_ATTR_DEV_PROTOCOL)
-    };
-    protocol().is_some_and(|protocol| protocol == "opa")
+/// Whether the kernel says that the device of this name is Omni-Path, which verbs present as
+/// InfiniBand.
+pub fn is_omni_path(name: &str) -> bool {
+    let devices = Nldev::open().and_then(|mut nldev| nldev.devices()).unwrap_or_default();
+    devices.iter().map(|device| Attributes(device)).any(|device| {
+        device.text(RDMA_NLDEV_ATTR_DEV_NAME).as_deref() == Some(name)
+            && device.text(RDMA_NLDEV_ATTR_DEV_PROTOCOL).as_deref() == Some("opa")
+    })
 }
 
 /// Whether the kernel says that `fork` copies pinned pages, so that they need no protection.

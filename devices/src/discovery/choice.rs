@@ -4,7 +4,7 @@ use ibvrs_core::{Doing, Error, Result};
 use ibvrs_shm::Fabric;
 use ibvrs_uverbs::Node;
 
-use super::{Discovery, Unusable, nldev, sysfs, sysfs_root};
+use super::{Unusable, nldev, sysfs, sysfs_root};
 use crate::native::Native;
 
 /// What drives a device. The C library and the Rust API each have their own way to C providers,
@@ -47,12 +47,17 @@ impl Preference {
     }
 }
 
+/// Whether `IBVRS_SHM` asks for `shm0`.
+pub fn shm_is_asked_for() -> bool {
+    std::env::var_os("IBVRS_SHM").is_some_and(|value| value == "1")
+}
+
 /// Lists the devices, each with its provider.
 ///
 /// `foreign` is asked only where a C provider is wanted. It gives `None` if none is for that
 /// device, and an error, which is final, if one is for it and cannot be used.
 pub fn search<F>(
-    discovery: &Discovery,
+    with_shm: bool,
     mut foreign: impl FnMut(&Node) -> Result<Option<F>, String>,
 ) -> Result<Found<F>> {
     let preference = Preference::from_env()?;
@@ -71,7 +76,7 @@ pub fn search<F>(
             Err(unusable) => found.unusable.push(unusable),
         }
     }
-    if discovery.shm {
+    if with_shm {
         match Fabric::from_env() {
             Ok(fabric) if fabric.is_removed() => {
                 let reason = "it has been removed with `ibvrs fault`".to_owned();

@@ -8,7 +8,7 @@ use std::{
 
 use ibvrs_abi::{
     kernel::{ioctl::RDMA_DRIVER_UNKNOWN, write::IB_USER_VERBS_ABI_VERSION},
-    verbs::IBV_NODE_UNKNOWN,
+    verbs::{IBV_NODE_UNKNOWN, ibv_node_type},
 };
 use ibvrs_uverbs::{Node, read_attribute};
 
@@ -16,6 +16,15 @@ use super::{Unusable, node_type};
 
 pub(super) fn device_folder(root: &Path, name: &str) -> PathBuf {
     root.join("class/infiniband").join(name)
+}
+
+/// The type of the device whose folder in sysfs this is. The file holds text such as `4: RNIC`.
+pub fn read_node_type(device: &Path) -> ibv_node_type {
+    let text = read_attribute(device.join("node_type")).unwrap_or_default();
+    text.split(':')
+        .next()
+        .and_then(|number| number.parse().ok())
+        .map_or(IBV_NODE_UNKNOWN, node_type)
 }
 
 /// The kernel's devices in the order of their numbers, or `None` if the class does not exist.
@@ -63,8 +72,7 @@ fn node(root: &Path, class: &Path, file: &str, name: &str) -> Result<Node, Box<d
             u64::from_str_radix(&text.replace(':', ""), 16).ok()
         })
         .unwrap_or(0),
-        kind: read(sysfs.join("node_type"), |text| text.split(':').next()?.parse().ok())
-            .map_or(IBV_NODE_UNKNOWN, node_type),
+        kind: read_node_type(&sysfs),
         ports: None,
         sysfs,
     })

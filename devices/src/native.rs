@@ -20,7 +20,7 @@ pub enum Native {
 
 impl Native {
     /// Chooses the provider for a kernel device.
-    pub(crate) fn bind(node: &Node) -> Option<Self> {
+    pub fn bind(node: &Node) -> Option<Self> {
         fn drives<D: ibvrs_uverbs::Driver>(node: &Node, prefix: &str) -> bool {
             // sysfs does not tell the driver, so there the name has to.
             let named = node.driver == RDMA_DRIVER_UNKNOWN && node.name.starts_with(prefix);

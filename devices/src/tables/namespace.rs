@@ -4,22 +4,18 @@
 //! index that its interface has in its own namespace. Here that index may name another interface,
 //! or none. So an entry is ours only if the interface of that index has its address too.
 
-use std::net::IpAddr;
-
 use ibvrs_abi::verbs::ibv_gid_entry;
 use nix::{ifaddrs::getifaddrs, net::if_::if_indextoname, sys::socket::SockaddrStorage};
 
-use crate::Gid;
-
 /// The name of this namespace's interface with this index.
-pub(crate) fn interface_name(index: u32) -> Option<String> {
+pub fn interface_name(index: u32) -> Option<String> {
     // nix gives an empty name, and no error, for an index that is unknown.
     if_indextoname(index).ok()?.into_string().ok().filter(|name| !name.is_empty())
 }
 
 /// Takes the interface out of each entry that is another namespace's. In a sandbox that hides the
 /// addresses, the indices are all that there is to go by, and they stay.
-pub(crate) fn forget_foreign_interfaces(entries: &mut [ibv_gid_entry]) {
+pub(super) fn forget_foreign_interfaces(entries: &mut [ibv_gid_entry]) {
     let Ok(addresses) = getifaddrs().map(Vec::from_iter) else { return };
     for entry in entries {
         let holders = addresses.iter().filter(|held| {
@@ -41,9 +37,8 @@ fn is_made_from(gid: [u8; 16], address: &SockaddrStorage) -> bool {
         return gid.ends_with(&[a ^ 2, b, c, 0xff, 0xfe, d, e, f])
             || gid == [a, b, c, d, e, f, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
     }
-    let ipv4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
-    let ip = ipv4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()));
-    ip.is_some_and(|ip| Gid::from(ip) == gid.into())
+    let ipv4 = address.as_sockaddr_in().map(|it| it.ip().to_ipv6_mapped());
+    ipv4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip())) == Some(gid.into())
 }
 
 #[cfg(test)]
@@ -57,7 +52,7 @@ mod tests {
         let (lo, unknown) = (nix::net::if_::if_nametoindex("lo").unwrap(), 0x7fff_ffff);
         let given = [("127.0.0.1", lo), ("192.0.2.77", lo), ("127.0.0.1", unknown)];
         let mut entries = given.map(|(address, ndev_ifindex)| {
-            let raw = Gid::from(address.parse::<IpAddr>().unwrap()).into();
+            let raw = address.parse::<std::net::Ipv4Addr>().unwrap().to_ipv6_mapped().octets();
             ibv_gid_entry { gid: ibv_gid { raw }, ndev_ifindex, ..Default::default() }
         });
         forget_foreign_interfaces(&mut entries);

@@ -56,7 +56,7 @@ impl fmt::Debug for PKey {
 /// The kernel has a file for each entry, and a table may have 65,535 of them. The files need no
 /// open device, so a table keeps none open.
 #[derive(Debug)]
-pub(crate) struct PKeyTable {
+pub struct PKeyTable {
     /// The device and the port to read from. `None` if the table has been read whole from the start.
     source: Option<(Node, u8)>,
     length: u16,
@@ -67,7 +67,12 @@ pub(crate) struct PKeyTable {
 
 impl PKeyTable {
     /// The table of a port of the kernel's device `node`, or else of `device`, which is asked now.
-    pub fn new(device: &dyn Queries, node: Option<&Node>, port: u8, length: u16) -> Result<Self> {
+    pub(super) fn new(
+        device: &dyn Queries,
+        node: Option<&Node>,
+        port: u8,
+        length: u16,
+    ) -> Result<Self> {
         let eager = if node.is_some() { 0 } else { length.into() };
         let head = (0..eager).map(|index| device.query_pkey(port, index).map(PKey::from));
         let head = Mutex::new(head.collect::<Result<_>>()?);

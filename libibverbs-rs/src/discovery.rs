@@ -1,24 +1,12 @@
-//! Finding devices: by RDMA netlink, or in sysfs where that is not to be had.
+//! Finding devices.
 
-mod choice;
-mod nldev;
-mod sysfs;
+use std::path::PathBuf;
 
-use std::{
-    fmt,
-    path::{Path, PathBuf},
-    sync::LazyLock,
-};
+use ibvrs_core::Errno;
+use ibvrs_devices::{Choice, search, shm_is_asked_for};
 
-use ibvrs_abi::verbs::{IBV_NODE_CA, IBV_NODE_UNKNOWN, IBV_NODE_UNSPECIFIED, ibv_node_type};
-use ibvrs_core::{Errno, secure_env};
-
-pub use self::{
-    choice::{Choice, Found, search},
-    nldev::{copies_on_fork, is_omni_path},
-};
 use crate::{
-    Context, Device, Error, Result,
+    Context, Device, Error, Result, Unusable,
     driver::{Driver, Fallback},
 };
 
@@ -32,8 +20,7 @@ pub struct Discovery {
 impl Discovery {
     /// Searches for the kernel's devices, and for `shm0` if `IBVRS_SHM` is `1`.
     pub fn new() -> Self {
-        let shm = std::env::var_os("IBVRS_SHM").is_some_and(|value| value == "1");
-        Self { shm, library: None }
+        Self { shm: shm_is_asked_for(), library: None }
     }
 
     /// Includes `shm0` or leaves it out, whatever the environment says.
@@ -66,8 +53,9 @@ impl Discovery {
     /// `shm0` would be the one device and `IBVRS_FABRIC` is not.
     pub fn scan(&self) -> Result<Scan> {
         let fallback = Fallback::new(self.library.as_deref());
-        let found = search(self, |node| fallback.bind(node).map_err(|why| why.cause().to_owned()))
-            .map_err(Error::of("list devices"))?;
+        let found =
+            search(self.shm, |node| fallback.bind(node).map_err(|why| why.cause().to_owned()))
+                .map_err(Error::of("list devices"))?;
         let devices = found.devices.into_iter().map(|choice| match choice {
             Choice::Native(native) => Device { driver: Driver::Native(native) },
             Choice::Foreign(driver) => Device { driver },
@@ -99,7 +87,7 @@ impl Discovery {
             return device.open();
         }
         let names = Vec::from_iter(scan.devices.iter().map(Device::name));
-        Err(no_device(match scan.unusable.iter().find(|device| device.name == name) {
+        Err(no_device(match scan.unusable.iter().find(|device| device.name() == name) {
             Some(unusable) => unusable.to_string(),
             None => format!("there is no device {name:?}, only {names:?}"),
         }))
@@ -133,45 +121,4 @@ impl Scan {
     pub fn unusable(&self) -> &[Unusable] {
         &self.unusable
     }
-}
-
-/// A device that exists and cannot be used.
-#[derive(Clone, Debug)]
-pub struct Unusable {
-    name: String,
-    reason: String,
-}
-
-impl Unusable {
-    /// The device's name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Why not, as a sentence for people.
-    pub fn reason(&self) -> &str {
-        &self.reason
-    }
-}
-
-impl fmt::Display for Unusable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.name, self.reason)
-    }
-}
-
-/// The type of a node, from the kernel's number for it.
-fn node_type(number: u8) -> ibv_node_type {
-    let known = IBV_NODE_CA.0..=IBV_NODE_UNSPECIFIED.0;
-    if known.contains(&number.into()) { ibv_node_type(number.into()) } else { IBV_NODE_UNKNOWN }
-}
-
-/// Where sysfs is: `SYSFS_PATH`, or `/sys`.
-pub fn sysfs_root() -> &'static Path {
-    static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
-        // Collecting the components drops a trailing slash.
-        secure_env("SYSFS_PATH")
-            .map_or("/sys".into(), |path| Path::new(&path).components().collect())
-    });
-    &ROOT
 }
