@@ -130,7 +130,7 @@ impl Group {
         let mtu = device.context().port(id.raw.route().port)?.mtu();
 
         // From here on, dropping it leaves.
-        let member = Member { id, group: Address::Ip(group) };
+        let member = Joined { id, group: Address::Ip(group) };
         let role = match self.send_only {
             true => RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER,
             false => RDMA_MC_JOIN_FLAG_FULLMEMBER,
@@ -168,12 +168,12 @@ fn check_fit(qp: &QpControl, port: u8, pkey: PKey, qkey: u32) -> ibvrs_core::Res
     Err(ibvrs_core::Error::invalid(cause))
 }
 
-struct Member {
+struct Joined {
     id: Id,
     group: Address,
 }
 
-impl Drop for Member {
+impl Drop for Joined {
     fn drop(&mut self) {
         // This detaches the QP. Destroying the id leaves the group in any case.
         let _ = self.id.raw.leave(&self.group, drop);
@@ -185,7 +185,7 @@ impl Drop for Member {
 /// Its descriptor ([`AsFd`]) is readable while [`check`](Self::check) may have news.
 #[must_use = "dropping it leaves the group"]
 pub struct Membership {
-    member: Member,
+    member: Joined,
     device: Device,
     path: ibv_ah_attr,
     qp_num: u32,

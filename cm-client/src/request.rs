@@ -77,7 +77,7 @@ impl ConnectRequest {
 
     pub(crate) fn open<R: Runtime>(self, private_data: &[u8]) -> Result<Engine<R>> {
         let queues = Queues::new(self.context(), &self.options)?;
-        Engine::new(self.accept_qp(&queues.outbox.qp, private_data)?, queues)
+        Engine::new(self.accept_qp(&queues.sender.qp, private_data)?, queues)
     }
 
     /// Accepts with a new QP of your own, on the request's [device](Self::context).

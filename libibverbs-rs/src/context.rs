@@ -35,7 +35,7 @@ struct Shared {
 
 impl Context {
     pub(crate) fn open(device: &Device) -> Result<Self> {
-        let backend = device.driver.open(Erase).map_err(Error::of("open device"))?;
+        let backend = device.binding.open(Erase).map_err(Error::of("open device"))?;
         descriptor::never_block(backend.device().async_fd()).map_err(Error::of("open device"))?;
         let attr = backend.device().query_device().map_err(Error::of("query device"))?.orig_attr;
         Ok(Self(Arc::new(Shared {
@@ -99,7 +99,7 @@ impl Context {
         let mut ports = self.ports();
         let quiet = poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO);
         if quiet != Ok(0) || !ports.contains_key(&number) {
-            let tables = Tables::query(provider, self.device().driver.node(), number, &attr)
+            let tables = Tables::query(provider, self.device().binding.node(), number, &attr)
                 .map_err(Error::of("query port"))?;
             ports.insert(number, Arc::new(tables));
         }

@@ -5,28 +5,28 @@ use std::fmt;
 use ibvrs_abi::verbs::*;
 use ibvrs_system::Driven;
 
-use crate::{Context, Result, driver::Driver};
+use crate::{Context, Result, binding::Binding};
 
 /// An RDMA device that a provider can drive.
 #[derive(Clone, Debug)]
 pub struct Device {
-    pub(crate) driver: Driver,
+    pub(crate) binding: Binding,
 }
 
 impl Device {
     /// Such as `rxe0` or `shm0`.
     pub fn name(&self) -> &str {
-        match &self.driver {
-            Driver::Native(native) => native.device_name(),
-            Driver::System { node, .. } => &node.name,
+        match &self.binding {
+            Binding::Native(native) => native.device_name(),
+            Binding::System { node, .. } => &node.name,
         }
     }
 
     /// The node GUID.
     pub fn guid(&self) -> Guid {
-        Guid(match &self.driver {
-            Driver::Native(native) => native.guid(),
-            Driver::System { node, .. } => node.guid,
+        Guid(match &self.binding {
+            Binding::Native(native) => native.guid(),
+            Binding::System { node, .. } => node.guid,
         })
     }
 
@@ -34,9 +34,9 @@ impl Device {
     /// [hosted](Self::is_hosted) one such as `mlx5`. rdma-core's `libibverbs.so.1` does not name
     /// its providers, so they are all `system`.
     pub fn provider(&self) -> &str {
-        match &self.driver {
-            Driver::Native(native) => native.name(),
-            Driver::System { driven, .. } => match driven {
+        match &self.binding {
+            Binding::Native(native) => native.name(),
+            Binding::System { driven, .. } => match driven {
                 Driven::Natively(provider) | Driven::Hosted { provider, .. } => provider,
                 Driven::Somehow => "system",
             },
@@ -47,23 +47,23 @@ impl Device {
     /// has loaded.
     pub fn is_hosted(&self) -> bool {
         matches!(
-            self.driver,
-            Driver::System { driven: Driven::Hosted { .. } | Driven::Somehow, .. }
+            self.binding,
+            Binding::System { driven: Driven::Hosted { .. } | Driven::Somehow, .. }
         )
     }
 
     /// The release of rdma-core that a hosted provider is from, such as 44. Only this project's
     /// `libibverbs.so.1` tells it.
     pub fn provider_release(&self) -> Option<u32> {
-        match self.driver {
-            Driver::System { driven: Driven::Hosted { release, .. }, .. } => Some(release),
+        match self.binding {
+            Binding::System { driven: Driven::Hosted { release, .. }, .. } => Some(release),
             _ => None,
         }
     }
 
     /// The family of its protocols.
     pub fn transport(&self) -> Transport {
-        match self.driver.node().map_or(IBV_NODE_CA, |node| node.kind) {
+        match self.binding.node().map_or(IBV_NODE_CA, |node| node.kind) {
             IBV_NODE_CA | IBV_NODE_SWITCH | IBV_NODE_ROUTER => Transport::InfiniBand,
             IBV_NODE_RNIC => Transport::Iwarp,
             _ => Transport::Other,

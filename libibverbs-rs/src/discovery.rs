@@ -7,7 +7,7 @@ use ibvrs_devices::{Choice, search, shm_is_asked_for};
 
 use crate::{
     Context, Device, Error, Result, Unusable,
-    driver::{Driver, Fallback},
+    binding::{Binding, SystemLibrary},
 };
 
 /// A search for devices.
@@ -52,13 +52,13 @@ impl Discovery {
     /// It fails if neither netlink nor sysfs can be read, if `IBVRS_PROVIDERS` is not valid, or if
     /// `shm0` would be the one device and `IBVRS_FABRIC` is not.
     pub fn scan(&self) -> Result<Scan> {
-        let fallback = Fallback::new(self.library.as_deref());
+        let library = SystemLibrary::new(self.library.as_deref());
         let found =
-            search(self.shm, |node| fallback.bind(node).map_err(|why| why.cause().to_owned()))
+            search(self.shm, |node| library.bind(node).map_err(|why| why.cause().to_owned()))
                 .map_err(Error::of("list devices"))?;
         let devices = found.devices.into_iter().map(|choice| match choice {
-            Choice::Native(native) => Device { driver: Driver::Native(native) },
-            Choice::Foreign(driver) => Device { driver },
+            Choice::Native(native) => Device { binding: Binding::Native(native) },
+            Choice::Foreign(binding) => Device { binding },
         });
         Ok(Scan { devices: devices.collect(), unusable: found.unusable })
     }

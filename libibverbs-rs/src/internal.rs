@@ -13,20 +13,20 @@ use ibvrs_devices::Native;
 pub use crate::watch::Watch;
 use crate::{
     Context, Destination, Device, Error, PKey, ProtectionDomain, QueuePair, Refused, Request,
-    Result, driver::Driver, qp::core::Core, service::Service,
+    Result, binding::Binding, qp::shared::SharedQp, service::Service,
 };
 
 /// The fabric of a `shm0`.
 pub fn fabric(device: &Device) -> Option<&ibvrs_shm::Fabric> {
-    match &device.driver {
-        Driver::Native(Native::Shm(fabric)) => Some(fabric),
+    match &device.binding {
+        Binding::Native(Native::Shm(fabric)) => Some(fabric),
         _ => None,
     }
 }
 
 /// The kernel's index of a device.
 pub fn device_index(device: &Device) -> Option<u32> {
-    device.driver.node()?.index
+    device.binding.node()?.index
 }
 
 /// [`Port::pkeys`](crate::Port::pkeys), or why they cannot be read.
@@ -72,11 +72,11 @@ pub fn signalled<T, D>(mut request: Request<T, D>) -> Request<T, D> {
 
 /// A QP, for the connection manager to move through its states. It keeps the QP alive.
 #[derive(Clone)]
-pub struct QpControl(Arc<Core>);
+pub struct QpControl(Arc<SharedQp>);
 
 /// The same, without keeping the QP alive.
 #[derive(Debug)]
-pub struct WeakQpControl(Weak<Core>);
+pub struct WeakQpControl(Weak<SharedQp>);
 
 impl WeakQpControl {
     /// The control, unless the QP has been destroyed.
@@ -88,7 +88,7 @@ impl WeakQpControl {
 impl QpControl {
     /// The control of `qp`.
     pub fn of<T: Service>(qp: &QueuePair<T>) -> Self {
-        Self(qp.core().clone())
+        Self(qp.shared().clone())
     }
 
     /// A control that lets the QP be dropped.

@@ -48,6 +48,7 @@
 mod asynchronous;
 #[allow(unsafe_code)]
 mod backend;
+mod binding;
 mod context;
 mod cq;
 pub mod data;
@@ -55,14 +56,13 @@ mod descriptor;
 mod device;
 mod discovery;
 mod domain;
-mod driver;
 mod error;
 mod event;
 mod gid;
+#[allow(unsafe_code)]
+mod in_flight;
 #[doc(hidden)]
 pub mod internal;
-#[allow(unsafe_code)]
-mod ledger;
 mod limits;
 mod memory;
 mod port;

@@ -15,14 +15,14 @@ use super::report::{Check, Finding, Report};
 use super::sysfs;
 
 /// The kernel's uverbs devices, by the names of the RDMA devices that they lead to.
-pub struct VerbsNodes(BTreeMap<String, Node>);
+pub struct VerbsNodes(BTreeMap<String, DeviceFile>);
 
 impl VerbsNodes {
     pub fn read() -> Self {
         const CLASS: &str = "class/infiniband_verbs";
 
         let nodes = sysfs::names_in(CLASS).into_iter().filter_map(|file| {
-            Some((sysfs::read(&format!("{CLASS}/{file}/ibdev"))?, Node::of(CLASS, &file)?))
+            Some((sysfs::read(&format!("{CLASS}/{file}/ibdev"))?, DeviceFile::of(CLASS, &file)?))
         });
         Self(nodes.collect())
     }
@@ -46,7 +46,7 @@ pub fn examine_connection_manager(devices: &BTreeSet<String>, report: &mut Repor
     }
     // A program's first channel would have the module loaded in the same way.
     cdev::request_rdma_cm();
-    report.add(match Node::of("class/misc", "rdma_cm") {
+    report.add(match DeviceFile::of("class/misc", "rdma_cm") {
         Some(node) => node.try_open(Check::new("rdma-cm")).excused(),
         None => Check::new("rdma-cm").warning(
             "the kernel does not offer its connection manager, which librdmacm needs",
@@ -62,13 +62,13 @@ fn has_no_connection_manager(device: &str) -> bool {
 }
 
 /// A character device that the kernel has, whether or not `/dev` shows it.
-struct Node {
+struct DeviceFile {
     path: String,
     major: u64,
     minor: u64,
 }
 
-impl Node {
+impl DeviceFile {
     fn of(class: &str, file: &str) -> Option<Self> {
         let number = sysfs::read(&format!("{class}/{file}/dev"))?;
         let (major, minor) = number.split_once(':')?;

@@ -6,7 +6,7 @@
 //! flushes the QP, and that wakes the other. Nothing else would, so until the link is established
 //! only one caller waits for it.
 //!
-//! Locks are taken in the order inbox, outbox, link, and none is held while waiting.
+//! Locks are taken in the order receiver, sender, link, and none is held while waiting.
 
 use std::{
     net::SocketAddr,
@@ -23,7 +23,7 @@ use libibverbs_rs::{
 
 use super::{
     Message,
-    queues::{Inbox, Outbox, Queues},
+    queues::{Queues, Receiver, Sender},
 };
 use crate::{
     Error, Link, Options, Result, Route,
@@ -38,8 +38,8 @@ pub(crate) struct Engine<R: Runtime> {
     handshake: R::Turn,
     /// Before the queues, so that dropping tells the peer first.
     pub link: Link,
-    sending: Half<R, Outbox>,
-    receiving: Half<R, Inbox>,
+    sending: Half<R, Sender>,
+    receiving: Half<R, Receiver>,
     pub pd: ProtectionDomain,
     message_size: u32,
     /// Why it has ended, if neither end meant it to.
@@ -64,18 +64,19 @@ impl<R: Runtime> Engine<R> {
         let attempt = async |address: SocketAddr| {
             let route = Route::find::<R>(address, options, deadline).await?;
             let queues = Queues::new(route.context(), options)?;
-            let link = route.request::<R>(&queues.outbox.qp, private_data, deadline).await?;
+            let link = route.request::<R>(&queues.sender.qp, private_data, deadline).await?;
             Self::new(link, queues)
         };
         attempts.first(attempt).await
     }
 
     pub fn new(link: Link, queues: Queues) -> Result<Self> {
-        let Queues { outbox, inbox, channels: [sent, received], message_size } = queues;
+        let Queues { sender, receiver, channels: [sent, received], message_size } = queues;
         let failed = Error::of("create queues");
-        let pd = outbox.qp.pd().clone();
-        let sending = Half::new(outbox, |outbox| &mut outbox.cq, sent).map_err(&failed)?;
-        let receiving = Half::new(inbox, |inbox| &mut inbox.cq, received).map_err(&failed)?;
+        let pd = sender.qp.pd().clone();
+        let sending = Half::new(sender, |sender| &mut sender.cq, sent).map_err(&failed)?;
+        let receiving =
+            Half::new(receiver, |receiver| &mut receiver.cq, received).map_err(&failed)?;
         let watch = R::watch(link.as_fd()).map_err(failed)?;
         let (handshake, failure) = Default::default();
         Ok(Self { watch, handshake, link, sending, receiving, pd, message_size, failure })
@@ -83,15 +84,15 @@ impl<R: Runtime> Engine<R> {
 
     pub async fn recv(&self, deadline: Deadline) -> Result<Option<Message<'_>>> {
         const CALL: &str = "receive";
-        self.wait(CALL, &self.receiving, deadline, |inbox| {
+        self.wait(CALL, &self.receiving, deadline, |receiver| {
             // Asked first: what arrived before the end is in the CQ by then.
             let is_over = self.link.is_over();
-            match inbox.take() {
+            match receiver.take() {
                 Ok(Some((buffer, immediate))) => {
                     return Ok(Some(Some(Message::new(buffer, immediate, &self.receiving.queue))));
                 }
                 Ok(None) if is_over => self.reap(&mut lock(&self.sending.queue)),
-                Ok(None) if inbox.posted > 0 => return Ok(None),
+                Ok(None) if receiver.posted > 0 => return Ok(None),
                 Ok(None) => {
                     let cause = "every receive is occupied by a message that has not been dropped";
                     return Err(Error::of(CALL)(ibvrs_core::Error::new(Errno::ENOBUFS, cause)));
@@ -116,17 +117,17 @@ impl<R: Runtime> Engine<R> {
             let cause = format!("the message has {length} bytes, but message_size is {most}");
             return Err(Error::of(CALL)(ibvrs_core::Error::invalid(cause)));
         }
-        self.with_outbox(CALL, deadline, |outbox| {
+        self.with_sender(CALL, deadline, |sender| {
             if self.link.is_over() {
                 return Err(self.broken(CALL, "the connection has ended"));
             }
-            if !outbox.has_room() {
+            if !sender.has_room() {
                 return Ok(None);
             }
-            let refused = outbox.send(message).err();
+            let refused = sender.send(message).err();
             refused.map_or(Ok(Some(())), |error| {
                 // On iWARP the QP stops before the link has heard why.
-                self.hear()?;
+                self.process_events()?;
                 Err(match self.link.is_over() || self.is_iwarp() {
                     true => self.broken(CALL, "the connection has ended"),
                     false => error.into(),
@@ -142,8 +143,8 @@ impl<R: Runtime> Engine<R> {
 
     pub async fn next_completion(&self, deadline: Deadline) -> Result<Option<Completion>> {
         const CALL: &str = "wait for completion";
-        self.with_outbox(CALL, deadline, |outbox| match outbox.finished.pop_front() {
-            None if outbox.has_requests() => self.check_device(CALL).map(|()| None),
+        self.with_sender(CALL, deadline, |sender| match sender.finished.pop_front() {
+            None if sender.has_requests() => self.check_device(CALL).map(|()| None),
             next => Ok(Some(next)),
         })
         .await
@@ -151,11 +152,11 @@ impl<R: Runtime> Engine<R> {
 
     pub async fn flush(&self, deadline: Deadline) -> Result<()> {
         const CALL: &str = "flush";
-        self.with_outbox(CALL, deadline, |outbox| match outbox.lost {
+        self.with_sender(CALL, deadline, |sender| match sender.lost {
             true => {
                 Err(self.broken(CALL, "the connection ended before the peer had every message"))
             }
-            false if outbox.is_idle() => Ok(Some(())),
+            false if sender.is_idle() => Ok(Some(())),
             false => self.check_device(CALL).map(|()| None),
         })
         .await
@@ -170,15 +171,15 @@ impl<R: Runtime> Engine<R> {
         lock(&self.sending.queue).is_idle()
     }
 
-    async fn with_outbox<T>(
+    async fn with_sender<T>(
         &self,
         call: &'static str,
         deadline: Deadline,
-        attempt: impl Fn(&mut Outbox) -> Result<Option<T>>,
+        attempt: impl Fn(&mut Sender) -> Result<Option<T>>,
     ) -> Result<T> {
-        self.wait(call, &self.sending, deadline, |outbox| {
-            self.reap(outbox);
-            attempt(outbox)
+        self.wait(call, &self.sending, deadline, |sender| {
+            self.reap(sender);
+            attempt(sender)
         })
         .await
     }
@@ -202,7 +203,7 @@ impl<R: Runtime> Engine<R> {
                 continue;
             }
             let armed = half.arm();
-            self.hear()?;
+            self.process_events()?;
             // What has arrived before the arming raises no event.
             if let Some(outcome) = attempt(&mut lock(&half.queue))? {
                 return Ok(outcome);
@@ -221,7 +222,7 @@ impl<R: Runtime> Engine<R> {
         }
         let _turn = R::take(&self.handshake, deadline).await.map_err(Error::of(call))?;
         loop {
-            self.hear()?;
+            self.process_events()?;
             if self.link.stage() != Stage::Accepted || self.link.is_over() {
                 return Ok(());
             }
@@ -231,20 +232,20 @@ impl<R: Runtime> Engine<R> {
     }
 
     /// Lets the link act on its events.
-    fn hear(&self) -> Result<()> {
+    fn process_events(&self) -> Result<()> {
         while self.link.try_next_event()?.is_some() {}
         Ok(())
     }
 
-    fn reap(&self, outbox: &mut Outbox) {
-        if let Err(error) = outbox.reap() {
+    fn reap(&self, sender: &mut Sender) {
+        if let Err(error) = sender.reap() {
             self.fail(error);
         }
     }
 
     /// Ends the connection for a failed completion, or a failed CQ.
     fn fail(&self, error: libibverbs_rs::Error) {
-        let _ = self.hear();
+        let _ = self.process_events();
         let aborted = |cause: String| {
             Error::of("connection failed")(ibvrs_core::Error::new(Errno::ECONNABORTED, cause))
         };

@@ -5,7 +5,7 @@ use std::{fmt, ops::Deref, sync::Mutex};
 use ibvrs_core::lock;
 use libibverbs_rs::Buffer;
 
-use super::queues::Inbox;
+use super::queues::Receiver;
 
 /// The bytes of a message, where the device put them.
 ///
@@ -15,12 +15,16 @@ pub struct Message<'a> {
     /// `None` only while it is being dropped.
     buffer: Option<Buffer>,
     immediate: Option<u32>,
-    inbox: &'a Mutex<Inbox>,
+    receiver: &'a Mutex<Receiver>,
 }
 
 impl<'a> Message<'a> {
-    pub(super) fn new(buffer: Buffer, immediate: Option<u32>, inbox: &'a Mutex<Inbox>) -> Self {
-        Self { buffer: Some(buffer), immediate, inbox }
+    pub(super) fn new(
+        buffer: Buffer,
+        immediate: Option<u32>,
+        receiver: &'a Mutex<Receiver>,
+    ) -> Self {
+        Self { buffer: Some(buffer), immediate, receiver }
     }
 
     /// The [immediate data](libibverbs_rs::Request::immediate) that it came with. A peer's write
@@ -47,7 +51,7 @@ impl AsRef<[u8]> for Message<'_> {
 impl Drop for Message<'_> {
     fn drop(&mut self) {
         // The queue has room, so only a QP that has stopped refuses.
-        let _ = self.buffer.take().map(|buffer| lock(self.inbox).offer(buffer));
+        let _ = self.buffer.take().map(|buffer| lock(self.receiver).offer(buffer));
     }
 }
 

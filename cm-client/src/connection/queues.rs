@@ -15,8 +15,8 @@ const MESSAGE: u64 = u64::MAX;
 
 /// Each half has a CQ of its own, so that one thread can wait for each.
 pub(crate) struct Queues {
-    pub outbox: Outbox,
-    pub inbox: Inbox,
+    pub sender: Sender,
+    pub receiver: Receiver,
     /// Of their CQs, in that order, to wait for while they are unlocked.
     pub channels: [CompletionChannel; 2],
     pub message_size: u32,
@@ -46,21 +46,21 @@ impl Queues {
         let mut qp = builder.receive_cq(&received).receive_depth(receive_depth).build()?;
 
         let queue = qp.split_receives().expect("a new QP has its receive queue");
-        let mut inbox = Inbox { queue, cq: received, posted: 0 };
+        let mut receiver = Receiver { queue, cq: received, posted: 0 };
         let buffers = pd.pool(receive_depth as usize, message_size)?;
-        std::iter::from_fn(|| buffers.take()).try_for_each(|buffer| inbox.offer(buffer))?;
+        std::iter::from_fn(|| buffers.take()).try_for_each(|buffer| receiver.offer(buffer))?;
 
         let depth = send_depth as usize;
         let (pool, finished) = (pd.pool(depth, message_size)?, VecDeque::with_capacity(depth));
         let spare = Vec::from_iter((0..depth).map_while(|_| pool.take()));
-        let outbox =
-            Outbox { qp, cq: sent, spare, depth, messages: 0, requests: 0, finished, lost: false };
-        Ok(Self { outbox, inbox, channels, message_size })
+        let sender =
+            Sender { qp, cq: sent, spare, depth, messages: 0, requests: 0, finished, lost: false };
+        Ok(Self { sender, receiver, channels, message_size })
     }
 }
 
 /// Messages and requests, from their posting to their completion.
-pub(crate) struct Outbox {
+pub(crate) struct Sender {
     pub qp: QueuePair<Rc>,
     pub cq: CompletionQueue,
     /// The buffers that no message has. Each is sent only as far as it has been overwritten, so they
@@ -76,7 +76,7 @@ pub(crate) struct Outbox {
     pub lost: bool,
 }
 
-impl Outbox {
+impl Sender {
     pub fn has_room(&self) -> bool {
         self.messages < self.depth
     }
@@ -138,13 +138,13 @@ impl Outbox {
 }
 
 /// Receives, from their posting to their completion.
-pub(crate) struct Inbox {
+pub(crate) struct Receiver {
     queue: ReceiveQueue<Rc>,
     pub cq: CompletionQueue,
     pub posted: u32,
 }
 
-impl Inbox {
+impl Receiver {
     pub fn offer(&mut self, buffer: Buffer) -> libibverbs_rs::Result<()> {
         self.queue.receive(0, buffer)?;
         self.posted += 1;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use ibvrs_abi::verbs::*;
 
-use crate::{Buffer, Error, Failure, Result, ledger::Entry};
+use crate::{Buffer, Error, Failure, Result, in_flight::Entry};
 
 /// What a request was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,15 +83,15 @@ pub struct Completion {
     opcode: ibv_wc_opcode,
     length: u32,
     /// The mark of the scope that waits for it, or 0.
-    pub(super) loan: u32,
+    pub(super) scope_id: u32,
 }
 
 impl Completion {
     /// Of an unsignalled request before the one that `wc` reports.
     #[inline(always)]
     pub(super) fn implied(wc: &ibv_wc, entry: Entry) -> Self {
-        let Entry { id, buffer, opcode, length, loan } = entry;
-        Self { wc: *wc, id, buffer, status: IBV_WC_SUCCESS, opcode, length, loan }
+        let Entry { id, buffer, opcode, length, scope_id } = entry;
+        Self { wc: *wc, id, buffer, status: IBV_WC_SUCCESS, opcode, length, scope_id }
     }
 
     /// Of the request that `wc` reports.
@@ -135,7 +135,7 @@ impl Completion {
             std::hint::cold_path();
             opcode = ibv_wc_opcode(u32::MAX);
         }
-        Self { wc: *wc, id, buffer: None, status, opcode, length, loan: 0 }
+        Self { wc: *wc, id, buffer: None, status, opcode, length, scope_id: 0 }
     }
 
     /// Whether it is a receive that has succeeded, with this flag.

@@ -20,7 +20,7 @@ use std::{
 use ibvrs_core::CqSpec;
 
 use self::reader::Reader;
-pub(crate) use self::shared::{Abandoned, Shared, Tenancy};
+pub(crate) use self::shared::{Abandoned, CqReservation, Shared};
 pub use self::{
     channel::CompletionChannel,
     completion::{Completion, Operation},
@@ -103,9 +103,9 @@ pub struct CompletionQueue {
     reader: Reader,
     capacity: u32,
     shares_channel: bool,
-    /// What scopes mark their requests with. One that gives up on some changes it, so that no later
+    /// The id that a scope gives its requests. One that gives up on some changes it, so that no later
     /// one takes those for its own.
-    mark: u32,
+    scope_id: u32,
 }
 
 impl Context {
@@ -127,7 +127,7 @@ impl Context {
             reader,
             capacity,
             shares_channel,
-            mark: 1,
+            scope_id: 1,
         })
     }
 }

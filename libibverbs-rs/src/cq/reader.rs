@@ -11,14 +11,14 @@ use ibvrs_core::WorkError;
 use super::{Completion, Shared};
 use crate::{
     backend::BATCH,
-    ledger::{self, Keep, Redeemed},
+    in_flight::{self, KeepAlive, Retired},
 };
 
 /// The one that polls a CQ. Dropping it drops the completions that are there, so that an SRQ gets its
 /// slots back.
 ///
-/// Every id in the CQ is the ticket of a live ledger: each queue that completes here has a
-/// [`Tenancy`](super::Tenancy).
+/// Every id in the CQ names a slot of a live in-flight table: each queue that completes here has a
+/// [`CqReservation`](super::CqReservation).
 pub struct Reader {
     pub shared: Arc<Shared>,
     /// Cleared once a poll could write memory that is no longer the device's.
@@ -27,23 +27,23 @@ pub struct Reader {
     batch: Box<[MaybeUninit<ibv_wc>; BATCH]>,
     at: usize,
     count: usize,
-    /// Estates of which any completions that are left are in the batch.
-    settled: Vec<Keep>,
+    /// What was retained for destroyed queues whose last completions are in the batch.
+    last_needed: Vec<KeepAlive>,
 }
 
 impl Reader {
     pub fn new(shared: Arc<Shared>) -> Self {
         let batch = Box::new([MaybeUninit::uninit(); BATCH]);
-        Self { shared, may_poll: true, batch, at: 0, count: 0, settled: Vec::new() }
+        Self { shared, may_poll: true, batch, at: 0, count: 0, last_needed: Vec::new() }
     }
 
     #[inline(always)]
     pub fn next(&mut self) -> Result<Option<Completion>, WorkError> {
         loop {
             if self.at == self.count {
-                let count = match self.shared.has_estates.load(Relaxed) {
+                let count = match self.shared.has_retained.load(Relaxed) {
                     false => self.shared.object.poll(&mut self.batch)?,
-                    true => self.refill_and_settle()?,
+                    true => self.refill_and_release()?,
                 };
                 if count == 0 {
                     return Ok(None);
@@ -52,34 +52,34 @@ impl Reader {
             }
             // SAFETY: `at` is below `count`, and the poll has filled that many.
             let wc = unsafe { self.batch.get_unchecked(self.at).assume_init_ref() };
-            // SAFETY: it has been polled here, and this type's invariant keeps its ledger.
-            match unsafe { ledger::redeem(wc) } {
-                Redeemed::Own(entry) => {
+            // SAFETY: it has been polled here, and this type's invariant keeps its table.
+            match unsafe { in_flight::retire(wc) } {
+                Retired::Own(entry) => {
                     self.at += 1;
                     return Ok(Some(Completion::reported(wc, entry)));
                 }
-                Redeemed::Raw(id) => {
+                Retired::Raw(id) => {
                     self.at += 1;
                     return Ok(Some(Completion::raw(wc, id)));
                 }
-                Redeemed::Earlier(entry) => return Ok(Some(Completion::implied(wc, entry))),
-                Redeemed::Void => self.at += 1,
+                Retired::Earlier(entry) => return Ok(Some(Completion::implied(wc, entry))),
+                Retired::Void => self.at += 1,
             }
         }
     }
 
     /// A queue that was destroyed before a poll that emptied the CQ has nothing left in it.
     #[cold]
-    fn refill_and_settle(&mut self) -> Result<usize, WorkError> {
-        self.settled.clear();
-        let mut estates = self.shared.take_estates();
+    fn refill_and_release(&mut self) -> Result<usize, WorkError> {
+        self.last_needed.clear();
+        let mut retained = self.shared.take_retained();
         let polled = self.shared.object.poll(&mut self.batch);
         match polled {
-            Ok(0) => estates.clear(),
-            Ok(1..BATCH) => self.settled.append(&mut estates),
+            Ok(0) => retained.clear(),
+            Ok(1..BATCH) => self.last_needed.append(&mut retained),
             _ => {}
         }
-        self.shared.return_estates(estates, !self.settled.is_empty());
+        self.shared.return_retained(retained, !self.last_needed.is_empty());
         polled
     }
 }

@@ -17,26 +17,26 @@ use crate::{
     Error, Failure, ProtectionDomain, QueuePair, Refused, Request, Result, Slice, SliceMut,
     data::{Lent, Sink},
     memory::{registration::Registration, slice::Span},
-    qp::core::Core,
+    qp::shared::SharedQp,
     service::{Receives, Service},
 };
 
 /// How often a scope that hears nothing checks that its requests can still complete.
-const PULSE: Duration = Duration::from_millis(250);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Posts requests on memory that is borrowed for `'env`. See [`CompletionQueue::scope`].
 pub struct Scope<'env> {
     cq: &'env mut CompletionQueue,
     /// The QPs that have requests of this scope's.
-    debtors: SmallVec<[Debtor; 4]>,
+    pending_qps: SmallVec<[PendingQp; 4]>,
     registrations: Vec<Registration>,
-    /// `'env` must not shrink, or a loan could end before the scope does.
+    /// `'env` must not shrink, or a borrow could end before the scope does.
     invariant: PhantomData<fn(&'env ()) -> &'env ()>,
 }
 
-struct Debtor {
+struct PendingQp {
     /// Holding it keeps it from being destroyed.
-    qp: Arc<Core>,
+    qp: Arc<SharedQp>,
     number: u32,
     requests: usize,
     /// Whether it has been told again to flush them.
@@ -76,8 +76,8 @@ impl CompletionQueue {
         &'env mut self,
         body: impl FnOnce(&mut Scope<'env>) -> Result<R>,
     ) -> Result<R> {
-        let (debtors, registrations, invariant) = Default::default();
-        let mut scope = Scope { cq: self, debtors, registrations, invariant };
+        let (pending_qps, registrations, invariant) = Default::default();
+        let mut scope = Scope { cq: self, pending_qps, registrations, invariant };
         let value = body(&mut scope)?;
         while let Some(completion) = scope.wait()? {
             completion.check()?;
@@ -122,11 +122,12 @@ impl<'env> Scope<'env> {
         qp: &mut QueuePair<T>,
         request: Request<T, D>,
     ) -> Result<(), Refused<D>> {
-        if let Err(error) = self.admit("post", qp.core().send_cq()) {
+        if let Err(error) = self.admit("post", qp.shared().send_cq()) {
             return Err(Refused::new(error, request.into_data()));
         }
         // SAFETY: the data outlives the scope, which does not end before the request has.
-        unsafe { qp.sends().post(request, self.cq.mark) }.map(|()| self.charge(qp.core()))
+        unsafe { qp.sends().post(request, self.cq.scope_id) }
+            .map(|()| self.count_posted(qp.shared()))
     }
 
     /// Posts a receive to a QP whose receives complete on this CQ. A datagram comes after a
@@ -137,13 +138,13 @@ impl<'env> Scope<'env> {
         id: u64,
         into: D,
     ) -> Result<(), Refused<D>> {
-        let admitted = self.admit("post receive", qp.core().receive_cq());
+        let admitted = self.admit("post receive", qp.shared().receive_cq());
         let queue = match admitted.and_then(|()| qp.receives()) {
             Ok(queue) => queue,
             Err(error) => return Err(Refused::new(error, into)),
         };
-        // SAFETY: as in `post`.
-        unsafe { queue.lend(id, into, self.cq.mark) }.map(|()| self.charge(qp.core()))
+        // SAFETY: the memory is borrowed for longer than the scope, which waits for the receive.
+        unsafe { queue.lend(id, into, self.cq.scope_id) }.map(|()| self.count_posted(qp.shared()))
     }
 
     fn admit(&self, call: &'static str, cq: Option<&Arc<Shared>>) -> Result<()> {
@@ -153,21 +154,23 @@ impl<'env> Scope<'env> {
         if is_ours { Ok(()) } else { Err(Error::new(call, elsewhere)) }
     }
 
-    fn charge(&mut self, qp: &Arc<Core>) {
-        match self.debtors.iter_mut().rev().find(|debtor| debtor.number == qp.number) {
-            Some(debtor) => (debtor.requests, debtor.is_reminded) = (debtor.requests + 1, false),
+    fn count_posted(&mut self, qp: &Arc<SharedQp>) {
+        match self.pending_qps.iter_mut().rev().find(|pending| pending.number == qp.number) {
+            Some(pending) => {
+                (pending.requests, pending.is_reminded) = (pending.requests + 1, false)
+            }
             None => {
                 let (qp, number) = (qp.clone(), qp.number);
-                self.debtors.push(Debtor { qp, number, requests: 1, is_reminded: false });
+                self.pending_qps.push(PendingQp { qp, number, requests: 1, is_reminded: false });
             }
         }
     }
 
-    fn discharge(&mut self, number: u32) {
-        if let Some(at) = self.debtors.iter().position(|debtor| debtor.number == number) {
-            self.debtors[at].requests -= 1;
-            if self.debtors[at].requests == 0 {
-                self.debtors.swap_remove(at);
+    fn count_completed(&mut self, number: u32) {
+        if let Some(at) = self.pending_qps.iter().position(|pending| pending.number == number) {
+            self.pending_qps[at].requests -= 1;
+            if self.pending_qps[at].requests == 0 {
+                self.pending_qps.swap_remove(at);
             }
         }
     }
@@ -175,11 +178,11 @@ impl<'env> Scope<'env> {
     /// Waits for the next of the scope's completions, or returns `None` if none is outstanding. The
     /// memory stays borrowed.
     pub fn wait(&mut self) -> Result<Option<Completion>> {
-        while !self.debtors.is_empty() {
-            if let Some(completion) = self.wait_timeout(PULSE)? {
+        while !self.pending_qps.is_empty() {
+            if let Some(completion) = self.wait_timeout(CHECK_INTERVAL)? {
                 return Ok(Some(completion));
             }
-            self.debtors.iter_mut().try_for_each(Debtor::check)?;
+            self.pending_qps.iter_mut().try_for_each(PendingQp::check)?;
         }
         Ok(None)
     }
@@ -187,10 +190,10 @@ impl<'env> Scope<'env> {
     /// As [`wait`](Self::wait), but also returns `None` once the time is up.
     pub fn wait_timeout(&mut self, time: Duration) -> Result<Option<Completion>> {
         let deadline = Instant::now().checked_add(time);
-        while !self.debtors.is_empty() {
+        while !self.pending_qps.is_empty() {
             match self.cq.wait_until(deadline, CompletionQueue::poll_device)? {
-                Some(completion) if completion.loan == self.cq.mark => {
-                    self.discharge(completion.qp_number());
+                Some(completion) if completion.scope_id == self.cq.scope_id => {
+                    self.count_completed(completion.qp_number());
                     return Ok(Some(completion));
                 }
                 Some(other) => {
@@ -217,7 +220,8 @@ impl<'env> Scope<'env> {
 
         let scope = LastResort(self);
         // A device that has been removed refuses, and flushes by itself or not at all.
-        let mut refusals = scope.0.debtors.iter().filter_map(|debtor| debtor.qp.shutdown().err());
+        let mut refusals =
+            scope.0.pending_qps.iter().filter_map(|pending| pending.qp.shutdown().err());
         if refusals.all(|error| error.errno() == Errno::EIO as i32) {
             while let Ok(Some(_)) = scope.0.wait() {}
         }
@@ -225,27 +229,27 @@ impl<'env> Scope<'env> {
 
     /// Takes the memory back from requests whose completions do not come.
     fn halt(&mut self) {
-        if self.debtors.is_empty() {
+        if self.pending_qps.is_empty() {
             return;
         }
-        self.cq.mark = self.cq.mark.checked_add(1).unwrap_or(1);
-        for debtor in &self.debtors {
+        self.cq.scope_id = self.cq.scope_id.checked_add(1).unwrap_or(1);
+        for pending in &self.pending_qps {
             // What a removed adapter has left in the CQ may hold data, which a poll would copy out.
-            if let Err(removed) = debtor.qp.halt() {
+            if let Err(removed) = pending.qp.halt() {
                 (self.cq.fault, self.cq.is_diverted) = (Some(removed), true);
                 self.cq.reader.may_poll = false;
             }
         }
-        self.debtors.clear();
+        self.pending_qps.clear();
     }
 }
 
-impl Debtor {
+impl PendingQp {
     /// Fails if its requests may never complete. The CQ of an adapter that has been removed may just
     /// stay empty. rxe flushes a receive that is posted after an error only when it is told to again,
     /// and siw never does. shm0 always flushes.
     fn check(&mut self) -> Result<()> {
-        if self.qp.context.device().driver.node().is_none() || self.qp.state()? != IBV_QPS_ERR {
+        if self.qp.context.device().binding.node().is_none() || self.qp.state()? != IBV_QPS_ERR {
             return Ok(());
         }
         match std::mem::replace(&mut self.is_reminded, true) {
@@ -263,7 +267,7 @@ impl Drop for Scope<'_> {
 
 impl fmt::Debug for Scope<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outstanding: usize = self.debtors.iter().map(|debtor| debtor.requests).sum();
+        let outstanding: usize = self.pending_qps.iter().map(|pending| pending.requests).sum();
         f.debug_struct("Scope").field("outstanding", &outstanding).finish_non_exhaustive()
     }
 }

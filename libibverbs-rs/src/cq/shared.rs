@@ -1,4 +1,5 @@
-//! A CQ, as its reader and its queues share it: room for their completions, and what they leave.
+//! A CQ, as its reader and its queues share it: room for their completions, and what must
+//! outlive those.
 
 use std::{
     collections::HashMap,
@@ -14,7 +15,7 @@ use super::{CompletionChannel, reader::Reader};
 use crate::{
     Context, QueueId, backend,
     error::note,
-    ledger::{Keep, Ledger},
+    in_flight::{InFlightTable, KeepAlive},
 };
 
 pub struct Shared {
@@ -22,18 +23,18 @@ pub struct Shared {
     pub id: QueueId,
     pub channel: CompletionChannel,
     room: Mutex<Room>,
-    estates: Mutex<Estates>,
-    /// Whether there are any, here or with the reader.
-    pub(super) has_estates: AtomicBool,
+    retained: Mutex<Retained>,
+    /// Whether anything is retained, here or with the reader.
+    pub(super) has_retained: AtomicBool,
     /// That of the process that made it.
     pub(super) generation: u32,
     context: Context,
 }
 
+/// What destroyed queues have left, which must last until the CQ has been polled empty.
 #[derive(Default)]
-struct Estates {
-    /// What must last until the CQ has been polled empty.
-    waiting: Vec<Keep>,
+struct Retained {
+    waiting: Vec<KeepAlive>,
     polling: Polling,
 }
 
@@ -42,7 +43,7 @@ enum Polling {
     /// It has a [`Reader`].
     #[default]
     Attended,
-    /// It has none and no estates, and anyone may [sweep](Shared::sweep) it.
+    /// It has no reader and retains nothing, and anyone may [sweep](Shared::sweep) it.
     Abandoned,
     /// It is never polled again, so nothing has to outlive its completions.
     Closed,
@@ -52,8 +53,8 @@ struct Room {
     /// `None` if it may be overcommitted.
     entries: Option<u32>,
     taken: u64,
-    /// For the address of each ledger, how many QPs complete its requests here.
-    tenants: HashMap<usize, u32>,
+    /// For the address of each in-flight table, how many QPs complete its requests here.
+    users: HashMap<usize, u32>,
 }
 
 impl Shared {
@@ -64,14 +65,14 @@ impl Shared {
         channel: CompletionChannel,
         entries: Option<u32>,
     ) -> Self {
-        let room = Mutex::new(Room { entries, taken: 0, tenants: HashMap::new() });
+        let room = Mutex::new(Room { entries, taken: 0, users: HashMap::new() });
         Self {
             object,
             id,
             channel,
             room,
-            estates: Mutex::default(),
-            has_estates: false.into(),
+            retained: Mutex::default(),
+            has_retained: false.into(),
             generation: ibvrs_core::generation(),
             context: context.clone(),
         }
@@ -88,53 +89,53 @@ impl Shared {
         Ok(granted)
     }
 
-    /// Keeps `estate` until the completions that are in the CQ now have been polled, or never will be.
-    pub fn inherit(self: &Arc<Self>, estate: Keep) {
-        let mut estates = lock(&self.estates);
-        if estates.polling != Polling::Closed {
-            estates.waiting.push(estate);
-            self.has_estates.store(true, Relaxed);
+    /// Keeps `object` until the completions that are in the CQ now have been polled, or never will be.
+    pub fn retain_until_drained(self: &Arc<Self>, object: KeepAlive) {
+        let mut retained = lock(&self.retained);
+        if retained.polling != Polling::Closed {
+            retained.waiting.push(object);
+            self.has_retained.store(true, Relaxed);
         }
-        drop(estates);
+        drop(retained);
         self.sweep();
     }
 
-    /// Dropping an estate may leave another, so that is done with nothing locked.
-    pub(super) fn take_estates(&self) -> Vec<Keep> {
-        std::mem::take(&mut lock(&self.estates).waiting)
+    /// Dropping one object may retain another, so that is done with nothing locked.
+    pub(super) fn take_retained(&self) -> Vec<KeepAlive> {
+        std::mem::take(&mut lock(&self.retained).waiting)
     }
 
     /// Takes back those that must wait, and notes whether the reader has others.
-    pub(super) fn return_estates(&self, mut returned: Vec<Keep>, reader_has_some: bool) {
-        let waiting = &mut lock(&self.estates).waiting;
+    pub(super) fn return_retained(&self, mut returned: Vec<KeepAlive>, reader_has_some: bool) {
+        let waiting = &mut lock(&self.retained).waiting;
         waiting.append(&mut returned);
-        self.has_estates.store(reader_has_some || !waiting.is_empty(), Relaxed);
+        self.has_retained.store(reader_has_some || !waiting.is_empty(), Relaxed);
     }
 
-    /// Lets the reader go, which has polled it empty, unless an estate has come since. An estate may
-    /// hold this CQ, so none is left behind.
+    /// Lets the reader go, which has polled it empty, unless something has been retained since. That
+    /// may hold this CQ, so nothing is left behind.
     pub(super) fn abandon(self: &Arc<Self>) -> bool {
-        let mut estates = lock(&self.estates);
-        if estates.waiting.is_empty() {
-            estates.polling = Polling::Abandoned;
+        let mut retained = lock(&self.retained);
+        if retained.waiting.is_empty() {
+            retained.polling = Polling::Abandoned;
             lock(&self.context.abandoned_cqs().0).insert(self.id, Arc::downgrade(self));
         }
-        estates.waiting.is_empty()
+        retained.waiting.is_empty()
     }
 
     /// Lets the reader go, which cannot poll it.
     pub(super) fn close(&self) {
-        let closed = Estates { waiting: Vec::new(), polling: Polling::Closed };
-        let estates = std::mem::replace(&mut *lock(&self.estates), closed);
-        drop(estates);
+        let closed = Retained { waiting: Vec::new(), polling: Polling::Closed };
+        let retained = std::mem::replace(&mut *lock(&self.retained), closed);
+        drop(retained);
     }
 
-    /// If it is abandoned, drops the completions that have come since, and settles its estates.
+    /// If it is abandoned, drops the completions that have come since, and releases what it retains.
     fn sweep(self: &Arc<Self>) {
-        let mut estates = lock(&self.estates);
-        if estates.polling == Polling::Abandoned {
-            estates.polling = Polling::Attended;
-            drop(estates);
+        let mut retained = lock(&self.retained);
+        if retained.polling == Polling::Abandoned {
+            retained.polling = Polling::Attended;
+            drop(retained);
             drop(Reader::new(self.clone()));
         }
     }
@@ -160,18 +161,18 @@ impl Abandoned {
     }
 }
 
-/// A work queue's place on a CQ: room for all its completions, whose ledger outlives them.
+/// Room on a CQ for all the completions of a work queue. It keeps the queue's table for them.
 ///
 /// It is dropped after its queue has been destroyed.
-pub struct Tenancy {
+pub struct CqReservation {
     pub cq: Arc<Shared>,
-    ledger: Arc<Ledger>,
+    table: Arc<InFlightTable>,
 }
 
-impl Tenancy {
-    pub fn new(cq: &Arc<Shared>, ledger: &Arc<Ledger>) -> Result<Self> {
-        let (mut room, key, depth) = (lock(&cq.room), Arc::as_ptr(ledger).addr(), ledger.depth());
-        if !room.tenants.contains_key(&key) {
+impl CqReservation {
+    pub fn new(cq: &Arc<Shared>, table: &Arc<InFlightTable>) -> Result<Self> {
+        let (mut room, key, depth) = (lock(&cq.room), Arc::as_ptr(table).addr(), table.depth());
+        if !room.users.contains_key(&key) {
             let taken = room.taken + u64::from(depth);
             if let Some(entries) = room.entries.filter(|&entries| taken > entries.into()) {
                 return Err(Error::invalid(format!(
@@ -182,24 +183,24 @@ impl Tenancy {
             }
             room.taken = taken;
         }
-        *room.tenants.entry(key).or_default() += 1;
-        Ok(Self { cq: cq.clone(), ledger: ledger.clone() })
+        *room.users.entry(key).or_default() += 1;
+        Ok(Self { cq: cq.clone(), table: table.clone() })
     }
 
     /// The queue could not be destroyed, and may go on working for ever.
     pub fn leak(&self) {
-        std::mem::forget(self.ledger.clone());
+        std::mem::forget(self.table.clone());
     }
 }
 
-impl Drop for Tenancy {
+impl Drop for CqReservation {
     fn drop(&mut self) {
-        let (mut room, key) = (lock(&self.cq.room), Arc::as_ptr(&self.ledger).addr());
-        if *room.tenants.entry(key).and_modify(|count| *count -= 1).or_default() == 0 {
-            room.tenants.remove(&key);
-            room.taken -= u64::from(self.ledger.depth());
+        let (mut room, key) = (lock(&self.cq.room), Arc::as_ptr(&self.table).addr());
+        if *room.users.entry(key).and_modify(|count| *count -= 1).or_default() == 0 {
+            room.users.remove(&key);
+            room.taken -= u64::from(self.table.depth());
         }
         drop(room);
-        self.cq.inherit(self.ledger.clone());
+        self.cq.retain_until_drained(self.table.clone());
     }
 }

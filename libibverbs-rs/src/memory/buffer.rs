@@ -10,7 +10,7 @@ use std::{
 
 use ibvrs_abi::verbs::ibv_sge;
 
-use super::{Region, Slice, SliceMut, pool::Shelf, slice::Span, within};
+use super::{Region, Slice, SliceMut, pool::FreeList, slice::Span, within};
 use crate::{ProtectionDomain, Result, domain::DomainId};
 
 /// Registered memory for one message. A post takes it, and the completion gives it back.
@@ -34,7 +34,7 @@ pub struct Buffer(NonNull<Piece>);
 
 // SAFETY: it owns its piece, as a `Box` would.
 unsafe impl Send for Buffer {}
-// SAFETY: likewise.
+// SAFETY: a shared reference can only read the piece and its bytes.
 unsafe impl Sync for Buffer {}
 
 struct Piece {
@@ -46,7 +46,7 @@ struct Piece {
     domain: DomainId,
     region: Region,
     /// Where it goes when it is dropped.
-    home: Option<Arc<Shelf>>,
+    home: Option<Arc<FreeList>>,
 }
 
 impl ProtectionDomain {
@@ -214,7 +214,7 @@ impl Buffer {
         &self.piece().region[..self.offset()]
     }
 
-    pub(crate) fn set_home(&mut self, home: Option<Arc<Shelf>>) {
+    pub(crate) fn set_home(&mut self, home: Option<Arc<FreeList>>) {
         self.piece_mut().home = home;
     }
 }
@@ -233,7 +233,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         self.mark_dirty();
-        // SAFETY: as in `deref`.
+        // SAFETY: the message is within the region, whose bytes are in no queue, and `self` is unique.
         unsafe { self.bytes().as_mut() }
     }
 }
@@ -271,7 +271,7 @@ impl Drop for Buffer {
         #[inline(never)]
         fn release(mut buffer: ManuallyDrop<Buffer>) {
             match buffer.piece_mut().home.take() {
-                Some(shelf) => shelf.put(ManuallyDrop::into_inner(buffer)),
+                Some(free_list) => free_list.put(ManuallyDrop::into_inner(buffer)),
                 // SAFETY: it came from a box.
                 None => drop(unsafe { Box::from_raw(buffer.0.as_ptr()) }),
             }

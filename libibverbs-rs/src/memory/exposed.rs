@@ -58,7 +58,7 @@ pub struct ExposedRegion {
 
 // SAFETY: every access to the bytes is atomic.
 unsafe impl Send for ExposedRegion {}
-// SAFETY: likewise.
+// SAFETY: every access through a shared reference is atomic too.
 unsafe impl Sync for ExposedRegion {}
 
 /// Registers the bytes of `region` again.
@@ -225,7 +225,7 @@ impl ExposedRegion {
         } else if let Some(registration) = self.for_windows.get() {
             return Ok(registration);
         }
-        // SAFETY: as in `expose`.
+        // SAFETY: only `revoke` gives the region out again, once this registration has ended too.
         let made = unsafe { register(&self.region, Access::NONE) }?;
         Ok(self.for_windows.get_or_init(|| made))
     }

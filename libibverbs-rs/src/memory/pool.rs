@@ -22,12 +22,12 @@ use crate::{Error, ProtectionDomain, Result};
 /// # Ok::<(), libibverbs_rs::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Pool(Arc<Shelf>);
+pub struct Pool(Arc<FreeList>);
 
 /// The buffers that are not in use. They have no home while they are here, so there is no cycle.
-pub struct Shelf(SpinLock<Vec<Buffer>>);
+pub struct FreeList(SpinLock<Vec<Buffer>>);
 
-impl Shelf {
+impl FreeList {
     pub(super) fn put(&self, buffer: Buffer) {
         self.0.lock().push(buffer);
     }
@@ -78,7 +78,7 @@ impl FromIterator<Buffer> for Pool {
     fn from_iter<I: IntoIterator<Item = Buffer>>(buffers: I) -> Self {
         let mut buffers = Vec::from_iter(buffers);
         buffers.iter_mut().for_each(|buffer| buffer.set_home(None));
-        Self(Arc::new(Shelf(buffers.into())))
+        Self(Arc::new(FreeList(buffers.into())))
     }
 }
 

@@ -44,7 +44,7 @@ pub struct Region {
 
 // SAFETY: it owns its bytes, as a `Box<[u8]>` does.
 unsafe impl Send for Region {}
-// SAFETY: likewise.
+// SAFETY: a shared reference can only read the bytes.
 unsafe impl Sync for Region {}
 
 impl ProtectionDomain {

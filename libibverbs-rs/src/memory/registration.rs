@@ -66,7 +66,8 @@ impl Registration {
         }
         let (start, length) = (memory.as_ptr().expose_provenance() as u64, memory.len() as u64);
         let region = ibvrs_core::Region { start, length, iova: start, access };
-        // SAFETY: the caller's promise.
+        // SAFETY: `reg_mr` needs valid memory that the device may use as `access` allows, until it is
+        // deregistered. The caller keeps it so until this is dropped, which deregisters.
         let keys = unsafe { pd.context().provider().reg_mr(pd.handle(), &region) }?;
         Ok(Self { keys, pd: pd.clone(), is_registered: true, owner: None })
     }

@@ -34,7 +34,7 @@ pub struct Slice<'a>(pub(crate) Span, PhantomData<&'a [u8]>);
 /// through their owner, once the scope has ended.
 pub struct SliceMut<'a>(pub(crate) Span, PhantomData<&'a mut [u8]>);
 
-macro_rules! loan {
+macro_rules! borrowed_slice {
     ($name:ident) => {
         impl $name<'_> {
             /// The caller ties the lifetime to a borrow of the memory.
@@ -72,8 +72,8 @@ macro_rules! loan {
     };
 }
 
-loan!(Slice);
-loan!(SliceMut);
+borrowed_slice!(Slice);
+borrowed_slice!(SliceMut);
 
 impl<'a> From<SliceMut<'a>> for Slice<'a> {
     fn from(slice: SliceMut<'a>) -> Self {

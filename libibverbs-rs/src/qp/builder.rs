@@ -7,14 +7,14 @@ use ibvrs_core::{Errno, QpSpec};
 
 use super::{
     PathOptions, QueuePair, ReceiveQueue, SharedReceiveQueue,
-    core::{Core, Lingering},
     sends::Sends,
-    srq,
+    shared::{DeferredDestroy, SharedQp},
+    srq::SharedSrq,
 };
 use crate::{
     CompletionQueue, Error, ProtectionDomain, QueueId, Result,
-    cq::{self, Tenancy},
-    ledger::{Clerk, Keep},
+    cq::{self, CqReservation},
+    in_flight::{KeepAlive, Producer},
     service::{Receives, Service},
 };
 
@@ -38,7 +38,7 @@ pub struct QpBuilder<T> {
     pd: ProtectionDomain,
     send_cq: Arc<cq::Shared>,
     receive_cq: Arc<cq::Shared>,
-    srq: Option<Arc<srq::Core>>,
+    srq: Option<Arc<SharedSrq>>,
     send_depth: u32,
     receive_depth: u32,
     pieces: u32,
@@ -127,14 +127,14 @@ impl<T: Service> QpBuilder<T> {
         };
         let (object, granted) = made.map_err(Error::of(CALL))?;
 
-        let mut clerk = Clerk::new(self.send_depth);
-        if context.device().driver.node().is_some_and(|node| node.driver == RDMA_DRIVER_EFA) {
-            clerk.signal_all();
+        let mut producer = Producer::new(self.send_depth);
+        if context.device().binding.node().is_some_and(|node| node.driver == RDMA_DRIVER_EFA) {
+            producer.signal_all();
         }
-        let receiver = own_receives.then(|| Clerk::new(self.receive_depth));
-        let receipts =
-            receiver.as_ref().map(Clerk::ledger).or(self.srq.as_ref().map(|it| &it.ledger));
-        let mut core = Core {
+        let receiver = own_receives.then(|| Producer::new(self.receive_depth));
+        let receive_table =
+            receiver.as_ref().map(Producer::table).or(self.srq.as_ref().map(|it| &it.table));
+        let mut shared = SharedQp {
             object: object.clone(),
             id,
             number: granted.number,
@@ -143,22 +143,23 @@ impl<T: Service> QpBuilder<T> {
             sends: None,
             receives: None,
             groups: Default::default(),
-            srq: self.srq.clone().map(|srq| srq as Keep),
+            srq: self.srq.clone().map(|srq| srq as KeepAlive),
             _domain: Arc::new(self.pd.clone()),
             context: context.clone(),
         };
-        let rent = |cq, ledger| Tenancy::new(cq, ledger).map_err(Error::of(CALL));
-        core.sends = Some(rent(&self.send_cq, clerk.ledger())?);
-        core.receives = receipts.map(|ledger| rent(&self.receive_cq, ledger)).transpose()?;
-        let core = Arc::new(core);
-        core.start().map_err(Error::of(CALL))?;
+        let reserve = |cq, table| CqReservation::new(cq, table).map_err(Error::of(CALL));
+        shared.sends = Some(reserve(&self.send_cq, producer.table())?);
+        shared.receives =
+            receive_table.map(|table| reserve(&self.receive_cq, table)).transpose()?;
+        let shared = Arc::new(shared);
+        shared.start().map_err(Error::of(CALL))?;
         Ok(QueuePair {
             receives: receiver
-                .map(|it| ReceiveQueue::new(object.clone(), it, &self.pd, core.clone())),
-            sends: Sends { object: object.into(), clerk, domain },
+                .map(|it| ReceiveQueue::new(object.clone(), it, &self.pd, shared.clone())),
+            sends: Sends { object: object.into(), producer, domain },
             max_inline: granted.cap.max_inline_data,
-            _lingering: self.srq.as_ref().map(|_| Lingering(core.clone())),
-            core,
+            _deferred_destroy: self.srq.as_ref().map(|_| DeferredDestroy(shared.clone())),
+            shared,
             pd: self.pd.clone(),
         })
     }
@@ -177,7 +178,7 @@ impl<T: Receives> QpBuilder<T> {
 
     /// Has it take its receives from an SRQ.
     pub fn srq(self, srq: &SharedReceiveQueue<T>) -> Self {
-        Self { srq: Some(srq.core.clone()), ..self }
+        Self { srq: Some(srq.shared.clone()), ..self }
     }
 }
 

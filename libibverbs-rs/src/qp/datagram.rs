@@ -10,7 +10,7 @@ use zerocopy::FromBytes;
 use super::{Endpoint, QueuePair};
 use crate::{
     Completion, Error, Gid, Operation, ProtectionDomain, Result, Ud, backend, domain::DomainId,
-    error::note, ledger::Dependency,
+    error::note, in_flight::Dependency,
 };
 
 const CALL: &str = "create destination";
@@ -78,12 +78,12 @@ impl Destination {
 impl QueuePair<Ud> {
     /// The longest datagram that its port carries.
     pub fn mtu(&self) -> u32 {
-        128 << self.core.path.attr.path_mtu.0
+        128 << self.shared.path.attr.path_mtu.0
     }
 
     /// The UD QP with this [endpoint](Self::endpoint).
     pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
-        let attr = self.core.path.towards(IBV_QPT_UD, peer).map_err(Error::of(CALL))?;
+        let attr = self.shared.path.towards(IBV_QPT_UD, peer).map_err(Error::of(CALL))?;
         Destination::new(&self.pd, &attr.ah_attr, peer.number, peer.psn_or_qkey)
     }
 
@@ -97,7 +97,7 @@ impl QueuePair<Ud> {
         let Some(header) = header.filter(|_| is_ours) else {
             return Err(Error::invalid(CALL, "the completion holds no datagram of this QP's"));
         };
-        let (device, attr) = (self.pd.context().provider(), &self.core.path.attr);
+        let (device, attr) = (self.pd.context().provider(), &self.shared.path.attr);
         let source = Some(attr.ah_attr.grh.sgid_index);
         let address = reply_address(device, attr.port_num, &received.wc, Some(&header), source);
         let address = address.map_err(Error::of(CALL))?;
@@ -109,19 +109,19 @@ impl QueuePair<Ud> {
     /// This and [`attach`](Self::attach) tell only the device. `cm-client` joins a group by its IP
     /// address, which also tells the subnet manager or the switches.
     pub fn group(&self, gid: Gid, lid: u16) -> Result<Destination> {
-        let address = ibv_ah_attr { is_global: 1, ..self.core.path.address(gid, lid) };
-        Destination::new(&self.pd, &address, GROUP_QP, self.core.path.attr.qkey)
+        let address = ibv_ah_attr { is_global: 1, ..self.shared.path.address(gid, lid) };
+        Destination::new(&self.pd, &address, GROUP_QP, self.shared.path.attr.qkey)
     }
 
     /// Has it receive a multicast group's datagrams, until it is detached or dropped.
     pub fn attach(&self, gid: Gid, lid: u16) -> Result<()> {
-        let attached = self.core.set_multicast(&ibv_gid { raw: gid.into() }, lid, true);
+        let attached = self.shared.set_multicast(&ibv_gid { raw: gid.into() }, lid, true);
         attached.map_err(Error::of("attach to group"))
     }
 
     /// Undoes [`attach`](Self::attach).
     pub fn detach(&self, gid: Gid, lid: u16) -> Result<()> {
-        let detached = self.core.set_multicast(&ibv_gid { raw: gid.into() }, lid, false);
+        let detached = self.shared.set_multicast(&ibv_gid { raw: gid.into() }, lid, false);
         detached.map_err(Error::of("detach from group"))
     }
 }

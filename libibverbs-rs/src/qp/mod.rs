@@ -1,7 +1,6 @@
 //! Queue pairs, and the other queues that requests are posted to.
 
 mod builder;
-pub(crate) mod core;
 pub(crate) mod datagram;
 mod endpoint;
 mod path;
@@ -9,6 +8,7 @@ mod path;
 mod receives;
 #[allow(unsafe_code)]
 mod sends;
+pub(crate) mod shared;
 mod srq;
 mod state;
 mod window;
@@ -28,8 +28,8 @@ pub use self::{
     xrc::{XrcDomain, XrcTarget},
 };
 use self::{
-    core::{Core, Lingering},
     sends::Sends,
+    shared::{DeferredDestroy, SharedQp},
 };
 use crate::{
     ProtectionDomain, QueueId, Result,
@@ -48,20 +48,20 @@ pub struct QueuePair<T> {
     sends: Sends,
     receives: Option<ReceiveQueue<T>>,
     max_inline: u32,
-    core: Arc<Core>,
-    _lingering: Option<Lingering>,
+    shared: Arc<SharedQp>,
+    _deferred_destroy: Option<DeferredDestroy>,
     pd: ProtectionDomain,
 }
 
 impl<T: Service> QueuePair<T> {
     /// Its name in events.
     pub fn id(&self) -> QueueId {
-        self.core.id
+        self.shared.id
     }
 
     /// Its number, which its completions carry.
     pub fn number(&self) -> u32 {
-        self.core.number
+        self.shared.number
     }
 
     /// Its protection domain.
@@ -71,7 +71,7 @@ impl<T: Service> QueuePair<T> {
 
     /// How many requests can be outstanding.
     pub fn send_depth(&self) -> u32 {
-        self.sends.clerk.depth()
+        self.sends.producer.depth()
     }
 
     /// How many bytes can be posted as a `&[u8]`.
@@ -81,12 +81,12 @@ impl<T: Service> QueuePair<T> {
 
     /// What a peer needs to reach it.
     pub fn endpoint(&self) -> Endpoint {
-        self.core.endpoint()
+        self.shared.endpoint()
     }
 
     /// Asks the device for its state.
     pub fn state(&self) -> Result<QpState> {
-        self.core.state().map(QpState::of)
+        self.shared.state().map(QpState::of)
     }
 
     /// Puts it into the error state, for good. The requests and receives that the device has not
@@ -94,11 +94,11 @@ impl<T: Service> QueuePair<T> {
     ///
     /// So should any that are posted afterwards, but rxe and siw keep some until the QP is dropped.
     pub fn shutdown(&self) -> Result<()> {
-        self.core.shutdown()
+        self.shared.shutdown()
     }
 
-    pub(crate) fn core(&self) -> &Arc<Core> {
-        &self.core
+    pub(crate) fn shared(&self) -> &Arc<SharedQp> {
+        &self.shared
     }
 
     pub(crate) fn sends(&mut self) -> &mut Sends {
@@ -112,13 +112,13 @@ impl<T: Connected> QueuePair<T> {
     ///
     /// No packet is sent. iWARP cannot connect this way, and needs `cm-client`.
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
-        self.core.connect(peer)
+        self.shared.connect(peer)
     }
 }
 
 impl<T> fmt::Debug for QueuePair<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Core { id, kind, number, .. } = &*self.core;
+        let SharedQp { id, kind, number, .. } = &*self.shared;
         let mut fields = f.debug_struct("QueuePair");
         fields.field("id", id).field("kind", kind).field("number", number).finish_non_exhaustive()
     }

@@ -10,7 +10,7 @@ use crate::{
     Buffer, Context, Error, ProtectionDomain, Refused, Result, backend,
     data::Sink,
     domain::DomainId,
-    ledger::{Clerk, Entry, Keep, Vacancy},
+    in_flight::{Entry, FreeSlot, KeepAlive, Producer},
     raw::Sge,
     service::{Receives, Service},
 };
@@ -21,29 +21,36 @@ const CALL: &str = "post receive";
 /// alive.
 pub struct ReceiveQueue<T> {
     object: backend::Handle<dyn backend::Receives>,
-    clerk: Clerk,
+    producer: Producer,
     domain: DomainId,
     context: Context,
     /// What destroys the object.
-    _owner: Keep,
+    _owner: KeepAlive,
     service: PhantomData<T>,
 }
 
 impl<T: Service> ReceiveQueue<T> {
-    /// Each CQ that these receives can complete on has a tenancy of the clerk's ledger.
+    /// Each CQ that these receives can complete on has a reservation for the producer's table.
     pub(super) fn new(
         object: Arc<dyn backend::Receives>,
-        clerk: Clerk,
+        producer: Producer,
         pd: &ProtectionDomain,
-        owner: Keep,
+        owner: KeepAlive,
     ) -> Self {
         let (domain, context) = (pd.id(), pd.context().clone());
-        Self { object: object.into(), clerk, domain, context, _owner: owner, service: PhantomData }
+        Self {
+            object: object.into(),
+            producer,
+            domain,
+            context,
+            _owner: owner,
+            service: PhantomData,
+        }
     }
 
     /// How many receives can be outstanding.
     pub fn depth(&self) -> u32 {
-        self.clerk.depth()
+        self.producer.depth()
     }
 
     /// Offers the whole capacity of a buffer for the next message. It comes back in a completion with
@@ -56,7 +63,7 @@ impl<T: Service> ReceiveQueue<T> {
             buffer.mark_all_dirty();
         }
         let posted = match buffer.check_domain(self.domain) {
-            // SAFETY: the ledger keeps the buffer. Of its two copies, one is forgotten.
+            // SAFETY: the table keeps the buffer. Of its two copies, one is forgotten.
             Ok(()) => unsafe { self.enter(id, &[buffer.room()], Some(&buffer), 0) },
             foreign => foreign,
         };
@@ -70,12 +77,12 @@ impl<T: Service> ReceiveQueue<T> {
         &mut self,
         id: u64,
         into: D,
-        loan: u32,
+        scope_id: u32,
     ) -> Result<(), Refused<D>> {
         let pieces = into.pieces(self.domain);
-        // SAFETY: the caller's promise.
+        // SAFETY: the borrow lasts until the completion, so the memory is the device's until then.
         let posted =
-            pieces.and_then(|pieces| unsafe { self.enter(id, pieces.as_ref(), None, loan) });
+            pieces.and_then(|pieces| unsafe { self.enter(id, pieces.as_ref(), None, scope_id) });
         posted.map_err(|why| Refused::new(Error::new(CALL, why), into))
     }
 
@@ -88,35 +95,36 @@ impl<T: Service> ReceiveQueue<T> {
         id: u64,
         sges: &[ibv_sge],
         buffer: Option<&Buffer>,
-        loan: u32,
+        scope_id: u32,
     ) -> Result<(), WorkError> {
-        let vacancy = self.vacancy()?;
-        // SAFETY: the caller's promise.
+        let free_slot = self.free_slot()?;
+        // SAFETY: the caller forgets its copy of the buffer, or else `post` forgets this one. The memory
+        // is the device's until the completion, and the wr_id is the one just inserted.
         unsafe {
             let (buffer, opcode) = (buffer.map(|buffer| ptr::read(buffer)), IBV_WC_RECV);
-            let entry = Entry { id, buffer, opcode, length: T::HEADER, loan };
-            let ticket = vacancy.file_receive(entry);
-            self.post(ticket, sges)
+            let entry = Entry { id, buffer, opcode, length: T::HEADER, scope_id };
+            let wr_id = free_slot.insert_receive(entry);
+            self.post(wr_id, sges)
         }
     }
 
     #[inline(always)]
-    fn vacancy(&mut self) -> Result<Vacancy<'_>, WorkError> {
-        self.clerk.next_vacant(|| self.context.abandoned_cqs().sweep())
+    fn free_slot(&mut self) -> Result<FreeSlot<'_>, WorkError> {
+        self.producer.next_free(|| self.context.abandoned_cqs().sweep())
     }
 
-    /// Hands the receive that was just filed to the device, or withdraws it.
+    /// Hands the receive that was just inserted to the device, or rolls it back.
     ///
     /// # Safety
     ///
-    /// As for [`backend::Receives::receive`]. The ticket is the clerk's last.
+    /// As for [`backend::Receives::receive`]. The wr_id is the producer's last.
     #[inline(always)]
-    unsafe fn post(&mut self, ticket: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
-        // SAFETY: the caller's promise.
+    unsafe fn post(&mut self, wr_id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
+        // SAFETY: this function has the contract of `Receives::receive`, which `receive_piece` shares.
         let posted = unsafe {
             match *sges {
-                [piece] => self.object.receive_piece(ticket, piece),
-                _ => self.object.receive(ticket, sges),
+                [piece] => self.object.receive_piece(wr_id, piece),
+                _ => self.object.receive(wr_id, sges),
             }
         };
         let Err(Rejected { accepted, error }) = posted else { return Ok(()) };
@@ -126,7 +134,7 @@ impl<T: Service> ReceiveQueue<T> {
             return Ok(());
         }
         // SAFETY: a receive that is refused has not reached the device.
-        unsafe { self.clerk.withdraw() };
+        unsafe { self.producer.roll_back() };
         Err(error)
     }
 
@@ -138,9 +146,9 @@ impl<T: Service> ReceiveQueue<T> {
     /// nothing refers to it.
     #[inline(always)]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
-        let ticket = self.vacancy().map_err(Error::of(CALL))?.file_raw_receive(id);
-        // SAFETY: the caller keeps the memory, and the ticket was just filed.
-        unsafe { self.post(ticket, Sge::all(into)) }.map_err(Error::of(CALL))
+        let wr_id = self.free_slot().map_err(Error::of(CALL))?.insert_raw_receive(id);
+        // SAFETY: the caller keeps the memory, and the wr_id was just inserted.
+        unsafe { self.post(wr_id, Sge::all(into)) }.map_err(Error::of(CALL))
     }
 }
 
@@ -162,7 +170,7 @@ impl<T: Receives> QueuePair<T> {
     /// As for [`ReceiveQueue::receive_raw`].
     #[inline(always)]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: this function has the contract of `ReceiveQueue::receive_raw`.
         unsafe { self.receives()?.receive_raw(id, into) }
     }
 
@@ -188,13 +196,15 @@ impl<T: Service> SharedReceiveQueue<T> {
     /// As for [`ReceiveQueue::receive_raw`].
     #[inline(always)]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: this function has the contract of `ReceiveQueue::receive_raw`.
         unsafe { self.queue.receive_raw(id, into) }
     }
 }
 
 impl<T> fmt::Debug for ReceiveQueue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ReceiveQueue").field("depth", &self.clerk.depth()).finish_non_exhaustive()
+        f.debug_struct("ReceiveQueue")
+            .field("depth", &self.producer.depth())
+            .finish_non_exhaustive()
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     data::{Owned, Source},
     domain::DomainId,
     error::Cause,
-    ledger::{Clerk, Dependency, Entry},
+    in_flight::{Dependency, Entry, Producer},
     raw::Sge,
     service::Service,
 };
@@ -26,7 +26,7 @@ const CALL: &str = "post";
 /// The posting side of a send queue.
 pub struct Sends {
     pub object: backend::Handle<dyn backend::Qp>,
-    pub clerk: Clerk,
+    pub producer: Producer,
     pub domain: DomainId,
 }
 
@@ -66,7 +66,7 @@ fn prepare<T: Service, D: Source, R>(
 /// That is only so where the device writes nothing here. siw, for one, completes a send while an
 /// earlier read is still being filled.
 #[inline(always)]
-fn nature(opcode: ibv_wr_opcode) -> (ibv_wc_opcode, bool) {
+fn completion_kind(opcode: ibv_wr_opcode) -> (ibv_wc_opcode, bool) {
     match opcode {
         IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => (IBV_WC_RDMA_WRITE, true),
         IBV_WR_RDMA_READ => (IBV_WC_RDMA_READ, false),
@@ -78,17 +78,17 @@ fn nature(opcode: ibv_wr_opcode) -> (ibv_wc_opcode, bool) {
     }
 }
 
-/// Files a request in the ledger and gives it to `push`. If that takes it, the ledger has a bitwise
-/// copy of its buffer, and whoever polls the completion may own that already.
+/// Enters a request in the in-flight table and gives it to `push`. If that takes it, the table has a
+/// bitwise copy of its buffer, and whoever polls the completion may own that already.
 ///
 /// # Safety
 ///
-/// Once this succeeds, the request's data is neither used nor dropped, unless its entry is withdrawn.
+/// Once this succeeds, the request's data is neither used nor dropped, unless its entry is rolled back.
 #[inline(always)]
 unsafe fn enter<T: Service, D: Source>(
-    (clerk, domain): (&mut Clerk, DomainId),
+    (producer, domain): (&mut Producer, DomainId),
     request: &Request<T, D>,
-    (dependency, loan): (Option<Arc<dyn Dependency>>, u32),
+    (dependency, scope_id): (Option<Arc<dyn Dependency>>, u32),
     push: impl FnOnce(&Job<'_>, u32) -> Result<(), WorkError>,
 ) -> Result<(), Cause> {
     prepare(
@@ -96,10 +96,11 @@ unsafe fn enter<T: Service, D: Source>(
         domain,
         #[inline(always)]
         |mut job, length, srq| {
-            let (vacancy, (opcode, can_wait)) = (clerk.next_in_turn()?, nature(job.opcode));
+            let (free_slot, (opcode, can_wait)) =
+                (producer.next_in_turn()?, completion_kind(job.opcode));
             let is_signalled = job.flags.contains(IBV_SEND_SIGNALED)
-                || loan != 0
-                || !(can_wait && vacancy.may_be_unsignalled());
+                || scope_id != 0
+                || !(can_wait && free_slot.may_be_unsignalled());
             job.flags.set(IBV_SEND_SIGNALED, is_signalled);
             // SAFETY: of the two copies, one is forgotten.
             let mut buffer = request.data.as_buffer().map(|buffer| unsafe { ptr::read(buffer) });
@@ -108,19 +109,19 @@ unsafe fn enter<T: Service, D: Source>(
             }
             let destination = request.destination.as_ref();
             let dependency = dependency.or_else(|| destination.map(|to| to.as_dependency()));
-            let entry = Entry { id: job.id, buffer, opcode, length, loan };
-            job.id = vacancy.file_send(entry, dependency, is_signalled);
+            let entry = Entry { id: job.id, buffer, opcode, length, scope_id };
+            job.id = free_slot.insert_send(entry, dependency, is_signalled);
             // SAFETY: a request that is refused has not reached the device.
-            Ok(push(&job, srq).inspect_err(|_| unsafe { clerk.withdraw() })?)
+            Ok(push(&job, srq).inspect_err(|_| unsafe { producer.roll_back() })?)
         },
     )
 }
 
-/// Files a raw request in the ledger and gives it to `push`. One that the queue has to signal is still
-/// not reported.
+/// Enters a raw request in the in-flight table and gives it to `push`. One that the queue has to
+/// signal is still not reported.
 #[inline(always)]
 fn enter_raw<T: Service>(
-    (clerk, domain): (&mut Clerk, DomainId),
+    (producer, domain): (&mut Producer, DomainId),
     request: &Request<T, &[Sge]>,
     push: impl FnOnce(&Job<'_>, u32) -> Result<(), WorkError>,
 ) -> Result<(), Cause> {
@@ -129,13 +130,13 @@ fn enter_raw<T: Service>(
         domain,
         #[inline(always)]
         |mut job, _, srq| {
-            let (vacancy, is_quiet) =
-                (clerk.next_in_turn()?, !job.flags.contains(IBV_SEND_SIGNALED));
-            let is_signalled = !(is_quiet && vacancy.may_be_unsignalled());
+            let (free_slot, is_quiet) =
+                (producer.next_in_turn()?, !job.flags.contains(IBV_SEND_SIGNALED));
+            let is_signalled = !(is_quiet && free_slot.may_be_unsignalled());
             job.flags.set(IBV_SEND_SIGNALED, is_signalled);
-            job.id = vacancy.file_raw_send(job.id, is_signalled, is_quiet);
+            job.id = free_slot.insert_raw_send(job.id, is_signalled, is_quiet);
             // SAFETY: a request that is refused has not reached the device.
-            Ok(push(&job, srq).inspect_err(|_| unsafe { clerk.withdraw() })?)
+            Ok(push(&job, srq).inspect_err(|_| unsafe { producer.roll_back() })?)
         },
     )
 }
@@ -154,7 +155,7 @@ fn lost_doorbell(object: &dyn backend::Qp, error: WorkError) {
 /// As for [`backend::Qp::send`].
 #[inline(always)]
 unsafe fn send(object: &dyn backend::Qp, job: &Job<'_>, srq: u32) -> Result<(), WorkError> {
-    // SAFETY: the caller's promise.
+    // SAFETY: this function has the contract of `Qp::send`, and `send_piece` has no other.
     let sent = unsafe {
         match (job.opcode, job.target, job.sges, srq) {
             (IBV_WR_SEND, Target::None, &[piece], 0) => object.send_piece(job.id, piece, job.flags),
@@ -178,15 +179,15 @@ impl Sends {
     pub unsafe fn post<T: Service, D: Source>(
         &mut self,
         request: Request<T, D>,
-        loan: u32,
+        scope_id: u32,
     ) -> Result<(), Refused<D>> {
         let (request, object) = (ManuallyDrop::new(request), &*self.object);
-        // SAFETY: the ledger keeps a buffer and a destination, and the caller anything else.
+        // SAFETY: the table keeps a buffer and a destination, and the caller anything else.
         let entered = unsafe {
             enter(
-                (&mut self.clerk, self.domain),
+                (&mut self.producer, self.domain),
                 &request,
-                (None, loan),
+                (None, scope_id),
                 #[inline(always)]
                 |job, srq| send(object, job, srq),
             )
@@ -212,32 +213,32 @@ impl Sends {
         // SAFETY: it names no memory.
         unsafe {
             let push = |job: &Job<'_>, srq| send(object, job, srq);
-            enter((&mut self.clerk, self.domain), request, (Some(dependency), 0), push)
+            enter((&mut self.producer, self.domain), request, (Some(dependency), 0), push)
         }
     }
 
-    /// Has `step` file and push requests until one is refused, and rings one doorbell. Returns how many
-    /// the device took, and why it did not take the next. The others are withdrawn.
+    /// Has `step` enter and push requests until one is refused, and rings one doorbell. Returns how many
+    /// the device took, and why it did not take the next. The others are rolled back.
     ///
     /// # Safety
     ///
-    /// As for [`backend::Qp::send_all`]. Each step that succeeds files one request.
+    /// As for [`backend::Qp::send_all`]. Each step that succeeds enters one request.
     unsafe fn batch<R>(
         &mut self,
         requests: &[R],
-        mut step: impl FnMut((&mut Clerk, DomainId), &R, backend::Push<'_>) -> Result<(), Cause>,
+        mut step: impl FnMut((&mut Producer, DomainId), &R, backend::Push<'_>) -> Result<(), Cause>,
     ) -> (usize, Result<(), Cause>) {
-        let Self { object, clerk, domain } = self;
+        let Self { object, producer, domain } = self;
         let (mut pushed, mut outcome) = (0, Ok(()));
         let mut fill = |push: backend::Push<'_>| {
-            let mut next = |request| step((clerk, *domain), request, push).map(|()| pushed += 1);
+            let mut next = |request| step((producer, *domain), request, push).map(|()| pushed += 1);
             outcome = requests.iter().try_for_each(&mut next);
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: this function has the contract of `send_all`, for all that `step` pushes.
         match unsafe { object.send_all(&mut fill) } {
             Err(Rejected { accepted, error }) if accepted < pushed => {
-                // SAFETY: these are the last entries, and the device has not had their tickets.
-                (accepted..pushed).for_each(|_| unsafe { clerk.withdraw() });
+                // SAFETY: these are the last entries, and the device has not had their wr_ids.
+                (accepted..pushed).for_each(|_| unsafe { producer.roll_back() });
                 return (accepted, Err(error.into()));
             }
             sent => sent.unwrap_or_else(|rejected| lost_doorbell(&**object, rejected.error)),
@@ -258,7 +259,7 @@ impl<T: Service> QueuePair<T> {
     /// Posts requests in order with one doorbell, and removes them from the vector. If one is
     /// refused, it and those after it are still there.
     pub fn post_all<D: Owned>(&mut self, requests: &mut Vec<Request<T, D>>) -> Result<()> {
-        // Until it is known which requests the ledger has, a panic must drop none of them.
+        // Until it is known which requests the table has, a panic must drop none of them.
         let mut all = ManuallyDrop::new(mem::take(requests));
         // SAFETY: the data is owned or inline, and that of the requests that were taken is forgotten.
         let (accepted, outcome) = unsafe {
@@ -278,9 +279,9 @@ impl<T: Service> QueuePair<T> {
     /// writes from, and nothing refers to memory that it reads into.
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: &Request<T, &[Sge]>) -> Result<()> {
-        let Sends { object, clerk, domain } = &mut self.sends;
+        let Sends { object, producer, domain } = &mut self.sends;
         let posted = enter_raw(
-            (clerk, *domain),
+            (producer, *domain),
             request,
             // SAFETY: the caller keeps what the request names.
             #[inline(always)]

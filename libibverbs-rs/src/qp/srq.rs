@@ -7,9 +7,9 @@ use ibvrs_abi::verbs::ibv_srq_attr;
 use super::{ReceiveQueue, XrcDomain};
 use crate::{
     Buffer, CompletionQueue, Error, ProtectionDomain, QueueId, Refused, Result, Xrc, backend,
-    cq::Tenancy,
+    cq::CqReservation,
     error::note,
-    ledger::{Clerk, Ledger},
+    in_flight::{InFlightTable, Producer},
     service::{Receives, Service},
 };
 
@@ -35,25 +35,25 @@ use crate::{
 /// ```
 pub struct SharedReceiveQueue<T> {
     pub(super) queue: ReceiveQueue<T>,
-    pub(super) core: Arc<Core>,
+    pub(super) shared: Arc<SharedSrq>,
 }
 
 /// An SRQ, as its QPs share it. The last destroys it.
-pub struct Core {
+pub struct SharedSrq {
     pub object: Arc<dyn backend::Srq>,
-    pub ledger: Arc<Ledger>,
+    pub table: Arc<InFlightTable>,
     id: QueueId,
     number: u32,
     /// Where an XRC SRQ's receives complete. Those of another complete with its QPs'.
-    tenancy: Option<Tenancy>,
+    reservation: Option<CqReservation>,
     _domain: Option<XrcDomain>,
     _pd: ProtectionDomain,
 }
 
-impl Drop for Core {
+impl Drop for SharedSrq {
     fn drop(&mut self) {
         if note("destroy SRQ, whose buffers are leaked", self.object.destroy()).is_err() {
-            std::mem::forget(self.ledger.clone());
+            std::mem::forget(self.table.clone());
         }
     }
 }
@@ -74,26 +74,28 @@ impl<T: Service> SharedReceiveQueue<T> {
         let (id, attr) = (QueueId::new(), ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 });
         let place = xrc.map(|(cq, domain)| (domain.handle(), &*cq.shared().object));
         let made = pd.context().backend().create_srq(pd.handle(), &attr, place, id.0);
-        let ((object, number), clerk) = (made.map_err(Error::of("create SRQ"))?, Clerk::new(depth));
-        let (ledger, _domain) = (clerk.ledger().clone(), xrc.map(|(_, domain)| domain.clone()));
-        let mut core = Core {
+        let ((object, number), producer) =
+            (made.map_err(Error::of("create SRQ"))?, Producer::new(depth));
+        let (table, _domain) = (producer.table().clone(), xrc.map(|(_, domain)| domain.clone()));
+        let mut shared = SharedSrq {
             object: object.clone(),
-            ledger,
+            table,
             id,
             number,
-            tenancy: None,
+            reservation: None,
             _domain,
             _pd: pd.clone(),
         };
-        let tenancy = xrc.map(|(cq, _)| Tenancy::new(cq.shared(), &core.ledger)).transpose();
-        core.tenancy = tenancy.map_err(Error::of("create SRQ"))?;
-        let core = Arc::new(core);
-        Ok(Self { queue: ReceiveQueue::new(object, clerk, pd, core.clone()), core })
+        let reservation =
+            xrc.map(|(cq, _)| CqReservation::new(cq.shared(), &shared.table)).transpose();
+        shared.reservation = reservation.map_err(Error::of("create SRQ"))?;
+        let shared = Arc::new(shared);
+        Ok(Self { queue: ReceiveQueue::new(object, producer, pd, shared.clone()), shared })
     }
 
     /// Its name in events.
     pub fn id(&self) -> QueueId {
-        self.core.id
+        self.shared.id
     }
 
     /// Offers the whole capacity of a buffer for the next message to any of its QPs. It comes back on
@@ -108,19 +110,19 @@ impl<T: Service> SharedReceiveQueue<T> {
     /// Asks for one [`SrqLimitReached`](crate::Event::SrqLimitReached), when it has fewer receives than
     /// this.
     pub fn set_limit(&self, receives: u32) -> Result<()> {
-        self.core.object.set_limit(receives).map_err(Error::of("set SRQ limit"))
+        self.shared.object.set_limit(receives).map_err(Error::of("set SRQ limit"))
     }
 }
 
 impl SharedReceiveQueue<Xrc> {
     /// The number by which requests [name it](crate::Request::via).
     pub fn number(&self) -> u32 {
-        self.core.number
+        self.shared.number
     }
 }
 
 impl<T> fmt::Debug for SharedReceiveQueue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SharedReceiveQueue").field("id", &self.core.id).finish_non_exhaustive()
+        f.debug_struct("SharedReceiveQueue").field("id", &self.shared.id).finish_non_exhaustive()
     }
 }

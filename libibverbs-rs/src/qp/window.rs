@@ -10,11 +10,11 @@ use std::{
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Keys, Target, lock};
 
-use super::{QueuePair, core::Core};
+use super::{QueuePair, shared::SharedQp};
 use crate::{
     Access, Error, ExposedRegion, Rc, Remote, Request, Result,
     error::note,
-    ledger::Dependency,
+    in_flight::Dependency,
     memory::{registration::Registration, within},
     raw::Sge,
 };
@@ -49,7 +49,7 @@ pub struct Window {
     /// With the key that it was last bound under.
     keys: Keys,
     bindings: Arc<Bindings>,
-    qp: Arc<Core>,
+    qp: Arc<SharedQp>,
 }
 
 /// A region, or none.
@@ -83,7 +83,7 @@ impl QueuePair<Rc> {
         Ok(Window {
             keys: made.map_err(Error::of("create window"))?,
             bindings: Arc::new(Bindings::new()),
-            qp: self.core.clone(),
+            qp: self.shared.clone(),
         })
     }
 
@@ -155,7 +155,7 @@ impl QueuePair<Rc> {
 
     fn check_own(&self, call: &'static str, window: &Window) -> Result<()> {
         let foreign = || Error::invalid(call, "the window belongs to another QP");
-        Arc::ptr_eq(&window.qp, &self.core).then_some(()).ok_or_else(foreign)
+        Arc::ptr_eq(&window.qp, &self.shared).then_some(()).ok_or_else(foreign)
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use ibvrs_abi::verbs::IBV_QPT_XRC_RECV;
 use ibvrs_core::Xrcd;
 
-use super::{Endpoint, PathOptions, QpState, SharedReceiveQueue, core::Core};
+use super::{Endpoint, PathOptions, QpState, SharedReceiveQueue, shared::SharedQp};
 use crate::{CompletionQueue, Context, Error, ProtectionDomain, QueueId, Result, Xrc, error::note};
 
 /// SRQs, of any processes of one machine, that a remote [`QueuePair<Xrc>`](crate::QueuePair) reaches
@@ -85,7 +85,7 @@ impl XrcDomain {
         let path = path.resolve(CALL, context)?;
         let made = context.backend().create_xrc_target(self.handle(), id.0);
         let (object, number) = made.map_err(Error::of(CALL))?;
-        let core = Core {
+        let shared = SharedQp {
             object,
             id,
             number,
@@ -98,7 +98,7 @@ impl XrcDomain {
             _domain: self.0.clone(),
             context: context.clone(),
         };
-        core.start().map(|()| XrcTarget(core)).map_err(Error::of(CALL))
+        shared.start().map(|()| XrcTarget(shared)).map_err(Error::of(CALL))
     }
 
     pub(super) fn handle(&self) -> Xrcd {
@@ -114,7 +114,7 @@ impl fmt::Debug for XrcDomain {
 
 /// The receiving end of an XRC connection. It has no queues: it passes each request to the SRQ of its
 /// [domain](XrcDomain) that the request names.
-pub struct XrcTarget(Core);
+pub struct XrcTarget(SharedQp);
 
 impl XrcTarget {
     /// Its name in events.

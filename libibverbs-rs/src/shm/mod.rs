@@ -22,7 +22,7 @@ use ibvrs_devices::Native;
 use ibvrs_shm::{Fault, Operator};
 
 pub use self::report::{Counters, Member, Qp, QpKind};
-use crate::{Context, Device, Error, Failure, Gid, PKey, Result, driver::Driver};
+use crate::{Context, Device, Error, Failure, Gid, PKey, Result, binding::Binding};
 
 /// A fabric that has members. A fault reaches them all, and lasts until it is undone or the last
 /// of them has left.
@@ -132,7 +132,7 @@ impl Fabric {
 }
 
 fn device(fabric: ibvrs_shm::Fabric) -> Device {
-    Device { driver: Driver::Native(Native::Shm(fabric)) }
+    Device { binding: Binding::Native(Native::Shm(fabric)) }
 }
 
 impl fmt::Debug for Fabric {

@@ -9,12 +9,12 @@ use ibvrs_uverbs::Node;
 
 /// A provider, with the device that it is bound to.
 #[derive(Clone, Debug)]
-pub(crate) enum Driver {
+pub(crate) enum Binding {
     Native(Native),
     System { library: Library, node: Node, driven: Driven },
 }
 
-impl Driver {
+impl Binding {
     /// How the kernel lists the device, if it does.
     pub fn node(&self) -> Option<&Node> {
         match self {
@@ -33,24 +33,24 @@ impl Driver {
 }
 
 /// The `libibverbs.so.1` of one search, which is loaded when a device first needs it.
-pub(crate) struct Fallback<'a> {
+pub(crate) struct SystemLibrary<'a> {
     file: Option<&'a Path>,
     library: OnceCell<Result<Option<Library>>>,
 }
 
-impl<'a> Fallback<'a> {
+impl<'a> SystemLibrary<'a> {
     pub fn new(file: Option<&'a Path>) -> Self {
         Self { file, library: OnceCell::new() }
     }
 
     /// Binds a device to the library, unless that has no provider for it that we lack.
-    pub fn bind(&self, node: &Node) -> Result<Option<Driver>> {
+    pub fn bind(&self, node: &Node) -> Result<Option<Binding>> {
         let Some(library) = self.library.get_or_init(|| self.load()).clone()? else {
             return Ok(None);
         };
         Ok(match library.provider_of(&node.name)? {
             Some(Driven::Natively(_)) if Native::bind(node).is_some() => None,
-            driven => driven.map(|driven| Driver::System { library, node: node.clone(), driven }),
+            driven => driven.map(|driven| Binding::System { library, node: node.clone(), driven }),
         })
     }
 

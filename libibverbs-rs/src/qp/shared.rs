@@ -12,29 +12,29 @@ use ibvrs_core::{Errno, lock, log};
 use super::{Endpoint, path::Path};
 use crate::{
     Context, Error, QueueId, Result, Transport, backend,
-    cq::{self, Tenancy},
+    cq::{self, CqReservation},
     error::note,
-    ledger::Keep,
+    in_flight::KeepAlive,
 };
 
 /// A QP, as all that needs it alive shares it. The last destroys it.
-pub struct Core {
+pub struct SharedQp {
     pub object: Arc<dyn backend::Qp>,
     pub id: QueueId,
     pub number: u32,
     pub kind: ibv_qp_type,
     pub path: Path,
-    pub sends: Option<Tenancy>,
-    pub receives: Option<Tenancy>,
+    pub sends: Option<CqReservation>,
+    pub receives: Option<CqReservation>,
     /// The multicast groups that it is attached to.
     pub groups: Mutex<Vec<(ibv_gid, u16)>>,
-    pub srq: Option<Keep>,
+    pub srq: Option<KeepAlive>,
     /// Its protection domain or XRC domain.
-    pub _domain: Keep,
+    pub _domain: KeepAlive,
     pub context: Context,
 }
 
-impl Core {
+impl SharedQp {
     pub fn send_cq(&self) -> Option<&Arc<cq::Shared>> {
         self.sends.as_ref().map(|queue| &queue.cq)
     }
@@ -118,7 +118,7 @@ impl Core {
         else {
             return Ok(());
         };
-        match self.context.device().driver.node() {
+        match self.context.device().binding.node() {
             // Calls fail from the start of a removal. The folder goes when its objects have gone.
             Some(node) if error.errno() == Errno::EIO => {
                 let inode = || node.sysfs.metadata().map(|folder| folder.ino()).ok();
@@ -144,25 +144,25 @@ impl Core {
     }
 }
 
-impl Drop for Core {
+impl Drop for SharedQp {
     fn drop(&mut self) {
         for (gid, lid) in lock(&self.groups).iter() {
             let _ = note("leave multicast group", self.object.set_multicast(gid, *lid, false));
         }
         if note("destroy QP, whose buffers are leaked", self.object.destroy()).is_err() {
-            self.sends.iter().chain(&self.receives).for_each(Tenancy::leak);
+            self.sends.iter().chain(&self.receives).for_each(CqReservation::leak);
         }
     }
 }
 
 /// Puts off the destruction of a QP that has an SRQ until its CQ has been polled empty. Destroying it
 /// would discard its completions, and the SRQ would never get those receives back.
-pub struct Lingering(pub Arc<Core>);
+pub struct DeferredDestroy(pub Arc<SharedQp>);
 
-impl Drop for Lingering {
+impl Drop for DeferredDestroy {
     fn drop(&mut self) {
         if let (Ok(()), Some(cq)) = (self.0.shutdown(), self.0.receive_cq()) {
-            cq.inherit(self.0.clone());
+            cq.retain_until_drained(self.0.clone());
         }
     }
 }
