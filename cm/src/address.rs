@@ -128,7 +128,8 @@ impl Address {
         }
     }
 
-    pub(crate) fn with_port(mut self, port: u16) -> Self {
+    /// The same address with another port.
+    pub fn with_port(mut self, port: u16) -> Self {
         match &mut self {
             Self::Ip(ip) => ip.set_port(port),
             Self::Ib(ib) => {

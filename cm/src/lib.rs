@@ -8,7 +8,7 @@
 //!
 //! - `id`: the state machine, which moves the id's QP as the connection proceeds.
 //! - `transport`: what carries a connection's messages. That is the kernel, or shm0's FIFOs.
-//! - [`rsocket`]: sockets on top of ids.
+//! - [`syscall`]: the system calls that must bypass the C library.
 //!
 //! A call that waits is `async` only so that C can cancel it: run it with `ibvrs_core::block_on`.
 //!
@@ -22,10 +22,9 @@ mod event;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod id;
-mod os;
 mod params;
 mod route;
-pub mod rsocket;
+pub mod syscall;
 mod transport;
 pub mod verbs;
 

@@ -17,16 +17,15 @@ use std::{
     time::SystemTime,
 };
 
-use ibvrs_core::{Doing, PrivateFd, Result};
+use ibvrs_core::{Doing, Errno, PrivateFd, Result};
 use ibvrs_shm::Fabric;
-use rustix::{
-    fs::{CWD, FileType, Mode, OFlags, mknodat, open},
-    io::Errno,
+use nix::{
+    fcntl::{OFlag, open},
+    sys::stat::Mode,
+    unistd::mkfifo,
 };
 
-use crate::os::Trying;
-
-const FLAGS: OFlags = OFlags::NONBLOCK.union(OFlags::CLOEXEC);
+const FLAGS: OFlag = OFlag::O_NONBLOCK.union(OFlag::O_CLOEXEC);
 
 /// Names a process's manager. Unlike a PID, it is never used again and is the same in any namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -75,25 +74,25 @@ impl Folder {
     /// Makes this process's FIFO. It is open for writing too, so that it never reads as ended.
     pub fn create_fifo(&self) -> Result<PrivateFd> {
         let path = self.fifo(self.own);
-        let (draft, mode) = (path.with_extension("draft"), Mode::RUSR | Mode::WUSR);
-        let create = || {
-            mknodat(CWD, &draft, FileType::Fifo, mode, 0)?;
-            rustix::fs::chmod(&draft, mode)?;
-            let fifo = PrivateFd::from(open(&draft, OFlags::RDWR | FLAGS, Mode::empty())?);
-            rustix::fs::rename(&draft, &path).map(|()| fifo)
+        let draft = path.with_extension("draft");
+        let create = || -> io::Result<_> {
+            mkfifo(&draft, Mode::S_IRUSR | Mode::S_IWUSR)?;
+            fs::set_permissions(&draft, Permissions::from_mode(0o600))?;
+            let fifo = PrivateFd::from(open(&draft, OFlag::O_RDWR | FLAGS, Mode::empty())?);
+            fs::rename(&draft, &path).map(|()| fifo)
         };
         let created = create().inspect_err(|_| _ = fs::remove_file(&draft));
-        created.trying(format_args!("make {}", path.display()))
+        created.doing(format_args!("make {}", path.display()))
     }
 
     /// Opens a process's FIFO for writing, or returns `None` if the process has ended.
     pub fn open_fifo(&self, process: ProcessId) -> Result<Option<PrivateFd>> {
-        match open(self.fifo(process), OFlags::WRONLY | FLAGS, Mode::empty()) {
-            Err(Errno::NXIO | Errno::NOENT) => {
+        match open(&self.fifo(process), OFlag::O_WRONLY | FLAGS, Mode::empty()) {
+            Err(Errno::ENXIO | Errno::ENOENT) => {
                 self.remove(process);
                 Ok(None)
             }
-            opened => opened.map(|fifo| Some(fifo.into())).trying("reach another process"),
+            opened => opened.map(|fifo| Some(fifo.into())).doing("reach another process"),
         }
     }
 

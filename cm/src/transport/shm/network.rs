@@ -8,21 +8,17 @@
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
-    os::fd::{AsFd, AsRawFd, RawFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
     sync::{Arc, Mutex, Weak},
     thread::JoinHandle,
     time::{Duration, Instant},
 };
 
-use ibvrs_core::{Keeper, Kept, PrivateFd, Result, lock, spawn};
-use rustix::{
-    event::{
-        EventfdFlags,
-        epoll::{self, EventData, EventFlags},
-        eventfd,
-    },
-    io::{Errno, fcntl_dupfd_cloexec, read, write},
-    process::{Resource, getrlimit},
+use ibvrs_core::{Doing, Errno, Keeper, Kept, PrivateFd, Result, lock, spawn};
+use nix::sys::{
+    epoll::{EpollFlags, EpollOp},
+    eventfd::{EfdFlags, EventFd},
+    resource::{Resource, getrlimit},
 };
 use zerocopy::IntoBytes;
 
@@ -31,7 +27,7 @@ use super::{
     folder::{Folder, ProcessId},
     packet::Packet,
 };
-use crate::os::{Trying, epoll_wait};
+use crate::syscall::{duplicate, epoll_create, epoll_ctl, epoll_wait, read, write};
 
 /// How often a peer is looked at when `RLIMIT_NOFILE` leaves no descriptor to keep for it.
 const POLLING: Duration = Duration::from_millis(100);
@@ -130,17 +126,29 @@ impl Inner {
     fn new(folder: Folder, arrivals: Arc<Arrivals>) -> Result<Self> {
         folder.sweep();
         let keep = |fd: PrivateFd| copy_to_keep(&fd).unwrap_or(fd);
-        let epoll =
-            keep(epoll::create(epoll::CreateFlags::CLOEXEC).trying("make an epoll")?.into());
-        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        let wakeup = keep(eventfd(0, flags).trying("make an eventfd")?.into());
+        let epoll = keep(epoll_create().doing("make an epoll")?.into());
+        let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
+        let wakeup =
+            keep(OwnedFd::from(EventFd::from_flags(flags).doing("make an eventfd")?).into());
         let fifo = keep(folder.create_fifo()?);
         let inner = Self { folder, arrivals, fifo, epoll, wakeup, state: Mutex::default() };
         for fd in [&inner.fifo, &inner.wakeup] {
-            let own = EventData::new_u64(inner.folder.own.0);
-            epoll::add(&inner.epoll, fd, own, EventFlags::IN).trying("watch a descriptor")?;
+            inner
+                .poll_for(EpollOp::EpollCtlAdd, fd, EpollFlags::EPOLLIN, inner.folder.own)
+                .doing("watch a descriptor")?;
         }
         Ok(inner)
+    }
+
+    /// Has `epoll` report these events of `fd` under the id of `process`.
+    fn poll_for(
+        &self,
+        operation: EpollOp,
+        fd: &PrivateFd,
+        events: EpollFlags,
+        process: ProcessId,
+    ) -> Result<(), Errno> {
+        epoll_ctl(&self.epoll, operation, fd.as_fd().as_raw_fd(), events, process.0)
     }
 
     fn change(&self, process: ProcessId, change: impl FnOnce(&mut Peer)) {
@@ -172,7 +180,7 @@ impl Inner {
             for event in events {
                 match ProcessId(event.u64) {
                     own if own == self.folder.own => self.receive(state),
-                    peer if event.events & EventFlags::ERR.bits() != 0 => self.lose(state, peer),
+                    peer if event.events & libc::EPOLLERR as u32 != 0 => self.lose(state, peer),
                     peer => self.serve(state, peer),
                 }
             }
@@ -231,19 +239,18 @@ impl Inner {
             // The `SIGPIPE` is for this thread, which blocks it for good.
             match write(&fifo, packet.as_bytes()) {
                 Ok(_) => _ = peer.unsent.pop_front(),
-                Err(Errno::PIPE) => return false,
+                Err(Errno::EPIPE) => return false,
                 Err(_) => break,
             }
         }
         let awaits_room = !peer.unsent.is_empty();
-        let flags = if awaits_room { EventFlags::OUT } else { EventFlags::empty() };
-        let data = EventData::new_u64(process.0);
+        let flags = if awaits_room { EpollFlags::EPOLLOUT } else { EpollFlags::empty() };
+        let register =
+            |operation, fd: &PrivateFd| self.poll_for(operation, fd, flags, process).is_ok();
         peer.fifo = match is_new {
-            true => {
-                copy_to_keep(&fifo).filter(|it| epoll::add(&self.epoll, it, data, flags).is_ok())
-            }
+            true => copy_to_keep(&fifo).filter(|it| register(EpollOp::EpollCtlAdd, it)),
             false if awaits_room == peer.awaits_room => Some(fifo),
-            false => epoll::modify(&self.epoll, &fifo, data, flags).ok().map(|()| fifo),
+            false => register(EpollOp::EpollCtlMod, &fifo).then_some(fifo),
         };
         peer.awaits_room = awaits_room;
         true
@@ -270,7 +277,7 @@ impl Drop for Inner {
 fn copy_to_keep(fd: &PrivateFd) -> Option<PrivateFd> {
     const LOWEST: RawFd = 5;
 
-    let copy = PrivateFd::from(fcntl_dupfd_cloexec(fd, LOWEST).ok()?);
-    let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let copy = duplicate(fd, LOWEST).ok()?;
+    let (most, _) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
     ((copy.as_fd().as_raw_fd() as u64) < most / 2).then_some(copy)
 }

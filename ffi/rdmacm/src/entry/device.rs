@@ -4,8 +4,7 @@ use std::{collections::BTreeMap, ffi::c_int, ptr::null_mut, sync::Mutex};
 
 use ibvrs_abi::verbs::ibv_context;
 use ibvrs_boundary::args::Out;
-use ibvrs_cm::PerProcess;
-use ibvrs_core::{Result, lock};
+use ibvrs_core::{PerProcess, Result, lock};
 
 use crate::verbs::{Listed, all_devices};
 

@@ -7,8 +7,9 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::RDMA_UDP_QKEY, verbs::*};
-use ibvrs_cm::verbs::{self, DataPath, Operation, Payload, QueuePair, Work};
+use ibvrs_cm::verbs::QueuePair;
 use ibvrs_core::{Errno, Error, Result};
+use ibvrs_rsockets::verbs::{self, DataPath, Operation, Payload, Work};
 
 use super::{Qp, Verbs, sys::*};
 

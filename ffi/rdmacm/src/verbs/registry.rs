@@ -10,8 +10,8 @@ use std::{
 };
 
 use ibvrs_abi::verbs::ibv_device;
-use ibvrs_cm::{Fabric, Medium, PerProcess, verbs::DeviceKey};
-use ibvrs_core::{Errno, Error, Result, lock, log};
+use ibvrs_cm::{Fabric, Medium, verbs::DeviceKey};
+use ibvrs_core::{Errno, Error, PerProcess, Result, lock, log};
 
 use super::{
     device::{Listed, Open, Verbs},

@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    ibvrs_cm::fuzzing::rsocket(bytes);
+    ibvrs_rsockets::fuzzing::rsocket(bytes);
 });

@@ -8,8 +8,8 @@ use std::{
 };
 
 use ibvrs_boundary::memory::check_room;
-use ibvrs_cm::rsocket::Socket;
 use ibvrs_core::{Errno, Error};
+use ibvrs_rsockets::Socket;
 use libc::{sockaddr, socklen_t};
 
 use super::{bytes, descriptor, read_address, sockets, write_address, write_value};

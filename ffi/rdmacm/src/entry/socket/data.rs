@@ -11,11 +11,9 @@ use ibvrs_boundary::{
     args::{In, InOut, array},
     call::Call,
 };
-use ibvrs_cm::{
-    Address,
-    rsocket::{Reading, Socket},
-};
+use ibvrs_cm::Address;
 use ibvrs_core::{Errno, Error, Result};
+use ibvrs_rsockets::{Reading, Socket};
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 
 use super::{bytes, descriptor, read_address, write_address};

@@ -6,11 +6,9 @@ pub mod readiness;
 
 use std::{ffi::c_int, sync::Arc};
 
-use ibvrs_cm::{
-    Address, PerProcess,
-    rsocket::{Descriptor, Sockets},
-};
-use ibvrs_core::{Errno, Error, Result};
+use ibvrs_cm::Address;
+use ibvrs_core::{Errno, Error, PerProcess, Result};
+use ibvrs_rsockets::{Descriptor, Sockets};
 use libc::{sockaddr, socklen_t};
 use zerocopy::IntoBytes;
 

@@ -8,8 +8,8 @@ use std::{
 };
 
 use ibvrs_boundary::{args::In, call::Call};
-use ibvrs_cm::rsocket::{Change, Interest, Patience};
 use ibvrs_core::{Errno, Error};
+use ibvrs_rsockets::{Change, Interest, Patience};
 use libc::{
     POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, epoll_event, nfds_t, pollfd, timeval,
 };

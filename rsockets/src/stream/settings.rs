@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use ibvrs_abi::rdmacm::{RDMA_ROUTE, SOL_RDMA};
+use ibvrs_cm::Setting;
 use ibvrs_core::Result;
 use libc::*;
 use zerocopy::IntoBytes;
 
 use super::{Phase, State, Stream};
-use crate::{Setting, verbs::DataPath};
+use crate::verbs::DataPath;
 
 impl<D: DataPath> Stream<D> {
     /// `setsockopt`.
@@ -67,7 +68,7 @@ impl<D: DataPath> Stream<D> {
     }
 
     /// `SO_KEEPALIVE`'s time has come.
-    pub(in crate::rsocket) fn probe(self: &Arc<Self>) {
+    pub(crate) fn probe(self: &Arc<Self>) {
         // Earlier probes' completions must make room for this one.
         self.monitor.status();
         self.monitor.with(|state| {

@@ -10,18 +10,22 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::rdma_port_space, verbs::ibv_qp_type};
-use ibvrs_core::{Doing, Errno, Error, EventFd, Result, block_on, lock, spawn};
-use rustix::event::epoll::{self, EventData, EventFlags};
-
-use super::{Datagram, Stream, new_epoll};
-use crate::{
+use ibvrs_cm::{
     Channel, PublicId,
-    os::{Trying, epoll_wait},
-    verbs::{DataPath, QueuePair, Queues},
+    syscall::{epoll_ctl, epoll_wait},
+    verbs::QueuePair,
+};
+use ibvrs_core::{Doing, Errno, Error, EventFd, Result, block_on, lock, spawn};
+use nix::{
+    fcntl::{FcntlArg, OFlag, fcntl},
+    sys::epoll::{EpollFlags, EpollOp},
 };
 
-pub type Id<D> = crate::Id<Owner<D>>;
-pub type Event<D> = crate::Event<Owner<D>>;
+use super::{Datagram, Stream, new_epoll};
+use crate::verbs::{DataPath, Queues};
+
+pub type Id<D> = ibvrs_cm::Id<Owner<D>>;
+pub type Event<D> = ibvrs_cm::Event<Owner<D>>;
 
 /// Whose an id is.
 pub struct Owner<D: DataPath> {
@@ -78,7 +82,8 @@ impl<D: DataPath> Service<D> {
             datagrams: Mutex::default(),
             probes: Mutex::new(Probes { times: BTreeMap::new(), queue: BTreeMap::new() }),
         });
-        rustix::io::ioctl_fionbio(&service.channel, true).trying("make a channel non-blocking")?;
+        fcntl(&service.channel, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
+            .doing("make a channel non-blocking")?;
         service.watch(&service.channel)?;
         service.watch(&service.nudge)?;
         // The thread ends only if the descriptors' numbers have become the program's, so it keeps them
@@ -105,7 +110,7 @@ impl<D: DataPath> Service<D> {
     pub fn remove_datagram(&self, udp: &OwnedFd) {
         lock(&self.datagrams).remove(&udp.as_raw_fd());
         // It fails only if it was never added.
-        let _ = self.check().map(|()| epoll::delete(&self.epoll, udp));
+        let _ = self.check().map(|()| self.control(EpollOp::EpollCtlDel, udp));
     }
 
     /// Has the stream probed after this long, or no more.
@@ -122,8 +127,12 @@ impl<D: DataPath> Service<D> {
     }
 
     fn watch(&self, fd: &impl AsFd) -> Result<()> {
-        let data = EventData::new_u64(fd.as_fd().as_raw_fd() as u64);
-        epoll::add(&self.epoll, fd, data, EventFlags::IN).trying("watch a descriptor")
+        self.control(EpollOp::EpollCtlAdd, fd).doing("watch a descriptor")
+    }
+
+    fn control(&self, operation: EpollOp, fd: &impl AsFd) -> Result<(), Errno> {
+        let fd = fd.as_fd().as_raw_fd();
+        epoll_ctl(&self.epoll, operation, fd, EpollFlags::EPOLLIN, fd as u64)
     }
 
     fn run(&self) {

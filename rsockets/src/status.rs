@@ -1,12 +1,13 @@
 //! What a socket is ready for, and what in that is news to a caller that has asked for edges.
 
 use libc::{POLLERR, POLLHUP};
-use rustix::event::PollFlags;
+use nix::sys::epoll::EpollFlags;
 
 /// A socket at one moment. Its counts show an edge even if the flags are the same at each look.
 #[derive(Clone, Copy)]
 pub struct Status {
-    pub flags: PollFlags,
+    /// `poll`'s flags, which have the same values as `epoll`'s.
+    pub flags: EpollFlags,
     /// How often something has come for the application to read or accept.
     pub arrivals: u64,
     /// How often sending has found no room.
@@ -15,14 +16,14 @@ pub struct Status {
 
 impl Status {
     /// Beside this, whatever a socket is ready for is news.
-    pub const NOTHING: Self = Self { flags: PollFlags::empty(), arrivals: 0, stalls: 0 };
+    pub const NOTHING: Self = Self { flags: EpollFlags::empty(), arrivals: 0, stalls: 0 };
 
     /// What `poll` answers a query for `events`.
     pub fn answer(self, events: i16) -> i16 {
         let mut flags = self.flags;
-        flags.set(PollFlags::RDNORM, flags.contains(PollFlags::IN));
-        flags.set(PollFlags::WRNORM, flags.contains(PollFlags::OUT));
-        flags.bits().cast_signed() & (events | POLLERR | POLLHUP)
+        flags.set(EpollFlags::EPOLLRDNORM, flags.contains(EpollFlags::EPOLLIN));
+        flags.set(EpollFlags::EPOLLWRNORM, flags.contains(EpollFlags::EPOLLOUT));
+        flags.bits() as i16 & (events | POLLERR | POLLHUP)
     }
 
     /// The same if something has happened since `reported`, and otherwise nothing. As with TCP, that
@@ -30,13 +31,13 @@ impl Status {
     pub fn answer_since(self, reported: Self, events: i16) -> i16 {
         let mut news = self.flags - reported.flags;
         if self.arrivals > reported.arrivals {
-            news |= self.flags & PollFlags::IN;
+            news |= self.flags & EpollFlags::EPOLLIN;
         }
         if self.stalls > reported.stalls {
-            news |= self.flags & PollFlags::OUT;
+            news |= self.flags & EpollFlags::EPOLLOUT;
         }
-        let is_edge =
-            news.contains(PollFlags::RDHUP) || Self { flags: news, ..self }.answer(events) != 0;
+        let is_edge = news.contains(EpollFlags::EPOLLRDHUP)
+            || Self { flags: news, ..self }.answer(events) != 0;
         if is_edge { self.answer(events) } else { 0 }
     }
 }

@@ -5,14 +5,15 @@
 
 use std::{
     collections::BTreeMap,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
     sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use ibvrs_core::{Errno, Error, Result, lock};
+use ibvrs_cm::syscall::{epoll_ctl, epoll_wait};
+use ibvrs_core::{Doing, Errno, Error, Result, lock};
 use libc::{EPOLLET, EPOLLONESHOT, c_int, pollfd};
-use rustix::event::epoll::{self, EventData, EventFlags};
+use nix::sys::epoll::{EpollFlags, EpollOp};
 
 use super::{
     Descriptor, Object, Patience, Sockets,
@@ -21,10 +22,7 @@ use super::{
     poll::Round,
     status::Status,
 };
-use crate::{
-    os::{Trying, epoll_wait},
-    verbs::DataPath,
-};
+use crate::verbs::DataPath;
 
 /// C's `struct epoll_event`.
 #[derive(Clone, Copy, Debug)]
@@ -126,24 +124,17 @@ impl<D: DataPath> Set<D> {
     }
 }
 
-#[allow(unsafe_code)]
 fn change_kernels(kernels: &OwnedFd, fd: RawFd, change: Change) -> Result<()> {
     if fd < 0 {
         return Err(super::not_ours(fd));
     }
-    // SAFETY: it goes only to `epoll_ctl`, which refuses one that is not open.
-    let member = unsafe { BorrowedFd::borrow_raw(fd) };
-    let parts = |Interest { events, data }| {
-        (EventData::new_u64(data), EventFlags::from_bits_retain(events))
+    let (operation, Interest { events, data }) = match change {
+        Change::Add(interest) => (EpollOp::EpollCtlAdd, interest),
+        Change::Modify(interest) => (EpollOp::EpollCtlMod, interest),
+        Change::Delete => (EpollOp::EpollCtlDel, Interest { events: 0, data: 0 }),
     };
-    let changed = match change {
-        Change::Add(interest) => epoll::add(kernels, member, parts(interest).0, parts(interest).1),
-        Change::Modify(interest) => {
-            epoll::modify(kernels, member, parts(interest).0, parts(interest).1)
-        }
-        Change::Delete => epoll::delete(kernels, member),
-    };
-    changed.trying(format_args!("change descriptor {fd} in the set"))
+    epoll_ctl(kernels, operation, fd, EpollFlags::from_bits_retain(events.cast_signed()), data)
+        .doing(format_args!("change descriptor {fd} in the set"))
 }
 
 impl<D: DataPath> Descriptor<D> {

@@ -3,18 +3,16 @@
 use std::{collections::VecDeque, mem::MaybeUninit, net::SocketAddr, sync::Arc};
 
 use ibvrs_abi::verbs::*;
+use ibvrs_cm::{Address, verbs::QueuePair};
 use ibvrs_core::Result;
 
 use super::wire::{Header, parse_ud, ud_header};
 use crate::{
-    Address,
-    rsocket::{
-        buffer::{Buffer, Gather, Scatter},
-        monitor::Alarm,
-        options::{LOW_WATER, Options},
-        service::Id,
-    },
-    verbs::{DataPath, Operation, Payload, QueuePair, Queues, Work},
+    buffer::{Buffer, Gather, Scatter},
+    monitor::Alarm,
+    options::{LOW_WATER, Options},
+    service::Id,
+    verbs::{DataPath, Operation, Payload, Queues, Work},
 };
 
 /// A UD receive starts with room for a routing header.

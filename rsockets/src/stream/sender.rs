@@ -7,10 +7,8 @@ use ibvrs_core::Result;
 
 use super::wire::{Mapping, Message, Target};
 use crate::{
-    rsocket::{
-        buffer::{Buffer, Gather},
-        options::LOW_WATER,
-    },
+    buffer::{Buffer, Gather},
+    options::LOW_WATER,
     verbs::{DataPath, Operation, Payload, Queues, Work},
 };
 

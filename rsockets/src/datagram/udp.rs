@@ -1,18 +1,15 @@
 //! The UDP socket that has a datagram socket's port, and by which peers learn each other's QPs.
 
 use std::{
-    io::IoSlice,
+    io::{IoSlice, IoSliceMut},
     net::SocketAddr,
     os::fd::{AsRawFd, OwnedFd},
 };
 
+use ibvrs_cm::syscall::udp_socket;
 use ibvrs_core::{Doing, Errno, Error, Result, above_standard};
 use libc::c_int;
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType,
-};
-
-use crate::os::Trying;
+use nix::sys::socket::{self, MsgFlags, RecvMsg, SockaddrStorage};
 
 pub struct Udp {
     pub fd: OwnedFd,
@@ -21,22 +18,24 @@ pub struct Udp {
 
 impl Udp {
     pub fn new(any: SocketAddr) -> Result<Self> {
-        let family = if any.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let fd = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
-        let purpose = "make a UDP socket";
-        Ok(Self { fd: above_standard(fd.trying(purpose)?).doing(purpose)?, any })
+        let family = if any.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+        let fd = udp_socket(family).and_then(above_standard).doing("make a UDP socket")?;
+        Ok(Self { fd, any })
     }
 
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
-        net::bind(&self.fd, &address).trying(format_args!("bind to {address}"))
+        socket::bind(self.fd.as_raw_fd(), &sockaddr(address))
+            .doing(format_args!("bind to {address}"))
     }
 
     pub fn connect(&self, to: SocketAddr) -> Result<()> {
-        net::connect(&self.fd, &to).trying(format_args!("reach {to}"))
+        socket::connect(self.fd.as_raw_fd(), &sockaddr(to))
+            .doing(format_args!("reach {to}"))
     }
 
     pub fn local_address(&self) -> Result<SocketAddr> {
-        net::getsockname(&self.fd).and_then(SocketAddr::try_from).trying("name the socket")
+        let name = socket::getsockname(self.fd.as_raw_fd());
+        name.and_then(|name| ip_address(name).ok_or(Errno::EAFNOSUPPORT)).doing("name the socket")
     }
 
     /// The address that its datagrams to `to` come from. Asking sends nothing.
@@ -56,25 +55,21 @@ impl Udp {
 
     pub fn send(&self, header: &[u8], data: &[&[u8]], to: SocketAddr) -> Result<()> {
         let pieces: Vec<_> = [header].iter().chain(data).map(|piece| IoSlice::new(piece)).collect();
-        let sent = net::sendmsg_addr(
-            &self.fd,
-            &to,
-            &pieces,
-            &mut SendAncillaryBuffer::default(),
-            SendFlags::DONTWAIT,
-        );
+        let (fd, name) = (self.fd.as_raw_fd(), sockaddr(to));
+        let sent = socket::sendmsg(fd, &pieces, &[], MsgFlags::MSG_DONTWAIT, Some(&name));
         match sent {
             // A datagram may be lost, and this one is.
-            Err(rustix::io::Errno::AGAIN) => Ok(()),
-            _ => sent.trying(format_args!("send to {to}")).map(drop),
+            Err(Errno::EAGAIN) => Ok(()),
+            _ => sent.doing(format_args!("send to {to}")).map(drop),
         }
     }
 
     /// The next datagram, unless there is none or it is longer than `room`.
     pub fn receive<'a>(&self, room: &'a mut [u8]) -> Option<(&'a [u8], SocketAddr)> {
-        let (_, length, from) =
-            net::recvfrom(&self.fd, &mut *room, RecvFlags::DONTWAIT | RecvFlags::TRUNC).ok()?;
-        Some((room.get(..length)?, from?.try_into().ok()?))
+        let (fd, pieces) = (self.fd.as_raw_fd(), &mut [IoSliceMut::new(room)]);
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_TRUNC;
+        let RecvMsg { bytes, address, .. } = socket::recvmsg(fd, pieces, None, flags).ok()?;
+        Some((room.get(..bytes)?, ip_address(address?)?))
     }
 
     #[allow(unsafe_code)]
@@ -86,4 +81,17 @@ impl Udp {
         };
         Errno::result(status).doing(format_args!("set option {name} at level {level}")).map(drop)
     }
+}
+
+fn sockaddr(mut address: SocketAddr) -> SockaddrStorage {
+    // nix copies the flow label as it is, and the kernel takes it in network byte order.
+    if let SocketAddr::V6(v6) = &mut address {
+        v6.set_flowinfo(v6.flowinfo().to_be());
+    }
+    address.into()
+}
+
+fn ip_address(name: SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = name.as_sockaddr_in().map(|&name| name.into());
+    v4.or_else(|| name.as_sockaddr_in6().map(|&name| name.into()))
 }

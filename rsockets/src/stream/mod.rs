@@ -15,8 +15,9 @@ pub mod wire;
 use std::sync::{Arc, Mutex, Weak};
 
 use ibvrs_abi::{rdmacm::RDMA_PS_TCP, verbs::IBV_QPT_RC};
+use ibvrs_cm::Address;
 use ibvrs_core::{Errno, Error, Result, block_on, lock};
-use rustix::event::PollFlags;
+use nix::sys::epoll::EpollFlags;
 
 use self::{
     connection::Connection,
@@ -32,7 +33,7 @@ use super::{
     service::{Id, Party, Service},
     status::Status,
 };
-use crate::{Address, verbs::DataPath};
+use crate::verbs::DataPath;
 
 /// A `SOCK_STREAM` rsocket.
 pub struct Stream<D: DataPath> {
@@ -125,10 +126,10 @@ impl<D: DataPath> Waitable for State<D> {
     fn status(&self) -> Status {
         let flags = match (&self.phase, &self.connection) {
             (Phase::Open, Some(connection)) => return connection.status(),
-            (Phase::Listening(backlog), _) if backlog.has_news() => PollFlags::IN,
-            (Phase::Failed, _) => PollFlags::IN | PollFlags::OUT | PollFlags::ERR,
-            (Phase::ShutDown | Phase::Closed, _) => PollFlags::HUP,
-            _ => PollFlags::empty(),
+            (Phase::Listening(backlog), _) if backlog.has_news() => EpollFlags::EPOLLIN,
+            (Phase::Failed, _) => EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLERR,
+            (Phase::ShutDown | Phase::Closed, _) => EpollFlags::EPOLLHUP,
+            _ => EpollFlags::empty(),
         };
         Status { flags, arrivals: self.arrivals, stalls: 0 }
     }

@@ -1,21 +1,23 @@
-//! rsockets' greetings, messages and headers, and the stream that hears them.
+//! Feeds a peer's bytes to a stream and to the parsers of datagrams, and panics if that breaks a rule.
+//!
+//! A test here gives it seeded input, and `tests/fuzz` gives it libFuzzer's.
+
+mod device;
 
 use ibvrs_abi::verbs::*;
+use ibvrs_cm::{fuzzing::Input, verbs::Device};
 use ibvrs_core::Errno;
 use zerocopy::IntoBytes;
 
-use super::{Input, device::Mock};
+use self::device::Mock;
 use crate::{
-    rsocket::{
-        buffer::{Gather, Scatter},
-        datagram::wire::{parse_ud, parse_udp, ud_header, udp_header},
-        options::Options,
-        stream::{
-            connection::Connection,
-            wire::{Greeting, Mapping, Message, SLOTS, TableSize, Target},
-        },
+    buffer::{Gather, Scatter},
+    datagram::wire::{parse_ud, parse_udp, ud_header, udp_header},
+    options::Options,
+    stream::{
+        connection::Connection,
+        wire::{Greeting, Mapping, Message, SLOTS, TableSize, Target},
     },
-    verbs::Device,
 };
 
 /// Returns whether a stream both sent and received data.
@@ -128,6 +130,7 @@ fn headers(bytes: &[u8]) {
 
 #[cfg(test)]
 mod tests {
+    use ibvrs_cm::fuzzing::exercise;
     use ibvrs_core::Result;
 
     use super::*;
@@ -145,6 +148,11 @@ mod tests {
     fn read(stream: &mut Connection<Mock>) -> Result<Option<usize>> {
         stream.progress();
         stream.read(&mut Scatter::new(&mut [&mut [0; 1 << 17]]), false)
+    }
+
+    #[test]
+    fn no_input_from_an_rsocket_peer_breaks_a_rule() {
+        assert!(exercise(rsocket) > 100, "hardly any run moved data both ways");
     }
 
     #[test]

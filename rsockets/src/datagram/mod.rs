@@ -12,9 +12,10 @@ use std::{
 };
 
 use ibvrs_abi::rdmacm::SOL_RDMA;
+use ibvrs_cm::Address;
 use ibvrs_core::{Errno, Error, Result, block_on};
 use libc::{SO_TYPE, SOCK_DGRAM, SOL_SOCKET, c_int};
-use rustix::event::PollFlags;
+use nix::sys::epoll::EpollFlags;
 
 use self::{
     peers::{Path, Peer},
@@ -30,7 +31,7 @@ use super::{
     service::Service,
     status::Status,
 };
-use crate::{Address, verbs::DataPath};
+use crate::verbs::DataPath;
 
 /// A `SOCK_DGRAM` rsocket.
 pub struct Datagram<D: DataPath> {
@@ -64,13 +65,13 @@ impl<D: DataPath> Waitable for State<D> {
     }
 
     fn status(&self) -> Status {
-        let mut flags = PollFlags::empty();
+        let mut flags = EpollFlags::empty();
         flags.set(
-            PollFlags::IN,
+            EpollFlags::EPOLLIN,
             !self.inbox.is_empty() || self.ports.iter().any(|port| !port.arrivals.is_empty()),
         );
-        flags.set(PollFlags::OUT, self.ports.iter().all(Port::has_room));
-        flags.set(PollFlags::HUP, self.udp.is_none());
+        flags.set(EpollFlags::EPOLLOUT, self.ports.iter().all(Port::has_room));
+        flags.set(EpollFlags::EPOLLHUP, self.udp.is_none());
         Status { flags, arrivals: self.arrivals, stalls: self.stalls }
     }
 

@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use ibvrs_abi::{rdmacm::*, verbs::IBV_QPT_UD};
+use ibvrs_cm::Address;
 use ibvrs_core::{Error, Result, log};
 
 use super::{
@@ -11,11 +12,8 @@ use super::{
     wire::{parse_udp, udp_header},
 };
 use crate::{
-    Address,
-    rsocket::{
-        options::LOW_WATER,
-        service::{Event, Id, Party},
-    },
+    options::LOW_WATER,
+    service::{Event, Id, Party},
     verbs::DataPath,
 };
 
@@ -81,7 +79,7 @@ impl<D: DataPath> Datagram<D> {
     }
 
     /// The UDP socket has a datagram.
-    pub(in crate::rsocket) fn read_udp(self: &Arc<Self>) {
+    pub(crate) fn read_udp(self: &Arc<Self>) {
         let mut room = [0; 2 * LOW_WATER];
         self.monitor.change(|state| {
             let (bytes, from) = state.udp.as_ref()?.receive(&mut room)?;
@@ -118,7 +116,7 @@ impl<D: DataPath> Datagram<D> {
     }
 
     /// An event of the id that was made for a port's address, or for a peer's.
-    pub(in crate::rsocket) fn hear(&self, event: &Event<D>, about: SocketAddr) {
+    pub(crate) fn hear(&self, event: &Event<D>, about: SocketAddr) {
         let step = || match event.kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => event.id.resolve_route(RESOLVE_MS).map(|()| None),
             RDMA_CM_EVENT_ROUTE_RESOLVED => {

@@ -12,9 +12,10 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
+use ibvrs_cm::{Ece, Medium, verbs::*};
 use ibvrs_core::{Error, Result, lock};
 
-use crate::{Ece, Medium, verbs::*};
+use crate::verbs::*;
 
 #[derive(Default)]
 pub struct Queued {

@@ -15,13 +15,13 @@ use std::{
 };
 
 use ibvrs_core::{
-    Doing, Errno, Error, EventFd, Result, cancellable_poll, cancellation_point, lock,
+    Doing, Errno, Error, EventFd, PerProcess, Result, cancellable_poll, cancellation_point, lock,
 };
 use libc::{POLLIN, pollfd};
-use rustix::event::PollFlags;
+use nix::sys::epoll::EpollFlags;
 
 use super::{options::SPIN, status::Status};
-use crate::{PerProcess, verbs::Queues};
+use crate::verbs::Queues;
 
 /// How long a call may wait.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -275,7 +275,7 @@ impl<S: Waitable> Monitor<S> {
     /// Prepares to sleep. Whatever the status, [`unwatch`](Self::unwatch) must follow.
     pub fn watch(&self, bell: &Arc<Bell>) -> (Status, Vec<Watch<S::Queues>>) {
         let mut watched = lock(&self.0);
-        let failed = if watched.arm().is_ok() { PollFlags::empty() } else { PollFlags::ERR };
+        let failed = if watched.arm().is_ok() { EpollFlags::empty() } else { EpollFlags::EPOLLERR };
         watched.state.progress();
         let status = watched.state.status();
         (Status { flags: status.flags | failed, ..status }, watched.enrol(bell))

@@ -3,12 +3,12 @@
 use std::{fs, str::FromStr, sync::LazyLock, time::Duration};
 
 use ibvrs_abi::rdmacm::*;
+use ibvrs_cm::parse_paths;
 use ibvrs_core::{Errno, Error, Result};
 use libc::*;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::stream::wire::TableSize;
-use crate::parse_paths;
 
 /// Queue depths travel in 16 bits.
 const DEEPEST: u32 = 0xfffe;

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, Result, log};
-use rustix::event::PollFlags;
+use nix::sys::epoll::EpollFlags;
 use zerocopy::IntoBytes;
 
 use super::{
@@ -14,12 +14,10 @@ use super::{
     wire::{Fault, Greeting, Mapping, Message, SLOTS, Target},
 };
 use crate::{
-    rsocket::{
-        buffer::{Buffer, Gather, Scatter},
-        monitor::Alarm,
-        options::Options,
-        status::Status,
-    },
+    buffer::{Buffer, Gather, Scatter},
+    monitor::Alarm,
+    options::Options,
+    status::Status,
     verbs::{DataPath, Queues},
 };
 
@@ -435,16 +433,16 @@ impl<D: DataPath> Connection<D> {
 
     pub fn status(&self) -> Status {
         let (unread, sends) = (self.inbound.unread() > 0, self.writes && self.can_post());
-        let mut flags = PollFlags::empty();
-        flags.set(PollFlags::IN, unread || !self.reads);
+        let mut flags = EpollFlags::empty();
+        flags.set(EpollFlags::EPOLLIN, unread || !self.reads);
         flags.set(
-            PollFlags::OUT,
+            EpollFlags::EPOLLOUT,
             !sends || self.outbound.target().is_some() && self.sender.room() > 0,
         );
-        flags.set(PollFlags::RDHUP, !self.reads);
+        flags.set(EpollFlags::EPOLLRDHUP, !self.reads);
         // Many programs stop at these two, so they wait until the data has been read.
-        flags.set(PollFlags::HUP, !unread && !self.reads && !sends);
-        flags.set(PollFlags::ERR, !unread && !self.reads && self.failure.is_some());
+        flags.set(EpollFlags::EPOLLHUP, !unread && !self.reads && !sends);
+        flags.set(EpollFlags::EPOLLERR, !unread && !self.reads && self.failure.is_some());
         Status { flags, arrivals: self.arrivals, stalls: self.stalls }
     }
 }

@@ -7,13 +7,14 @@ use std::{
 };
 
 use ibvrs_abi::rdmacm::*;
+use ibvrs_cm::{Address, Detail, Params, PrivateData, Reject, Setting};
 use ibvrs_core::{Errno, Error, Result, log};
 use zerocopy::IntoBytes;
 
 use super::{Phase, State, Stream, connection::Connection, wire::Greeting};
 use crate::{
-    Address, Detail, Params, PrivateData, Reject, Setting,
-    rsocket::{reserve_number, service::Event},
+    reserve_number,
+    service::Event,
     verbs::{DataPath, Queues},
 };
 
@@ -59,7 +60,7 @@ impl<D: DataPath> Backlog<D> {
 }
 
 impl<D: DataPath> Stream<D> {
-    pub(in crate::rsocket) fn hear(self: &Arc<Self>, event: &Event<D>) {
+    pub(crate) fn hear(self: &Arc<Self>, event: &Event<D>) {
         if event.kind == RDMA_CM_EVENT_CONNECT_REQUEST {
             return self.answer(event).unwrap_or_else(|error| {
                 log::warn(format_args!("an rsocket rejects a request: {error}"));

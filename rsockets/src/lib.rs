@@ -1,5 +1,8 @@
 //! rsockets: stream and datagram sockets over RDMA, on the wire as rdma-core's are.
 //!
+//! This is part of `librdmacm.so.1`, and no stable interface. It calls no verb itself: its user
+//! implements the traits of [`verbs`].
+//!
 //! Data moves in the application's own calls. One thread, the `service`, does the rest: it makes and
 //! accepts connections, notices their ends, and reads the datagrams that come by UDP.
 //!
@@ -10,15 +13,18 @@
 //!
 //! A socket's lock is taken before its id's. No thread has two sockets' locks.
 
-pub(crate) mod buffer;
-pub(crate) mod datagram;
+mod buffer;
+mod datagram;
 mod epoll;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod monitor;
-pub(crate) mod options;
+mod options;
 mod poll;
 mod service;
 mod status;
-pub(crate) mod stream;
+mod stream;
+pub mod verbs;
 
 use std::{
     os::fd::{AsRawFd, OwnedFd, RawFd},
@@ -28,11 +34,12 @@ use std::{
     },
 };
 
+use ibvrs_cm::{Address, syscall::epoll_create};
 use ibvrs_core::{Doing, Errno, Error, Result, above_standard, lock};
 use libc::{
     AF_IB, IPPROTO_TCP, IPPROTO_UDP, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_NONBLOCK, SOCK_STREAM, c_int,
 };
-use rustix::event::{EventfdFlags, epoll::CreateFlags, eventfd};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
 pub use self::{
     datagram::Datagram,
@@ -40,8 +47,7 @@ pub use self::{
     monitor::Patience,
     stream::{Reading, Stream},
 };
-use self::{epoll::Epoll, service::Service};
-use crate::{Address, os::Trying, verbs::DataPath};
+use self::{epoll::Epoll, service::Service, verbs::DataPath};
 
 /// A process's rsockets, each under the number of a descriptor that it keeps open.
 pub struct Sockets<D: DataPath> {
@@ -190,14 +196,12 @@ impl<D: DataPath> Sockets<D> {
 
 /// What a program prints to a standard descriptor that was closed would fill an eventfd, and block.
 fn reserve_number() -> Result<OwnedFd> {
-    let purpose = "reserve a descriptor";
-    above_standard(eventfd(0, EventfdFlags::CLOEXEC).trying(purpose)?).doing(purpose)
+    let fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC);
+    fd.and_then(|fd| above_standard(fd.into())).doing("reserve a descriptor")
 }
 
 fn new_epoll() -> Result<OwnedFd> {
-    let purpose = "make an epoll";
-    above_standard(rustix::event::epoll::create(CreateFlags::CLOEXEC).trying(purpose)?)
-        .doing(purpose)
+    epoll_create().and_then(above_standard).doing("make an epoll")
 }
 
 fn not_ours(fd: RawFd) -> Error {
