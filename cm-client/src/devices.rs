@@ -7,8 +7,8 @@ use std::sync::{
 
 use ibvrs_abi::verbs::{IBV_TRANSPORT_IB, IBV_TRANSPORT_IWARP};
 use ibvrs_cm::{
-    Medium, PerProcess,
-    verbs::{self, DeviceKey, Facts},
+    PerProcess, TransportKind,
+    verbs::{self, DeviceAttributes, DeviceKey},
 };
 use ibvrs_core::{Errno, Error, Result, lock};
 use libibverbs_rs::{Context, Discovery, LinkLayer, Transport, internal};
@@ -45,7 +45,7 @@ pub(crate) struct Device(Arc<Open>);
 
 struct Open {
     context: Context,
-    facts: Facts,
+    attributes: DeviceAttributes,
     removed: AtomicBool,
 }
 
@@ -57,7 +57,7 @@ impl Device {
         let is_ethernet =
             |port| context.port(port).map(|port| port.link_layer() == LinkLayer::Ethernet);
         let ethernet: Result<_, _> = (1..=context.port_count()).map(is_ethernet).collect();
-        let facts = Facts {
+        let attributes = DeviceAttributes {
             transport: match device.transport() {
                 Transport::Iwarp => IBV_TRANSPORT_IWARP,
                 _ => IBV_TRANSPORT_IB,
@@ -68,7 +68,7 @@ impl Device {
             has_link: internal::fabric(device).is_none(),
             ethernet: ethernet.map_err(internal::cause)?,
         };
-        Ok(Self(Arc::new(Open { context, facts, removed: false.into() })))
+        Ok(Self(Arc::new(Open { context, attributes, removed: false.into() })))
     }
 
     /// The context that all ids share which were given none. It closes with the last of them, so
@@ -115,9 +115,10 @@ fn is(device: &libibverbs_rs::Device, key: DeviceKey) -> bool {
 impl verbs::Device for Device {
     type Registry = Devices;
 
-    fn medium(devices: &Devices) -> Result<Medium> {
-        let Devices::One(device) = devices else { return Ok(Medium::Kernel) };
-        internal::fabric(device.context().device()).map_or(Ok(Medium::Kernel), Medium::shm)
+    fn transport_kind(devices: &Devices) -> Result<TransportKind> {
+        let Devices::One(device) = devices else { return Ok(TransportKind::Kernel) };
+        internal::fabric(device.context().device())
+            .map_or(Ok(TransportKind::Kernel), TransportKind::shm)
     }
 
     fn find(devices: &Devices, key: DeviceKey) -> Result<Self> {
@@ -138,8 +139,8 @@ impl verbs::Device for Device {
         }
     }
 
-    fn facts(&self) -> &Facts {
-        &self.0.facts
+    fn attributes(&self) -> &DeviceAttributes {
+        &self.0.attributes
     }
 
     fn set_removed(&self) {

@@ -58,7 +58,7 @@ impl ibvrs_cm::PublicId for PublicId {
         self.control().map(|control| Qp { control, refused: &self.refused })
     }
 
-    fn offspring(&self) -> Self {
+    fn for_request(&self) -> Self {
         Self::default()
     }
 }

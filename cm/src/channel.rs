@@ -33,7 +33,7 @@ impl<F: PublicId> Channel<F> {
 
     /// Opens a channel for these devices.
     pub fn open_for(registry: Registry<F>) -> Result<Arc<Self>> {
-        let transport = F::Device::medium(&registry)?.open()?;
+        let transport = F::Device::transport_kind(&registry)?.open()?;
         let c = rdma_event_channel { fd: transport.as_fd().as_raw_fd() };
         Ok(Arc::new(Self { c, transport, ids: Mutex::default(), registry }))
     }

@@ -39,5 +39,5 @@ pub use self::{
     id::{Id, PublicId},
     params::{Ece, Params, PrivateData, Reject},
     route::{Route, parse_paths},
-    transport::{Medium, Setting},
+    transport::{Setting, TransportKind},
 };

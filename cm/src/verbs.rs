@@ -4,7 +4,7 @@
 use ibvrs_abi::verbs::*;
 use ibvrs_core::Result;
 
-use crate::{Ece, Medium};
+use crate::{Ece, TransportKind};
 
 /// How a transport names a device.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,9 +22,9 @@ impl DeviceKey {
     }
 }
 
-/// What does not change while a device is open.
+/// The attributes of a device that the manager needs. They do not change while it is open.
 #[derive(Clone, Debug)]
-pub struct Facts {
+pub struct DeviceAttributes {
     /// InfiniBand's, which RoCE shares, or iWARP.
     pub transport: ibv_transport_type,
     /// The depth of a work queue.
@@ -39,7 +39,7 @@ pub struct Facts {
     pub ethernet: Vec<bool>,
 }
 
-impl Facts {
+impl DeviceAttributes {
     /// Whether the device is iWARP, which has no paths and no immediate data.
     pub fn is_iwarp(&self) -> bool {
         self.transport == IBV_TRANSPORT_IWARP
@@ -57,11 +57,11 @@ pub trait Device: Clone + Send + Sync + 'static {
     type Registry: Clone + Default + Send + Sync;
 
     /// What carries their connections. For shm0, the device is open for as long as `registry` lives.
-    fn medium(registry: &Self::Registry) -> Result<Medium>;
+    fn transport_kind(registry: &Self::Registry) -> Result<TransportKind>;
     /// Opens the device, unless it is open.
     fn find(registry: &Self::Registry, key: DeviceKey) -> Result<Self>;
     /// Its limits.
-    fn facts(&self) -> &Facts;
+    fn attributes(&self) -> &DeviceAttributes;
     /// Notes that the kernel is removing it.
     fn set_removed(&self);
 }

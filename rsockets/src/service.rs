@@ -52,7 +52,7 @@ impl<D: DataPath> PublicId for Owner<D> {
         self.queues.get().map(|queues| queues.qp())
     }
 
-    fn offspring(&self) -> Self {
+    fn for_request(&self) -> Self {
         Self::default()
     }
 }

@@ -78,7 +78,7 @@ impl<F: PublicId> Id<F> {
 
     /// Checks the caller's terms, and fills in the QP and the depths, the latter up to `most`.
     fn settle(&self, state: &State<F>, params: Option<Params>, most: (u8, u8)) -> Result<Params> {
-        let (facts, qp) = (state.device()?.facts(), self.public_id.qp());
+        let (attributes, qp) = (state.device()?.attributes(), self.public_id.qp());
         let checked = self.space == RDMA_PS_TCP;
         if checked && params.is_none() && qp.is_none() {
             return Err(Error::invalid("the id has no QP, so the parameters must name one"));
@@ -90,8 +90,9 @@ impl<F: PublicId> Id<F> {
         };
         let mut params = params.unwrap_or_default();
         let Params { responder_resources: served, initiator_depth: started, .. } = &mut params;
-        *served = depth("responder_resources", *served, facts.max_responder_resources, most.0)?;
-        *started = depth("initiator_depth", *started, facts.max_initiator_depth, most.1)?;
+        *served =
+            depth("responder_resources", *served, attributes.max_responder_resources, most.0)?;
+        *started = depth("initiator_depth", *started, attributes.max_initiator_depth, most.1)?;
         if let Some(qp) = qp {
             (params.qp_num, params.srq) = (qp.number(), qp.has_srq().into());
         }
@@ -101,7 +102,7 @@ impl<F: PublicId> Id<F> {
     /// Finds the cause that the kernel's bare errno hides.
     fn explain(&self, state: &State<F>, sent: Result<()>, by: Carrier, data: &[u8]) -> Result<()> {
         sent.map_err(|error| {
-            error.explained_by(|| match state.device()?.facts().is_iwarp() {
+            error.explained_by(|| match state.device()?.attributes().is_iwarp() {
                 true => Ok(()),
                 false if by == Carrier::Request && state.route.paths.is_empty() => {
                     Err(Error::invalid("the route has not been resolved"))

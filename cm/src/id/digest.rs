@@ -102,7 +102,7 @@ impl<F: PublicId> Id<F> {
         raw: &rdma_ucm_event_resp,
         mut event: Event<F>,
     ) -> Result<Event<F>> {
-        let public_id = self.exclusively(F::offspring);
+        let public_id = self.exclusively(F::for_request);
         let home = Home { channel: channel.clone(), private: false, handle: raw.id };
         let id = Self::at(home, new_cookie(), public_id, self.space, self.qp_type);
         if self.private_channel().is_some() {

@@ -31,13 +31,13 @@ pub trait PublicId: Sized + Send + Sync + 'static {
     /// The QP that the id is to move, if there is one.
     fn qp(&self) -> Option<impl QueuePair>;
     /// The public id of a connection that was requested from this listener.
-    fn offspring(&self) -> Self;
+    fn for_request(&self) -> Self;
     /// The id is now on this channel.
-    fn show_channel(&self, _channel: &Arc<Channel<Self>>) {}
+    fn set_channel(&self, _channel: &Arc<Channel<Self>>) {}
     /// The id is now on this device, for good.
-    fn show_device(&self, _device: &Self::Device) {}
+    fn set_device(&self, _device: &Self::Device) {}
     /// More is known about its route.
-    fn show_route(&self, _route: &Route) {}
+    fn set_route(&self, _route: &Route) {}
 }
 
 /// A listener, or one end of a connection or of datagram traffic. Dropping it disconnects.
@@ -127,7 +127,7 @@ impl<F: PublicId> Id<F> {
             groups: Vec::new(),
             lookup: Lookup::None,
         });
-        public_id.show_channel(&channel);
+        public_id.set_channel(&channel);
         let id = Arc::new(Self { public_id, cookie, space, qp_type, acks: Arc::default(), state });
         channel.register(cookie, &id);
         id
@@ -199,7 +199,7 @@ impl<F: PublicId> Id<F> {
         let adopted = channel.transport.adopt(handle, &*old.transport);
         let left = if adopted.is_ok() { &old } else { &channel };
         if adopted.is_ok() {
-            self.public_id.show_channel(&channel);
+            self.public_id.set_channel(&channel);
             state.home = Some(Home { channel: channel.clone(), private, handle });
         }
         drop(state);

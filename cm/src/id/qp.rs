@@ -82,7 +82,7 @@ impl<F: PublicId> State<F> {
 
     /// Stops the QP for a disconnection. On iWARP, draining it is what closes TCP in good order.
     pub(super) fn stop_qp(&self, qp: &impl QueuePair) -> Result<()> {
-        enter(qp, if self.device()?.facts().is_iwarp() { IBV_QPS_SQD } else { IBV_QPS_ERR })
+        enter(qp, if self.device()?.attributes().is_iwarp() { IBV_QPS_SQD } else { IBV_QPS_ERR })
     }
 }
 

@@ -37,7 +37,7 @@ impl<F: PublicId> Id<F> {
             .transport()
             .and_then(|(transport, id)| transport.resolve_address(id, from, to, ms))?;
         state.route.destination = Some(*to);
-        self.public_id.show_route(&state.route);
+        self.public_id.set_route(&state.route);
         Ok(())
     }
 
@@ -89,10 +89,10 @@ impl<F: PublicId> Id<F> {
         let found = state.transport().and_then(|(transport, id)| transport.location(id))?;
         if let (None, Some(key)) = (&state.device, found.device) {
             let device = F::Device::find(&state.home()?.channel.registry, key)?;
-            self.public_id.show_device(state.device.insert(device));
+            self.public_id.set_device(state.device.insert(device));
             (state.route.port, state.route.pkey) = (found.port, found.pkey);
         }
-        let roce = state.device.as_ref().map(|device| device.facts().is_roce(found.port));
+        let roce = state.device.as_ref().map(|device| device.attributes().is_roce(found.port));
         [state.route.sgid, state.route.dgid] = match (roce, found.source, found.destination) {
             (None, ..) => Default::default(),
             (Some(true), Some(from), Some(to)) => [from.gid(), to.gid()],
@@ -100,15 +100,15 @@ impl<F: PublicId> Id<F> {
         };
         state.route.source = found.source;
         state.route.destination = found.destination.or(state.route.destination);
-        self.public_id.show_route(&state.route);
+        self.public_id.set_route(&state.route);
         Ok(())
     }
 
     pub(super) fn learn_paths(&self, state: &mut State<F>) -> Result<()> {
-        if !state.device()?.facts().is_iwarp() {
+        if !state.device()?.attributes().is_iwarp() {
             state.route.paths =
                 state.transport().and_then(|(transport, id)| transport.paths(id))?;
-            self.public_id.show_route(&state.route);
+            self.public_id.set_route(&state.route);
         }
         Ok(())
     }

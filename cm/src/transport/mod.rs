@@ -16,16 +16,16 @@ use crate::{Address, Ece, Params, PrivateData, Reject, verbs::DeviceKey};
 
 /// A choice of transport.
 #[derive(Clone)]
-pub enum Medium {
+pub enum TransportKind {
     /// The kernel's, for the kernel's devices.
     Kernel,
     /// shm0's, within one fabric.
     Shm(Arc<shm::Manager>),
 }
 
-impl Medium {
+impl TransportKind {
     /// shm0's, within `fabric`. Its threads start with the first channel, and end once neither a
-    /// channel nor a `Medium` is left.
+    /// channel nor a `TransportKind` is left.
     pub fn shm(fabric: &Fabric) -> Result<Self> {
         shm::Manager::of(fabric).map(Self::Shm)
     }

@@ -65,23 +65,23 @@ impl PublicId for CId {
         NonNull::new(get!(id.qp)).map(|qp| unsafe { Qp::new(qp) })
     }
 
-    fn offspring(&self) -> Self {
+    fn for_request(&self) -> Self {
         let id = self.c();
         Self::new(get!(id.context), get!(id.ps), get!(id.qp_type))
     }
 
-    fn show_channel(&self, channel: &Arc<Channel>) {
+    fn set_channel(&self, channel: &Arc<Channel>) {
         let id = self.c();
         set!(id.channel = Arc::as_ptr(channel).cast_mut().cast());
     }
 
-    fn show_device(&self, device: &Verbs) {
+    fn set_device(&self, device: &Verbs) {
         let id = self.c();
         set!(id.verbs = device.lend_context());
         set!(id.pd = device.pd.as_ptr());
     }
 
-    fn show_route(&self, route: &Route) {
+    fn set_route(&self, route: &Route) {
         let (id, mut paths) = (self.c(), lock(&self.paths));
         // An id's route is resolved once, and C may keep the pointer.
         if paths.is_empty() {

@@ -48,7 +48,7 @@ impl<D: DataPath> Port<D> {
         id.bind(&Address::Ip(address).with_port(0))?;
         let device = id.device()?;
         let depth = |depth: u32, bytes: u32| {
-            depth.min(bytes / LOW_WATER as u32).min(device.facts().max_qp_wr).max(1)
+            depth.min(bytes / LOW_WATER as u32).min(device.attributes().max_qp_wr).max(1)
         };
         let mut cap = ibv_qp_cap {
             max_send_wr: depth(options.send_depth, options.send_buffer),

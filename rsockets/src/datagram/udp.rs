@@ -29,8 +29,7 @@ impl Udp {
     }
 
     pub fn connect(&self, to: SocketAddr) -> Result<()> {
-        socket::connect(self.fd.as_raw_fd(), &sockaddr(to))
-            .doing(format_args!("reach {to}"))
+        socket::connect(self.fd.as_raw_fd(), &sockaddr(to)).doing(format_args!("reach {to}"))
     }
 
     pub fn local_address(&self) -> Result<SocketAddr> {

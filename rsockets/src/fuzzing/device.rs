@@ -12,7 +12,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_cm::{Ece, Medium, verbs::*};
+use ibvrs_cm::{Ece, TransportKind, verbs::*};
 use ibvrs_core::{Error, Result, lock};
 
 use crate::verbs::*;
@@ -48,11 +48,11 @@ impl Queued {
 }
 
 #[derive(Clone)]
-pub struct Mock(Arc<(Facts, Mutex<Queued>, Stdin)>);
+pub struct Mock(Arc<(DeviceAttributes, Mutex<Queued>, Stdin)>);
 
 impl Mock {
     pub fn new(transport: ibv_transport_type) -> Self {
-        let facts = Facts {
+        let attributes = DeviceAttributes {
             transport,
             max_qp_wr: 1000,
             max_initiator_depth: 1,
@@ -60,7 +60,7 @@ impl Mock {
             has_link: true,
             ethernet: vec![false],
         };
-        Self(Arc::new((facts, Mutex::default(), stdin())))
+        Self(Arc::new((attributes, Mutex::default(), stdin())))
     }
 
     pub fn queued(&self) -> MutexGuard<'_, Queued> {
@@ -75,7 +75,7 @@ fn unused<T>() -> Result<T> {
 impl Device for Mock {
     type Registry = ();
 
-    fn medium((): &()) -> Result<Medium> {
+    fn transport_kind((): &()) -> Result<TransportKind> {
         unused()
     }
 
@@ -83,7 +83,7 @@ impl Device for Mock {
         unused()
     }
 
-    fn facts(&self) -> &Facts {
+    fn attributes(&self) -> &DeviceAttributes {
         &self.0.0
     }
 

@@ -89,7 +89,7 @@ fn deliver(device: &Mock, word: u32) -> usize {
     let mut queued = device.queued();
     let Some((wr_id, into)) = queued.receives.pop_front() else { return 0 };
     let mut completion = ibv_wc { wr_id, byte_len: 4, ..Default::default() };
-    match device.facts().is_iwarp() {
+    match device.attributes().is_iwarp() {
         true => queued.write(into.addr, word.as_bytes()),
         false => (completion.wc_flags, completion.imm_data) = (IBV_WC_WITH_IMM, word.to_be()),
     }

@@ -72,7 +72,7 @@ pub struct Connection<D: DataPath> {
 impl<D: DataPath> Connection<D> {
     /// Makes the queues and buffers, and updates `options` to their real sizes.
     pub fn new(device: &D, options: &mut Options) -> Result<Self> {
-        let (iwarp, deepest) = (device.facts().is_iwarp(), device.facts().max_qp_wr);
+        let (iwarp, deepest) = (device.attributes().is_iwarp(), device.attributes().max_qp_wr);
         options.send_depth =
             options.send_depth.min(deepest.saturating_sub(RESERVE)).max(LEAST_DEPTH);
         options.receive_depth =
@@ -120,7 +120,7 @@ impl<D: DataPath> Connection<D> {
             layout,
             receives,
             iwarp,
-            has_link: device.facts().has_link,
+            has_link: device.attributes().has_link,
             reads: true,
             writes: true,
             farewell: None,

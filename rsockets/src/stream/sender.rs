@@ -60,7 +60,7 @@ impl<D: DataPath> Sender<D> {
             head: 0,
             next_note: 0,
             inline: inline as usize,
-            separate_messages: device.facts().is_iwarp(),
+            separate_messages: device.attributes().is_iwarp(),
         })
     }
 

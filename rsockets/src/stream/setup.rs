@@ -211,7 +211,7 @@ impl<D: DataPath> State<D> {
     fn request(&mut self) -> Result<()> {
         let (_, private_data) = self.equip(self.preamble())?;
         // No stream reads, but an iWARP adapter may do so once as it connects.
-        let initiator_depth = self.id.device()?.facts().is_iwarp().into();
+        let initiator_depth = self.id.device()?.attributes().is_iwarp().into();
         let params = Params {
             private_data,
             responder_resources: 0,

@@ -145,7 +145,7 @@ fn ask_subnets(service: &str) -> Result<Vec<AddrInfo>> {
     };
     let devices = all_devices()?;
     let ports = devices.iter().flat_map(|device| {
-        (1..=device.facts.ethernet.len() as u8).map(move |port| (&device.context, port))
+        (1..=device.attributes.ethernet.len() as u8).map(move |port| (&device.context, port))
     });
     let is_up = |port: ibv_port_attr| {
         port.state == IBV_PORT_ACTIVE && port.link_layer == IBV_LINK_LAYER_INFINIBAND
@@ -169,7 +169,7 @@ pub extern "C" fn rdma_getaddrinfo(
             return Err(Error::invalid("there is no node, service or hint"));
         }
         // Programs take a failure here to mean that the machine has no RDMA.
-        Verbs::medium(&())?;
+        Verbs::transport_kind(&())?;
         let (list, hints) = (list.get()?, read_hints(&hints)?);
         let found = match subnet_service(&node, &service, &hints)? {
             Some(service) => ask_subnets(service)?,

@@ -125,7 +125,7 @@ impl DataPath for Verbs {
             port_num: port,
             ..Default::default()
         };
-        if path.hop_limit > 1 || self.facts.is_roce(port) {
+        if path.hop_limit > 1 || self.attributes.is_roce(port) {
             address.is_global = 1;
             address.grh = ibv_global_route {
                 dgid: path.dgid,

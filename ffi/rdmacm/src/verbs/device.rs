@@ -11,8 +11,8 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_cm::{
-    Medium,
-    verbs::{Device, DeviceKey, Facts},
+    TransportKind,
+    verbs::{Device, DeviceAttributes, DeviceKey},
 };
 use ibvrs_core::{Errno, Result, generation, lock};
 
@@ -57,7 +57,7 @@ impl Drop for Context {
 }
 
 pub struct Open {
-    pub facts: Facts,
+    pub attributes: DeviceAttributes,
     domains: Mutex<Domains>,
     removed: AtomicBool,
     /// Whether the program has been given the context, and so may have objects of its own on it.
@@ -98,7 +98,7 @@ impl Open {
         let depth = |limit: i32| limit.clamp(0, 254) as u8;
         let is_ethernet =
             |port| context.port(port).is_ok_and(|port| port.link_layer == IBV_LINK_LAYER_ETHERNET);
-        let facts = Facts {
+        let attributes = DeviceAttributes {
             transport,
             max_qp_wr: limits.max_qp_wr.cast_unsigned(),
             max_initiator_depth: depth(limits.max_qp_init_rd_atom),
@@ -108,7 +108,7 @@ impl Open {
             ethernet: (1..=limits.phys_port_cnt).map(is_ethernet).collect(),
         };
         let (domains, removed, lent) = Default::default();
-        Ok(Self { facts, domains, removed, lent, opener: generation(), context })
+        Ok(Self { attributes, domains, removed, lent, opener: generation(), context })
     }
 
     /// The context, for the program.
@@ -244,16 +244,16 @@ impl Device for Verbs {
     /// A process has only the one.
     type Registry = ();
 
-    fn medium((): &()) -> Result<Medium> {
-        registry::medium()
+    fn transport_kind((): &()) -> Result<TransportKind> {
+        registry::transport_kind()
     }
 
     fn find((): &(), key: DeviceKey) -> Result<Self> {
         registry::find(key)
     }
 
-    fn facts(&self) -> &Facts {
-        &self.facts
+    fn attributes(&self) -> &DeviceAttributes {
+        &self.attributes
     }
 
     fn set_removed(&self) {

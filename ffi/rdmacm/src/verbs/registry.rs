@@ -10,7 +10,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::ibv_device;
-use ibvrs_cm::{Fabric, Medium, verbs::DeviceKey};
+use ibvrs_cm::{Fabric, TransportKind, verbs::DeviceKey};
 use ibvrs_core::{Errno, Error, PerProcess, Result, lock, log};
 
 use super::{
@@ -92,7 +92,7 @@ impl Entry {
 struct Registry {
     /// shm0, where it is listed, takes all connections: an id is made, and its channel waited on,
     /// before any address says which device it is for.
-    medium: Medium,
+    transport_kind: TransportKind,
     /// The devices of that medium.
     entries: Vec<Entry>,
     list: List,
@@ -116,23 +116,23 @@ impl Registry {
                 fabric,
             ))
         });
-        let medium = match shm {
+        let transport_kind = match shm {
             Some((at, fabric)) => {
                 entries = vec![entries.swap_remove(at)];
                 // Being a member keeps the fabric's folder in place.
                 entries[0].open()?;
-                Medium::shm(&fabric)?
+                TransportKind::shm(&fabric)?
             }
-            None => Medium::Kernel,
+            None => TransportKind::Kernel,
         };
-        Ok(Self { medium, entries, list })
+        Ok(Self { transport_kind, entries, list })
     }
 
     /// Follows the kernel's list. A device that has left it is closed by its last use.
     /// As in rdma-core, a list without any device closes none: a program may look for a device to
     /// move to before it frees what it had on the last.
     fn refresh(&mut self) -> Result<()> {
-        if matches!(self.medium, Medium::Kernel) {
+        if matches!(self.transport_kind, TransportKind::Kernel) {
             let (list, mut known) = (List::read()?, std::mem::take(&mut self.entries));
             for device in list.devices() {
                 let entry = known.extract_if(.., |entry| entry.device == device).next();
@@ -148,8 +148,8 @@ impl Registry {
     }
 }
 
-pub fn medium() -> Result<Medium> {
-    Registry::get().map(|registry| registry.medium.clone())
+pub fn transport_kind() -> Result<TransportKind> {
+    Registry::get().map(|registry| registry.transport_kind.clone())
 }
 
 pub fn find(key: DeviceKey) -> Result<Verbs> {
@@ -182,7 +182,7 @@ pub fn close(open: &Arc<Open>) {
     let is_it =
         |entry: &&mut Entry| matches!(&entry.state, State::Open(it) if Arc::ptr_eq(it, open));
     // shm0 stays open for as long as its manager does.
-    if matches!(registry.medium, Medium::Kernel)
+    if matches!(registry.transport_kind, TransportKind::Kernel)
         && let Some(entry) = registry.entries.iter_mut().find(is_it)
     {
         entry.state = State::Closed;
