@@ -1,4 +1,4 @@
-"""Installs the newest build of one release of conda-forge's rdma-core: conda.py RELEASE PREFIX"""
+"""Installs the newest build of a conda-forge package, and nothing else: conda.py SPEC PREFIX"""
 
 import asyncio
 import os
@@ -8,9 +8,9 @@ from pathlib import Path
 from rattler import Gateway, install
 
 
-async def main(release: str, prefix: Path) -> None:
-    cache, wanted = prefix.with_name(".cache"), f"rdma-core {release}.*"
-    # Only libnl is needed beside it, and Debian's serves.
+async def main(wanted: str, prefix: Path) -> None:
+    cache = prefix.with_name(".cache")
+    # What our packages need beside themselves, such as libnl, Debian has.
     found = await Gateway(cache).query(["conda-forge"], ["linux-64"], [wanted], recursive=False)
     if not found[0]:
         sys.exit(f"conda-forge has no {wanted}")

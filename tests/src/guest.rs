@@ -4,15 +4,23 @@
 //! the guest the command line that selects the current test; there, [`Guest::run`] calls its closure.
 
 use std::cell::Cell;
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
+use std::panic::Location;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::{env, thread};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use crate::lab::lab_file;
 use crate::library::{LIBRARY_VARIABLE, Library};
 use crate::prepared;
-use crate::sample::EVERY_CASE_VARIABLE;
+use crate::run::{Lock, runner};
+use crate::sample::{EVERY_CASE_VARIABLE, SAMPLE_VARIABLE};
 use crate::shell::quote;
 
 /// Set in the guest's copy of the test.
@@ -37,20 +45,22 @@ pub enum Kernel {
 
 /// A virtual machine with `rxe0` up (IPv4 GID at index 1) and no network card.
 ///
-/// It boots on first use and stops when dropped, or with the test process. Tests that share a
-/// `static` one share its boot, and see what earlier tests left there; make a local one to
-/// unload modules or remove devices.
+/// It boots on first use, and stops when it has been idle for a while or the run ends. Tests that
+/// use the same `Guest` share a boot, and may see what earlier tests left there. Under nextest,
+/// each slot of a test group has a boot of its own.
 #[derive(Debug)]
 pub struct Guest {
     kernel: Kernel,
-    machine: Mutex<Option<Machine>>,
+    /// What tells this guest from others, in every process.
+    declared_at: &'static Location<'static>,
 }
 
 impl Guest {
     /// A guest that has not booted yet.
     #[must_use]
+    #[track_caller]
     pub const fn new(kernel: Kernel) -> Self {
-        Self { kernel, machine: Mutex::new(None) }
+        Self { kernel, declared_at: Location::caller() }
     }
 
     /// Runs `body` in the guest, as root, and fails if it panics. What it prints is relayed.
@@ -72,10 +82,14 @@ impl Guest {
         }
         let command = current_test_command();
         let _cores = CORES.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut slot = self.machine.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut machine = slot.take().unwrap_or_else(|| Machine::boot(self.kernel));
-        let passed = machine.run_test(&command).expect("the guest died; see rdma-vm's message");
-        *slot = Some(machine);
+        let [group, slot] = ["NEXTEST_TEST_GROUP", "NEXTEST_TEST_GROUP_SLOT"]
+            .map(|name| env::var(name).unwrap_or_default());
+        let turn = Lock::take(&format!("{}-{:?}-{group}-{slot}", self.declared_at, self.kernel));
+        // The path is put back only after the test, so that one that is killed leaves no busy guest.
+        let running = turn.take_path().and_then(|folder| Machine::attach(folder).ok());
+        let machine = running.unwrap_or_else(|| Machine::boot(self.kernel));
+        let passed = machine.run_test(&command).unwrap_or_else(|| report_death(&machine.folder));
+        turn.keep_path(&machine.folder);
         assert!(passed, "the test failed in the guest ({:?})", self.kernel);
     }
 }
@@ -94,18 +108,26 @@ fn current_test_command() -> String {
     let _ = Library::under_test().folder();
     let mut words = vec!["env".to_owned(), format!("{INSIDE_VARIABLE}=1")];
     words.extend(prepared::environment());
-    for name in [LIBRARY_VARIABLE, EVERY_CASE_VARIABLE, "IBVRS_LOG", "HOME", "XDG_CACHE_HOME"] {
+    let of_the_harness = [LIBRARY_VARIABLE, EVERY_CASE_VARIABLE, SAMPLE_VARIABLE];
+    for name in of_the_harness.into_iter().chain(["IBVRS_LOG", "HOME", "XDG_CACHE_HOME"]) {
         words.extend(env::var(name).map(|value| format!("{name}={value}")));
     }
     words.push(binary.to_string_lossy().into_owned());
     quote(words.iter().map(String::as_str).chain([test, "--exact", "--nocapture", "--quiet"]))
 }
 
-/// A running `rdma-vm` whose command is a shell that reads from us.
+fn report_death(folder: &Path) -> ! {
+    let errors = fs::read(folder.join("errors")).unwrap_or_default();
+    panic!("the guest died:\n{}", String::from_utf8_lossy(&errors));
+}
+
+/// The use of a guest that `tests/lab/keep-vm` keeps, and whose shell reads from us.
 #[derive(Debug)]
 struct Machine {
-    process: Child,
-    output: BufReader<ChildStdout>,
+    folder: PathBuf,
+    _in_use: File,
+    input: File,
+    output: File,
 }
 
 impl Machine {
@@ -115,22 +137,42 @@ impl Machine {
             Kernel::Linux6_12 => "6.12",
             Kernel::Forky => "forky",
         };
-        let mut process = Command::new(lab_file("rdma-vm"))
-            .args(["-k", series, "-t", GUEST_SECONDS, "-i", "bash"])
-            .stdin(Stdio::piped())
+        // It outlives this test, so it shares neither its output nor its process group.
+        let mut keeper = Command::new(lab_file("keep-vm"))
+            .args([&runner().to_string(), "-k", series, "-t", GUEST_SECONDS])
+            .stdin(Stdio::null())
             .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .process_group(0)
             .spawn()
-            .expect("starting rdma-vm");
-        let output = BufReader::new(process.stdout.take().expect("a piped stdout"));
-        Self { process, output }
+            .expect("starting keep-vm");
+        let mut printed = BufReader::new(keeper.stdout.take().expect("a piped stdout")).lines();
+        thread::spawn(move || keeper.wait());
+        let folder = printed.next().and_then(Result::ok).expect("keep-vm prints its folder");
+        Self::attach(folder.clone().into()).unwrap_or_else(|_| report_death(folder.as_ref()))
+    }
+
+    /// Fails if the guest has stopped.
+    fn attach(folder: PathBuf) -> io::Result<Self> {
+        let in_use = File::open(&folder)?;
+        in_use.lock()?;
+        // Opening a FIFO would otherwise wait for ever for a guest that is gone.
+        let open = |name, write: bool| {
+            let mut options = File::options();
+            options.read(!write).write(write).custom_flags(OFlag::O_NONBLOCK.bits());
+            let fifo = options.open(folder.join(name))?;
+            fcntl(&fifo, FcntlArg::F_SETFL(OFlag::empty()))?;
+            io::Result::Ok(fifo)
+        };
+        let (input, output) = (open("input", true)?, open("output", false)?);
+        Ok(Self { folder, _in_use: in_use, input, output })
     }
 
     /// Returns whether the test passed, or `None` if the guest is gone.
-    fn run_test(&mut self, command: &str) -> Option<bool> {
-        let input = self.process.stdin.as_mut()?;
-        writeln!(input, "{command} </dev/null; echo \"{TEST_ENDED}$?\"").ok()?;
+    fn run_test(&self, command: &str) -> Option<bool> {
+        writeln!(&self.input, "{command} </dev/null; echo \"{TEST_ENDED}$?\"").ok()?;
         let mut returned = false;
-        for line in (&mut self.output).split(b'\n') {
+        for line in BufReader::new(&self.output).split(b'\n') {
             let line = String::from_utf8_lossy(&line.ok()?).into_owned();
             if let Some((_, status)) = line.split_once(TEST_ENDED) {
                 return Some(returned && status == "0");
@@ -141,12 +183,5 @@ impl Machine {
             }
         }
         None
-    }
-}
-
-impl Drop for Machine {
-    fn drop(&mut self) {
-        // `wait` closes the shell's input, upon which the guest powers off.
-        let _ = self.process.wait();
     }
 }

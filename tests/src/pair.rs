@@ -3,12 +3,12 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{process, thread};
 
 use crate::port::Port;
 use crate::program::{Outcome, Program};
+use crate::run::Lock;
 
 /// A TCP port that is free now and that no other test of this process gets.
 ///
@@ -38,9 +38,8 @@ pub fn serve_and_connect(server: &Program, port: u16, client: &Program) -> (Stri
 
 /// Makes pairs run one at a time: both sides spin, and crawl when they have to share a core.
 /// A test calls this itself only for a program that starts all of its own sides.
-pub fn take_the_cores() -> MutexGuard<'static, ()> {
-    static CORES: Mutex<()> = Mutex::new(());
-    CORES.lock().unwrap_or_else(PoisonError::into_inner)
+pub fn take_the_cores() -> Lock {
+    Lock::take("cores")
 }
 
 /// How long a server lives.

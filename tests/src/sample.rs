@@ -3,6 +3,7 @@
 use std::env;
 
 pub(crate) const EVERY_CASE_VARIABLE: &str = "EVERY_CASE";
+pub(crate) const SAMPLE_VARIABLE: &str = "SAMPLE";
 
 /// Whether `EVERY_CASE` is set, on the host.
 #[must_use]
