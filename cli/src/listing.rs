@@ -6,7 +6,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use libibverbs_rs::{self as verbs, Context, GidEntry, GidFilter, internal};
+use libibverbs_rs::{self as verbs, Context, GidEntry, GidFilter};
 use serde::Serialize;
 
 use crate::discovery::{self, Opened, Unusable};
@@ -126,7 +126,7 @@ impl Port {
             r#type: entry.kind().to_string(),
             netdev: entry.netdev().map(str::to_owned),
         });
-        let pkeys = if with_pkeys { internal::pkeys(port)? } else { &[] };
+        let pkeys = if with_pkeys { port.try_pkeys()? } else { &[] };
         let pkeys = pkeys.iter().enumerate().filter(|(_, key)| key.partition() != 0);
         let pkeys = pkeys.map(|(index, key)| PKey {
             index,

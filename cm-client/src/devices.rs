@@ -11,7 +11,9 @@ use ibvrs_cm::{
     verbs::{self, DeviceAttributes, DeviceKey},
 };
 use ibvrs_core::{Errno, Error, Result, lock};
-use libibverbs_rs::{Context, Discovery, LinkLayer, Transport, internal};
+use libibverbs_rs::{Context, Discovery, LinkLayer, Transport};
+
+use crate::error::cause;
 
 /// The devices that an id may use.
 #[derive(Clone, Default)]
@@ -29,8 +31,8 @@ impl Devices {
         if let Some(context) = given {
             return Device::new(context.clone()).map(Self::One);
         }
-        let scan = Discovery::new().scan().map_err(internal::cause)?;
-        match scan.devices().iter().find(|device| internal::fabric(device).is_some()) {
+        let scan = Discovery::new().scan().map_err(cause)?;
+        match scan.devices().iter().find(|device| device.fabric_path().is_some()) {
             Some(shm0) => Device::shared(key_of(shm0), || Ok(shm0.clone())).map(Self::One),
             None if scan.devices().is_empty() => {
                 Err(Error::new(Errno::ENODEV, "there is no RDMA device; IBVRS_SHM=1 adds shm0"))
@@ -51,9 +53,9 @@ struct Open {
 
 impl Device {
     fn new(context: Context) -> Result<Self> {
-        let (attr, device) = (internal::device_attr(&context), context.device());
+        let (limits, device) = (context.limits(), context.device());
         // 255 stands for "the most" in a connection's terms.
-        let depth = |limit: i32| limit.clamp(0, 254) as u8;
+        let depth = |limit: u32| limit.min(254) as u8;
         let is_ethernet =
             |port| context.port(port).map(|port| port.link_layer() == LinkLayer::Ethernet);
         let ethernet: Result<_, _> = (1..=context.port_count()).map(is_ethernet).collect();
@@ -62,11 +64,11 @@ impl Device {
                 Transport::Iwarp => IBV_TRANSPORT_IWARP,
                 _ => IBV_TRANSPORT_IB,
             },
-            max_qp_wr: context.limits().queue_depth,
-            max_initiator_depth: depth(attr.max_qp_init_rd_atom),
-            max_responder_resources: depth(attr.max_qp_rd_atom),
-            has_link: internal::fabric(device).is_none(),
-            ethernet: ethernet.map_err(internal::cause)?,
+            max_qp_wr: limits.queue_depth,
+            max_initiator_depth: depth(limits.initiator_depth),
+            max_responder_resources: depth(limits.responder_resources),
+            has_link: device.fabric_path().is_none(),
+            ethernet: ethernet.map_err(cause)?,
         };
         Ok(Self(Arc::new(Open { context, attributes, removed: false.into() })))
     }
@@ -85,7 +87,7 @@ impl Device {
         if let Some(known) = open.iter().filter_map(Weak::upgrade).find(usable) {
             return Ok(Self(known));
         }
-        let device = Self::new(find()?.open().map_err(internal::cause)?)?;
+        let device = Self::new(find()?.open().map_err(cause)?)?;
         open.push(Arc::downgrade(&device.0));
         Ok(device)
     }
@@ -105,7 +107,7 @@ impl Device {
 }
 
 fn key_of(device: &libibverbs_rs::Device) -> DeviceKey {
-    DeviceKey { guid: u64::from(device.guid()).to_be(), index: internal::device_index(device) }
+    DeviceKey { guid: u64::from(device.guid()).to_be(), index: device.index() }
 }
 
 fn is(device: &libibverbs_rs::Device, key: DeviceKey) -> bool {
@@ -117,8 +119,10 @@ impl verbs::Device for Device {
 
     fn transport_kind(devices: &Devices) -> Result<TransportKind> {
         let Devices::One(device) = devices else { return Ok(TransportKind::Kernel) };
-        internal::fabric(device.context().device())
-            .map_or(Ok(TransportKind::Kernel), TransportKind::shm)
+        match device.context().device().fabric_path() {
+            Some(folder) => TransportKind::shm(&ibvrs_shm::Fabric::at(folder.into())?),
+            None => Ok(TransportKind::Kernel),
+        }
     }
 
     fn find(devices: &Devices, key: DeviceKey) -> Result<Self> {
@@ -132,7 +136,7 @@ impl verbs::Device for Device {
                 Err(absent(&format!("not on {}", device.context().device().name())))
             }
             Devices::Kernel => Self::shared(key, || {
-                let scan = Discovery::new().scan().map_err(internal::cause)?;
+                let scan = Discovery::new().scan().map_err(cause)?;
                 let found = scan.devices().iter().find(|device| is(device, key));
                 found.cloned().ok_or_else(|| absent("which no provider drives"))
             }),

@@ -65,6 +65,11 @@ impl Error {
     }
 }
 
+/// A verb's failure, as the cause of one of the manager's.
+pub(crate) fn cause(error: libibverbs_rs::Error) -> ibvrs_core::Error {
+    ibvrs_core::Error::new(ibvrs_core::errno_of(error.errno()), error.reason())
+}
+
 impl From<libibverbs_rs::Error> for Error {
     fn from(error: libibverbs_rs::Error) -> Self {
         Self(Repr::Verbs(error))

@@ -10,8 +10,8 @@ use std::{
 
 use ibvrs_abi::{rdmacm::*, verbs::ibv_qp_type};
 use ibvrs_cm::{Address, Channel, Detail, Params, PrivateData, Reject, Setting};
-use ibvrs_core::{Doing, Errno, block_on};
-use libibverbs_rs::{QueuePair, Rc, internal::QpControl};
+use ibvrs_core::{Errno, block_on, readiness};
+use libibverbs_rs::{QueuePair, Rc};
 
 use crate::{
     Error, Result,
@@ -69,7 +69,7 @@ impl Id {
 
     /// Makes `qp` the one that the id connects.
     pub fn prepare(&self, qp: &QueuePair<Rc>) -> ibvrs_core::Result<()> {
-        let control = QpControl::of(qp);
+        let control = qp.control();
         // On iWARP it is an option of the socket, which the manager has yet to open.
         control.traffic_class().map_or(Ok(()), |class| self.raw.set(Setting::Tos(class)))?;
         self.raw.prepare_qp(&self.raw.public_id().adopt(control))
@@ -142,8 +142,7 @@ impl AsFd for Id {
 }
 
 fn never_blocking(channel: Arc<Channel<PublicId>>) -> ibvrs_core::Result<Arc<Channel<PublicId>>> {
-    let set = rustix::io::ioctl_fionbio(&channel, true).map_err(std::io::Error::from);
-    set.doing("make the channel non-blocking").map(|()| channel)
+    readiness::never_block(channel.as_fd()).map(|()| channel)
 }
 
 fn milliseconds(deadline: Deadline) -> u32 {

@@ -11,10 +11,7 @@ use std::{
 use ibvrs_abi::{rdmacm::*, verbs::*};
 use ibvrs_cm::{Address, Detail};
 use ibvrs_core::block_on;
-use libibverbs_rs::{
-    Context, Destination, Gid, PKey, ProtectionDomain, QueuePair, Ud,
-    internal::{self, QpControl},
-};
+use libibverbs_rs::{Context, Destination, Gid, PKey, ProtectionDomain, QpControl, QueuePair, Ud};
 
 use crate::{
     Error, Result,
@@ -135,7 +132,7 @@ impl Group {
             true => RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER,
             false => RDMA_MC_JOIN_FLAG_FULLMEMBER,
         };
-        let control = qp.map(QpControl::of);
+        let control = qp.map(QueuePair::control);
         if let Some(qp) = &control {
             member.id.raw.public_id().adopt(qp.clone());
         }
@@ -155,8 +152,8 @@ impl Group {
 
 /// A QP with another port, partition or Q_Key than its group's would hear nothing, and never learn why.
 fn check_fit(qp: &QpControl, port: u8, pkey: PKey, qkey: u32) -> ibvrs_core::Result<()> {
-    let own = qp.pkey()?;
-    let cause = match qp.port_and_qkey() {
+    let own = qp.pkey().map_err(crate::error::cause)?;
+    let cause = match (qp.port(), qp.qkey()) {
         (its, _) if its != port => format!("the QP is on port {its}, but the group on port {port}"),
         (_, its) if its != qkey => format!("the QP has Q_Key {its:#x}, but the group {qkey:#x}"),
         // On Ethernet the manager names no partition.
@@ -198,7 +195,7 @@ impl Membership {
     /// Where the UD QPs of `pd` send, to reach all members.
     pub fn destination(&self, pd: &ProtectionDomain) -> Result<Destination> {
         self.device.check(pd.context(), "the PD").map_err(Error::of("create destination"))?;
-        Ok(internal::destination(pd, &self.path, self.qp_num, self.qkey)?)
+        Ok(pd.create_destination(&self.path, self.qp_num, self.qkey)?)
     }
 
     /// The device that it is on.

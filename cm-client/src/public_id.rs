@@ -8,9 +8,9 @@ use std::sync::{
 use ibvrs_abi::verbs::*;
 use ibvrs_cm::{Ece, verbs::QueuePair};
 use ibvrs_core::Result;
-use libibverbs_rs::internal::{QpControl, WeakQpControl};
+use libibverbs_rs::{QpControl, WeakQpControl};
 
-use crate::devices::Device;
+use crate::{devices::Device, error::cause};
 
 /// The code for 0.64 ms. The manager's own choice makes a sender pause for 655 ms whenever it finds
 /// no receive.
@@ -42,7 +42,7 @@ impl PublicId {
     /// Flushes the QP's requests.
     pub fn flush(&self) -> Result<()> {
         let failed = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
-        self.control().map_or(Ok(()), |qp| qp.modify(&failed, IBV_QP_STATE))
+        self.control().map_or(Ok(()), |qp| qp.modify(&failed, IBV_QP_STATE)).map_err(cause)
     }
 
     /// Whether the QP has refused a change of its state.
@@ -76,7 +76,7 @@ impl QueuePair for Qp<'_> {
     fn modify(&self, attributes: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
         let modified =
             self.control.modify(&ibv_qp_attr { min_rnr_timer: RNR_PAUSE, ..*attributes }, mask);
-        modified.inspect_err(|_| self.refused.store(true, Relaxed))
+        modified.map_err(cause).inspect_err(|_| self.refused.store(true, Relaxed))
     }
 
     fn ece(&self) -> Result<Ece> {
@@ -88,10 +88,10 @@ impl QueuePair for Qp<'_> {
     }
 
     fn attach(&self, gid: &ibv_gid, lid: u16) -> Result<()> {
-        self.control.set_multicast(gid, lid, true)
+        self.control.attach(gid.raw.into(), lid).map_err(cause)
     }
 
     fn detach(&self, gid: &ibv_gid, lid: u16) -> Result<()> {
-        self.control.set_multicast(gid, lid, false)
+        self.control.detach(gid.raw.into(), lid).map_err(cause)
     }
 }

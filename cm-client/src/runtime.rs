@@ -8,8 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ibvrs_core::{Doing, Errno, Error, Result};
-use rustix::event::{PollFd, PollFlags, poll};
+use ibvrs_core::{Errno, Error, Result, readiness};
 
 /// When a wait ends at the latest.
 #[derive(Clone, Copy)]
@@ -82,12 +81,7 @@ impl Runtime for Blocking {
         if left == Some(Duration::ZERO) {
             return Err(deadline.missed());
         }
-        let mut fds = [first, second.unwrap_or(first)]
-            .map(|(fd, ())| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        match poll(&mut fds, left.and_then(|left| left.try_into().ok()).as_ref()) {
-            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
-            Err(errno) => Err(std::io::Error::from(errno)).doing("wait"),
-        }
+        readiness::wait([first.0, second.unwrap_or(first).0], left)
     }
 
     async fn take(turn: &Self::Turn, deadline: Deadline) -> Result<impl Sized> {

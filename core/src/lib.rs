@@ -16,6 +16,7 @@ mod keeper;
 pub mod log;
 mod process;
 mod provider;
+pub mod readiness;
 pub mod rules;
 mod sanitizers;
 mod threads;

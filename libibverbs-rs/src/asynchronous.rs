@@ -1,8 +1,12 @@
 //! Waiting on a tokio runtime.
 
+use ibvrs_core::readiness::Watch;
 use tokio::task::coop::consume_budget;
 
-use crate::{Completion, CompletionQueue, Context, Error, Event, Refused, Result, watch::Watch};
+use crate::{Completion, CompletionQueue, Context, Error, Event, Refused, Result};
+
+const REGISTER: &str = "register with tokio";
+const WAIT: &str = "wait with tokio";
 
 /// The completions of a CQ, on tokio. It needs the feature `tokio`.
 ///
@@ -40,8 +44,8 @@ impl AsyncCompletions {
     #[expect(clippy::result_large_err, reason = "success is as large")]
     pub fn new(cq: CompletionQueue) -> Result<Self, Refused<CompletionQueue>> {
         let watch = match cq.shares_channel() {
-            true => Err(Error::invalid("register with tokio", "the CQ shares its channel")),
-            false => Watch::new(&cq),
+            true => Err(Error::invalid(REGISTER, "the CQ shares its channel")),
+            false => Watch::new(&cq).map_err(Error::of(REGISTER)),
         };
         match watch {
             Ok(watch) => Ok(Self { watch, cq }),
@@ -61,7 +65,7 @@ impl AsyncCompletions {
             if let Some(completion) = self.cq.poll()? {
                 return Ok(completion);
             }
-            self.watch.changed().await?;
+            self.watch.changed().await.map_err(Error::of(WAIT))?;
         }
     }
 
@@ -96,7 +100,10 @@ impl AsyncEvents {
     ///
     /// Outside a runtime that has I/O enabled.
     pub fn new(context: &Context) -> Result<Self> {
-        Ok(Self { watch: Watch::new(context)?, context: context.clone() })
+        Ok(Self {
+            watch: Watch::new(context).map_err(Error::of(REGISTER))?,
+            context: context.clone(),
+        })
     }
 
     /// Waits for the next event.
@@ -106,7 +113,7 @@ impl AsyncEvents {
             if let Some(event) = self.context.try_next_event()? {
                 return Ok(event);
             }
-            self.watch.changed().await?;
+            self.watch.changed().await.map_err(Error::of(WAIT))?;
         }
     }
 }

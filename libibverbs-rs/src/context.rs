@@ -8,6 +8,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::ibv_device_attr;
+use ibvrs_core::readiness;
 use ibvrs_devices::Tables;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -15,7 +16,6 @@ use crate::{
     Device, Error, Event, Limits, Port, PortState, Result,
     backend::{Backend, Erase},
     cq::Abandoned,
-    descriptor,
 };
 
 /// An open device. Clones share it, and it closes once they and all that was made from it are gone.
@@ -36,7 +36,7 @@ struct Shared {
 impl Context {
     pub(crate) fn open(device: &Device) -> Result<Self> {
         let backend = device.binding.open(Erase).map_err(Error::of("open device"))?;
-        descriptor::never_block(backend.device().async_fd()).map_err(Error::of("open device"))?;
+        readiness::never_block(backend.device().async_fd()).map_err(Error::of("open device"))?;
         let attr = backend.device().query_device().map_err(Error::of("query device"))?.orig_attr;
         Ok(Self(Arc::new(Shared {
             abandoned_cqs: Abandoned::default(),
@@ -113,13 +113,13 @@ impl Context {
             if let Some(event) = self.try_next_event()? {
                 return Ok(event);
             }
-            descriptor::wait(self.as_fd(), None).map_err(Error::of("read event"))?;
+            readiness::wait([self.as_fd()], None).map_err(Error::of("read event"))?;
         }
     }
 
     /// Takes the next event, if there is one now.
     pub fn try_next_event(&self) -> Result<Option<Event>> {
-        let read = descriptor::if_ready(self.provider().async_event());
+        let read = readiness::if_ready(self.provider().async_event());
         let event = read.map_err(Error::of("read event"))?.map(Event::from_raw);
         if let Some(event) = event.filter(|event| event.queue().is_none()) {
             self.ports().retain(|&number, _| event.port().is_some_and(|port| port != number));

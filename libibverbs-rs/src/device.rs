@@ -1,8 +1,9 @@
 //! A device before it is opened.
 
-use std::fmt;
+use std::{fmt, path::Path};
 
 use ibvrs_abi::verbs::*;
+use ibvrs_devices::Native;
 use ibvrs_system::Driven;
 
 use crate::{Context, Result, binding::Binding};
@@ -28,6 +29,20 @@ impl Device {
             Binding::Native(native) => native.guid(),
             Binding::System { node, .. } => node.guid,
         })
+    }
+
+    /// The kernel's index of it, by which the kernel's connection manager names it. `shm0` has none,
+    /// nor has a device that was found in sysfs because netlink was refused.
+    pub fn index(&self) -> Option<u32> {
+        self.binding.node()?.index
+    }
+
+    /// The [folder of its fabric](crate::shm::Fabric::path), if it is `shm0`.
+    pub fn fabric_path(&self) -> Option<&Path> {
+        match &self.binding {
+            Binding::Native(Native::Shm(fabric)) => Some(fabric.folder()),
+            _ => None,
+        }
     }
 
     /// The provider that drives it: `rxe`, `siw`, `generic` or `shm`, or a

@@ -47,10 +47,17 @@ impl Error {
         Self::new(call, ibvrs_core::Error::invalid(cause.to_string()))
     }
 
-    pub(crate) fn into_cause(self) -> ibvrs_core::Error {
-        match self.cause {
-            Cause::Control(error) => error,
-            ref cause => ibvrs_core::Error::new(Errno::from_raw(self.errno()), cause.to_string()),
+    /// An error in the form of this crate's, for code that wraps its objects and
+    /// [refuses](Refused::new) calls of its own.
+    pub fn custom(call: &'static str, errno: i32, reason: impl Into<String>) -> Self {
+        Self::new(call, ibvrs_core::Error::new(Errno::from_raw(errno), reason.into()))
+    }
+
+    /// Its message without the call and the errno, for code that reports it as part of a larger call.
+    pub fn reason(&self) -> String {
+        match &self.cause {
+            Cause::Control(error) => error.cause().to_owned(),
+            cause => cause.to_string(),
         }
     }
 
@@ -101,7 +108,8 @@ pub struct Refused<T> {
 }
 
 impl<T> Refused<T> {
-    pub(crate) fn new(error: Error, value: T) -> Self {
+    /// Refuses a call, and gives `value` back.
+    pub fn new(error: Error, value: T) -> Self {
         Self { error, value }
     }
 

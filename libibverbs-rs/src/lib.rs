@@ -28,6 +28,7 @@
 //! | post buffers that the queue then owns | [`QueuePair::post`], [`Request`], [`data`] |
 //! | post borrowed memory | [`CompletionQueue::scope`] |
 //! | manage lifetimes yourself | [`raw`] |
+//! | connect with a manager of your own | [`QpControl`], [`ProtectionDomain::create_destination`] |
 //! | wait | [`CompletionQueue`], [`CompletionChannel`] |
 //! | test on any machine, in parallel, with faults | [`shm::Fabric`] |
 //!
@@ -52,7 +53,6 @@ mod binding;
 mod context;
 mod cq;
 pub mod data;
-mod descriptor;
 mod device;
 mod discovery;
 mod domain;
@@ -61,8 +61,6 @@ mod event;
 mod gid;
 #[allow(unsafe_code)]
 mod in_flight;
-#[doc(hidden)]
-pub mod internal;
 mod limits;
 mod memory;
 mod port;
@@ -72,8 +70,13 @@ pub mod raw;
 mod request;
 pub mod service;
 pub mod shm;
-#[cfg(feature = "tokio")]
-mod watch;
+
+/// The structs and constants of `verbs.h`, under their C names, for [`QpControl::modify`] and
+/// [`ProtectionDomain::create_destination`].
+pub mod sys {
+    #[doc(no_inline)]
+    pub use ibvrs_abi::verbs::*;
+}
 
 #[doc(inline)]
 pub use ibvrs_devices::{PKey, Unusable};
@@ -95,8 +98,8 @@ pub use self::{
     memory::{Access, Buffer, ExposedRegion, Pool, Region, Remote, Slice, SliceMut},
     port::{LinkLayer, Port, PortState},
     qp::{
-        Destination, Endpoint, PathOptions, QpBuilder, QpState, QueuePair, ReceiveQueue,
-        SharedReceiveQueue, Window, XrcDomain, XrcTarget,
+        Destination, Endpoint, PathOptions, QpBuilder, QpControl, QpState, QueuePair, ReceiveQueue,
+        SharedReceiveQueue, WeakQpControl, Window, XrcDomain, XrcTarget,
     },
     request::Request,
 };

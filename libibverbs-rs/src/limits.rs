@@ -14,6 +14,10 @@ pub struct Limits {
     pub queue_depth: u32,
     /// Pieces of memory in one request.
     pub pieces: u32,
+    /// Reads and atomics that a QP can have in flight.
+    pub initiator_depth: u32,
+    /// Reads and atomics that a QP can be answering at once.
+    pub responder_resources: u32,
     /// Entries of a completion queue.
     pub cq_entries: u32,
     /// The interrupt vectors that a completion channel can choose from.
@@ -41,6 +45,8 @@ impl Limits {
             qps: count(attr.max_qp),
             queue_depth: count(attr.max_qp_wr),
             pieces: count(attr.max_sge),
+            initiator_depth: count(attr.max_qp_init_rd_atom),
+            responder_resources: count(attr.max_qp_rd_atom),
             cq_entries: count(attr.max_cqe),
             vectors: context.provider().completion_vectors(),
             srq_depth: count(attr.max_srq_wr),

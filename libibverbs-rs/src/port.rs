@@ -105,6 +105,11 @@ impl Port {
         self.pkey_table().all().inspect_err(warn).unwrap_or_default()
     }
 
+    /// As [`pkeys`](Self::pkeys), but it fails if the table cannot be read.
+    pub fn try_pkeys(&self) -> crate::Result<&[PKey]> {
+        self.pkey_table().all().map_err(crate::Error::of("query port"))
+    }
+
     /// The index and the entry to use for the partition of `key`, whose membership bit is ignored.
     /// A full member is preferred to a limited one.
     pub fn find_pkey(&self, key: impl Into<PKey>) -> Option<(u16, PKey)> {

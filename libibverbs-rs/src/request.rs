@@ -174,6 +174,12 @@ impl<T: Service, D: Source> Request<T, D> {
         self.with(|work| work.flags -= IBV_SEND_SIGNALED)
     }
 
+    /// Undoes [`unsignalled`](Self::unsignalled).
+    #[inline]
+    pub fn signalled(self) -> Self {
+        self.with(|work| work.flags |= IBV_SEND_SIGNALED)
+    }
+
     /// Wakes a receiver that [waits for such messages](crate::CompletionQueue::arm_solicited).
     #[inline]
     pub fn solicited(self) -> Self {
@@ -187,6 +193,11 @@ impl<T: Service, D: Source> Request<T, D> {
         T: Reliable,
     {
         self.with(|work| work.flags |= IBV_SEND_FENCE)
+    }
+
+    /// The [id](Self::id) that it has been given.
+    pub fn get_id(&self) -> u64 {
+        self.work.id
     }
 
     /// Gives its data back.

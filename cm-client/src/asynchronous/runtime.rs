@@ -2,8 +2,7 @@
 
 use std::{os::fd::BorrowedFd, time::Duration};
 
-use ibvrs_core::Result;
-use libibverbs_rs::internal::{self, Watch};
+use ibvrs_core::{Result, readiness::Watch};
 use tokio::{sync::Mutex, time::timeout};
 
 use crate::runtime::{Deadline, Runtime, Source};
@@ -17,7 +16,7 @@ impl Runtime for Tokio {
     const SPIN: Duration = Duration::ZERO;
 
     fn watch(fd: BorrowedFd<'_>) -> Result<Self::Watch> {
-        Watch::new(fd).map_err(internal::cause)
+        Watch::new(fd)
     }
 
     async fn readable(
@@ -31,7 +30,7 @@ impl Runtime for Tokio {
                 woken = second.unwrap_or(first).1.changed() => woken,
             }
         };
-        until(deadline, either).await?.map_err(internal::cause)
+        until(deadline, either).await?
     }
 
     /// The lock also makes a task yield now and then, though it never has to wait.

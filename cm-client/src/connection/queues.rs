@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use ibvrs_core::Errno;
 use libibverbs_rs::{
     Buffer, Completion, CompletionChannel, CompletionQueue, Context, CqOptions, QueuePair, Rc,
-    ReceiveQueue, Refused, Request, data::Owned, internal,
+    ReceiveQueue, Refused, Request, data::Owned,
 };
 
 use crate::{Error, Options, Result};
@@ -107,16 +107,18 @@ impl Sender {
     }
 
     pub fn post<D: Owned>(&mut self, request: Request<Rc, D>) -> Result<(), Refused<D>> {
-        if internal::request_id(&request) == MESSAGE {
-            let cause = ibvrs_core::Error::invalid("the id u64::MAX is that of messages");
-            return Err(internal::refuse("post", cause, request.into_data()));
+        let refuse = |errno: Errno, reason: &str, request: Request<Rc, D>| {
+            let error = libibverbs_rs::Error::custom("post", errno as i32, reason);
+            Err(Refused::new(error, request.into_data()))
+        };
+        if request.get_id() == MESSAGE {
+            return refuse(Errno::EINVAL, "the id u64::MAX is that of messages", request);
         }
         if self.requests + self.finished.len() == self.depth {
-            let cause = format!("the completions of {} requests have yet to be taken", self.depth);
-            let cause = ibvrs_core::Error::new(Errno::EAGAIN, cause);
-            return Err(internal::refuse("post", cause, request.into_data()));
+            let reason = format!("the completions of {} requests have yet to be taken", self.depth);
+            return refuse(Errno::EAGAIN, &reason, request);
         }
-        self.qp.post(internal::signalled(request)).map(|()| self.requests += 1)
+        self.qp.post(request.signalled()).map(|()| self.requests += 1)
     }
 
     /// Takes all completions, and returns the first failure among them.

@@ -6,7 +6,9 @@ use std::{
     sync::Arc,
 };
 
-use crate::{Context, Error, QueueId, Result, backend, descriptor};
+use ibvrs_core::readiness;
+
+use crate::{Context, Error, QueueId, Result, backend};
 
 /// One descriptor ([`AsFd`]) for the events of many CQs. It is readable once a CQ that was
 /// [armed](crate::CompletionQueue::arm) has a completion. Clones share it.
@@ -24,7 +26,7 @@ impl Context {
     /// Makes a channel for CQs to [share](crate::CqOptions::channel).
     pub fn create_channel(&self) -> Result<CompletionChannel> {
         let object = self.backend().create_channel().map_err(Error::of("create channel"))?;
-        descriptor::never_block(object.fd()).map_err(Error::of("create channel"))?;
+        readiness::never_block(object.fd()).map_err(Error::of("create channel"))?;
         Ok(CompletionChannel(Arc::new(Shared { object, context: self.clone() })))
     }
 }
@@ -36,13 +38,13 @@ impl CompletionChannel {
             if let Some(id) = self.try_next_event()? {
                 return Ok(id);
             }
-            descriptor::wait(self.as_fd(), None).map_err(Error::of("read channel"))?;
+            readiness::wait([self.as_fd()], None).map_err(Error::of("read channel"))?;
         }
     }
 
     /// Takes the next event, if there is one now.
     pub fn try_next_event(&self) -> Result<Option<QueueId>> {
-        descriptor::if_ready(self.0.object.event().map(QueueId)).map_err(Error::of("read channel"))
+        readiness::if_ready(self.0.object.event().map(QueueId)).map_err(Error::of("read channel"))
     }
 
     #[expect(clippy::borrowed_box, reason = "a `CqSpec` takes a sized channel")]

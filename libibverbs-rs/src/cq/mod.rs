@@ -17,7 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ibvrs_core::CqSpec;
+use ibvrs_core::{CqSpec, readiness};
 
 use self::reader::Reader;
 pub(crate) use self::shared::{Abandoned, CqReservation, Shared};
@@ -27,7 +27,7 @@ pub use self::{
     failure::Failure,
     scope::Scope,
 };
-use crate::{Context, Error, QueueId, Result, descriptor};
+use crate::{Context, Error, QueueId, Result};
 
 /// How long a wait polls before it sleeps, which is about what sleeping and waking cost.
 const SPIN: Duration = Duration::from_micros(20);
@@ -207,7 +207,7 @@ impl CompletionQueue {
             } else if self.shares_channel {
                 std::thread::sleep(left.map_or(NAP, |left| left.min(NAP)));
             } else if std::mem::take(&mut is_armed) {
-                descriptor::wait(self.as_fd(), left).map_err(Error::of("wait for CQ"))?;
+                readiness::wait([self.as_fd()], left).map_err(Error::of("wait for CQ"))?;
             } else {
                 self.arm()?;
                 is_armed = true;

@@ -39,18 +39,22 @@ impl Drop for Handle {
     }
 }
 
-impl Destination {
-    pub(crate) fn new(
-        pd: &ProtectionDomain,
+impl ProtectionDomain {
+    /// The UD QP or the group at an address that a connection manager has found. A program that
+    /// exchanges [endpoints](Endpoint) uses [`QueuePair::destination`] instead.
+    pub fn create_destination(
+        &self,
         address: &ibv_ah_attr,
-        number: u32,
+        qp_number: u32,
         qkey: u32,
-    ) -> Result<Self> {
-        let made = pd.context().backend().create_address(pd.handle(), address);
-        let handle = Handle { object: made.map_err(Error::of(CALL))?, pd: pd.clone() };
-        Ok(Self { handle: Arc::new(handle), number, qkey })
+    ) -> Result<Destination> {
+        let made = self.context().backend().create_address(self.handle(), address);
+        let handle = Handle { object: made.map_err(Error::of(CALL))?, pd: self.clone() };
+        Ok(Destination { handle: Arc::new(handle), number: qp_number, qkey })
     }
+}
 
+impl Destination {
     /// The number of the QP; 0xffffff for a group.
     pub fn qp_number(&self) -> u32 {
         self.number
@@ -84,7 +88,7 @@ impl QueuePair<Ud> {
     /// The UD QP with this [endpoint](Self::endpoint).
     pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
         let attr = self.shared.path.towards(IBV_QPT_UD, peer).map_err(Error::of(CALL))?;
-        Destination::new(&self.pd, &attr.ah_attr, peer.number, peer.psn_or_qkey)
+        self.pd.create_destination(&attr.ah_attr, peer.number, peer.psn_or_qkey)
     }
 
     /// The sender of a datagram that this QP has received, which is taken to have the same Q_Key. The
@@ -101,7 +105,7 @@ impl QueuePair<Ud> {
         let source = Some(attr.ah_attr.grh.sgid_index);
         let address = reply_address(device, attr.port_num, &received.wc, Some(&header), source);
         let address = address.map_err(Error::of(CALL))?;
-        Destination::new(&self.pd, &address, received.wc.src_qp, attr.qkey)
+        self.pd.create_destination(&address, received.wc.src_qp, attr.qkey)
     }
 
     /// The multicast group with this GID and LID, whose members have this QP's Q_Key.
@@ -110,19 +114,17 @@ impl QueuePair<Ud> {
     /// address, which also tells the subnet manager or the switches.
     pub fn group(&self, gid: Gid, lid: u16) -> Result<Destination> {
         let address = ibv_ah_attr { is_global: 1, ..self.shared.path.address(gid, lid) };
-        Destination::new(&self.pd, &address, GROUP_QP, self.shared.path.attr.qkey)
+        self.pd.create_destination(&address, GROUP_QP, self.shared.path.attr.qkey)
     }
 
     /// Has it receive a multicast group's datagrams, until it is detached or dropped.
     pub fn attach(&self, gid: Gid, lid: u16) -> Result<()> {
-        let attached = self.shared.set_multicast(&ibv_gid { raw: gid.into() }, lid, true);
-        attached.map_err(Error::of("attach to group"))
+        self.shared.set_multicast(gid, lid, true)
     }
 
     /// Undoes [`attach`](Self::attach).
     pub fn detach(&self, gid: Gid, lid: u16) -> Result<()> {
-        let detached = self.shared.set_multicast(&ibv_gid { raw: gid.into() }, lid, false);
-        detached.map_err(Error::of("detach from group"))
+        self.shared.set_multicast(gid, lid, false)
     }
 }
 

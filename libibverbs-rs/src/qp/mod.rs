@@ -1,6 +1,7 @@
 //! Queue pairs, and the other queues that requests are posted to.
 
 mod builder;
+mod control;
 pub(crate) mod datagram;
 mod endpoint;
 mod path;
@@ -18,6 +19,7 @@ use std::{fmt, sync::Arc};
 
 pub use self::{
     builder::QpBuilder,
+    control::{QpControl, WeakQpControl},
     datagram::Destination,
     endpoint::Endpoint,
     path::PathOptions,

@@ -11,7 +11,7 @@ use ibvrs_core::{Errno, lock, log};
 
 use super::{Endpoint, path::Path};
 use crate::{
-    Context, Error, QueueId, Result, Transport, backend,
+    Context, Error, Gid, QueueId, Result, Transport, backend,
     cq::{self, CqReservation},
     error::note,
     in_flight::KeepAlive,
@@ -135,11 +135,12 @@ impl SharedQp {
         }
     }
 
-    pub fn set_multicast(&self, gid: &ibv_gid, lid: u16, member: bool) -> ibvrs_core::Result<()> {
-        let mut groups = lock(&self.groups);
-        self.object.set_multicast(gid, lid, member)?;
-        groups.retain(|group| *group != (*gid, lid));
-        groups.extend(member.then_some((*gid, lid)));
+    pub fn set_multicast(&self, gid: Gid, lid: u16, attached: bool) -> Result<()> {
+        let call = if attached { "attach to group" } else { "detach from group" };
+        let (gid, mut groups) = (ibv_gid { raw: gid.into() }, lock(&self.groups));
+        self.object.set_multicast(&gid, lid, attached).map_err(Error::of(call))?;
+        groups.retain(|group| *group != (gid, lid));
+        groups.extend(attached.then_some((gid, lid)));
         Ok(())
     }
 }
