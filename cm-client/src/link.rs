@@ -57,6 +57,7 @@ use crate::{
 /// # client.join().unwrap()?;
 /// # Ok::<(), cm_client::Error>(())
 /// ```
+#[doc(alias("rdma_cm_id", "rdma_destroy_id"))]
 pub struct Link {
     id: Id,
     /// Held while an event is read and acted on, so that events take effect in their order.
@@ -82,6 +83,7 @@ pub(crate) enum Stage {
 /// What has become of a [`Link`]. It needs no acknowledgement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("rdma_cm_event", "rdma_cm_event_type"))]
 pub enum Event {
     /// The peer is ready to receive. Only the accepting end gets this.
     Established,
@@ -107,17 +109,20 @@ impl Link {
     }
 
     /// This end's address.
+    #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> SocketAddr {
         self.id.addresses()[0]
     }
 
     /// The peer's.
+    #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> SocketAddr {
         self.id.addresses()[1]
     }
 
     /// Waits for the next event. After the last, the error is of the kind
     /// [`NotConnected`](std::io::ErrorKind::NotConnected).
+    #[doc(alias("rdma_get_cm_event", "rdma_ack_cm_event"))]
     pub fn next_event(&mut self) -> Result<Event> {
         let failed = Error::of("read event");
         loop {
@@ -133,6 +138,7 @@ impl Link {
     }
 
     /// Takes the next event, if there is one now.
+    #[doc(alias = "rdma_get_cm_event")]
     pub fn try_next_event(&self) -> Result<Option<Event>> {
         let mut state = lock(&self.state);
         while let Some(raw) = self.id.try_event().map_err(Error::of("read event"))? {
@@ -166,6 +172,7 @@ impl Link {
     /// Ends the connection without waiting, and flushes the requests that have not completed.
     /// [`Disconnected`](Event::Disconnected) follows once the peer has answered, which a program
     /// does when it reads its own. It does nothing to a link that has ended.
+    #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&self) -> Result<()> {
         let mut state = lock(&self.state);
         if std::mem::replace(&mut state.closed, true) {

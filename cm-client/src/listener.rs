@@ -22,6 +22,7 @@ use crate::{
 /// its port and rejects the requests that have not been taken. Its connections go on.
 ///
 /// Its descriptor ([`AsFd`]) is readable while there may be a request.
+#[doc(alias = "rdma_cm_id")]
 pub struct Listener {
     acceptor: Acceptor<Blocking>,
     timeout: Option<Duration>,
@@ -30,11 +31,13 @@ pub struct Listener {
 impl Listener {
     /// Listens at the first of these addresses that is free. A wildcard listens on every device,
     /// and port 0 asks for a free one.
+    #[doc(alias("rdma_bind_addr", "rdma_listen"))]
     pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
         Self::bind_with(address, &Options::new())
     }
 
     /// As [`bind`](Self::bind), on the device of `options`, and with its sizes for each connection.
+    #[doc(alias("rdma_bind_addr", "rdma_listen"))]
     pub fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
         let attempts = Attempts::new("bind", address.to_socket_addrs());
         let acceptor = block_on(attempts.first(|address| Acceptor::bind(address, options)))?;
@@ -42,6 +45,7 @@ impl Listener {
     }
 
     /// The address that it listens at.
+    #[doc(alias("rdma_get_local_addr", "rdma_get_src_port"))]
     pub fn local_addr(&self) -> SocketAddr {
         self.acceptor.id.addresses()[0]
     }
@@ -49,6 +53,7 @@ impl Listener {
     /// Waits for a request, and accepts it with no private data. Returns the peer's address too.
     ///
     /// It does not wait for the peer to confirm, so one that stalls holds up no other.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(&self) -> Result<(Connection, SocketAddr)> {
         let engine = block_on(self.acceptor.accept(Deadline::after(self.timeout)))?;
         let peer = engine.link.peer_addr();
@@ -61,6 +66,7 @@ impl Listener {
     }
 
     /// Waits for a request, and leaves the answer to the caller.
+    #[doc(alias = "rdma_get_request")]
     pub fn next_request(&self) -> Result<ConnectRequest> {
         block_on(self.acceptor.next_request(Deadline::after(self.timeout)))
     }

@@ -47,6 +47,7 @@ const CALL: &str = "join group";
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
+#[doc(alias = "rdma_cm_join_mc_attr_ex")]
 pub struct Group {
     address: IpAddr,
     source: Option<IpAddr>,
@@ -74,12 +75,14 @@ impl Group {
 
     /// Joins only to send, so that the network delivers nothing here. By default a member receives
     /// too, and that includes what it sends.
+    #[doc(alias = "RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER")]
     pub fn send_only(self, send_only: bool) -> Self {
         Self { send_only, ..self }
     }
 
     /// Joins the group that IP over InfiniBand has for this address. By default it is the manager's
     /// own, which has another GID and, on InfiniBand, another Q_Key.
+    #[doc(alias = "RDMA_PS_IPOIB")]
     pub fn ipoib(self, ipoib: bool) -> Self {
         Self { ipoib, ..self }
     }
@@ -96,12 +99,14 @@ impl Group {
     ///
     /// The QP must have the group's port, partition and [Q_Key](libibverbs_rs::PathOptions::qkey). The default
     /// Q_Key is that of every group but [IPoIB's](Self::ipoib).
+    #[doc(alias("rdma_join_multicast", "rdma_join_multicast_ex"))]
     pub fn join(&self, qp: &QueuePair<Ud>) -> Result<Membership> {
         block_on(self.enter(Some(qp.pd().context()), Some(qp)))
     }
 
     /// Joins with no QP, which keeps the group in being and shows its parameters. With no `context`,
     /// the device is one of [the default ones](crate#devices).
+    #[doc(alias = "rdma_join_multicast")]
     pub fn join_without_qp(&self, context: Option<&Context>) -> Result<Membership> {
         block_on(self.enter(context, None))
     }
@@ -181,6 +186,7 @@ impl Drop for Joined {
 ///
 /// Its descriptor ([`AsFd`]) is readable while [`check`](Self::check) may have news.
 #[must_use = "dropping it leaves the group"]
+#[doc(alias("rdma_leave_multicast", "rdma_ud_param"))]
 pub struct Membership {
     member: Joined,
     device: Device,
@@ -193,6 +199,7 @@ pub struct Membership {
 
 impl Membership {
     /// Where the UD QPs of `pd` send, to reach all members.
+    #[doc(alias = "ibv_create_ah")]
     pub fn destination(&self, pd: &ProtectionDomain) -> Result<Destination> {
         self.device.check(pd.context(), "the PD").map_err(Error::of("create destination"))?;
         Ok(pd.create_destination(&self.path, self.qp_num, self.qkey)?)

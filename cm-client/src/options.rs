@@ -26,6 +26,7 @@ use crate::{devices::Devices, runtime::Deadline};
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias = "rdma_conn_param")]
 pub struct Options {
     context: Option<Context>,
     pub(crate) pd: Option<ProtectionDomain>,

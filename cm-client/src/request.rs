@@ -42,6 +42,7 @@ const REPLY: usize = 196;
 /// # Ok::<(), cm_client::Error>(())
 /// ```
 #[must_use = "dropping it rejects the peer"]
+#[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
 pub struct ConnectRequest {
     pub(crate) id: Id,
     pub(crate) device: Device,
@@ -61,16 +62,19 @@ impl ConnectRequest {
     }
 
     /// The address that it came to.
+    #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> SocketAddr {
         self.id.addresses()[0]
     }
 
     /// The peer's.
+    #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> SocketAddr {
         self.id.addresses()[1]
     }
 
     /// Accepts with this private data, and the listener's options.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(self, private_data: &[u8]) -> Result<Connection> {
         self.open(private_data).map(Connection::new)
     }
@@ -84,6 +88,7 @@ impl ConnectRequest {
     ///
     /// Post its receives first, since the peer may send at once. Send on it only after the link's
     /// [`Established`](crate::Event::Established), or the peer's first message.
+    #[doc(alias = "rdma_accept")]
     pub fn accept_qp(self, qp: &QueuePair<Rc>, private_data: &[u8]) -> Result<Link> {
         let Self { id, device, private_data: theirs, .. } = self;
         let terms = terms(private_data).map_err(Error::of("accept"))?;
@@ -101,6 +106,7 @@ impl ConnectRequest {
 
     /// Refuses with this private data, which the peer finds in [`Error::rejection`]. If the data is
     /// too long, the request is rejected without it.
+    #[doc(alias = "rdma_reject")]
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         let reject = |data| self.id.raw.reject(Reject::Consumer, &data);
         self::private_data(private_data).and_then(reject).map_err(Error::of("reject"))

@@ -21,6 +21,7 @@ use crate::{
 /// The way to a listener, for connecting a QP of your own. [`Link`] has an example.
 ///
 /// Nothing has been sent to the listener yet, so there need not be one.
+#[doc(alias = "rdma_route")]
 pub struct Route {
     id: Id,
     device: Device,
@@ -29,12 +30,14 @@ pub struct Route {
 
 impl Route {
     /// Finds the device and the path to the first of these addresses that one reaches.
+    #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn resolve(address: impl ToSocketAddrs) -> Result<Self> {
         Self::resolve_with(address, &Options::new())
     }
 
     /// As [`resolve`](Self::resolve), with the device, the source and the timeout of `options`. The
     /// timeout starts again for [`connect`](Self::connect).
+    #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn resolve_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
         let attempts = Attempts::new("resolve address", address.to_socket_addrs());
         let deadline = options.deadline();
@@ -60,11 +63,13 @@ impl Route {
     }
 
     /// This end's address.
+    #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> SocketAddr {
         self.id.addresses()[0]
     }
 
     /// The listener's.
+    #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> SocketAddr {
         self.id.addresses()[1]
     }
@@ -74,6 +79,7 @@ impl Route {
     ///
     /// The QP is a new one. Post its receives first, since the peer may send at once. After a
     /// failure it may be in the error state, so make another for the next attempt.
+    #[doc(alias = "rdma_connect")]
     pub fn connect(self, qp: &QueuePair<Rc>, private_data: &[u8]) -> Result<Link> {
         let deadline = self.options.deadline();
         block_on(self.request::<Blocking>(qp, private_data, deadline))

@@ -22,6 +22,7 @@ use crate::{
 ///
 /// Its descriptor ([`AsFd`]) is readable while there is an [event](Self::next_event).
 #[derive(Clone)]
+#[doc(alias("ibv_context", "ibv_close_device"))]
 pub struct Context(Arc<Shared>);
 
 struct Shared {
@@ -69,11 +70,13 @@ impl Context {
     }
 
     /// How many ports there are. They are numbered from 1.
+    #[doc(alias = "phys_port_cnt")]
     pub fn port_count(&self) -> u8 {
         self.0.attr.phys_port_cnt
     }
 
     /// The most that the device offers.
+    #[doc(alias("ibv_query_device", "ibv_query_device_ex"))]
     pub fn limits(&self) -> Limits {
         Limits::new(self)
     }
@@ -92,6 +95,7 @@ impl Context {
     /// waits unread the cache is not trusted, so events need not be read. The state, the MTU, the
     /// names of interfaces and InfiniBand's GIDs can change without an event, and are asked for each
     /// time.
+    #[doc(alias = "ibv_query_port")]
     pub fn port(&self, number: u8) -> Result<Port> {
         let provider = self.provider();
         let attr = provider.query_port(number).map_err(Error::of("query port"))?;
@@ -108,6 +112,7 @@ impl Context {
 
     /// Waits for the next event, which needs no acknowledgement. Once it has returned,
     /// [`port`](Self::port) shows the change.
+    #[doc(alias("ibv_get_async_event", "ibv_ack_async_event"))]
     pub fn next_event(&self) -> Result<Event> {
         loop {
             if let Some(event) = self.try_next_event()? {
@@ -118,6 +123,7 @@ impl Context {
     }
 
     /// Takes the next event, if there is one now.
+    #[doc(alias = "ibv_get_async_event")]
     pub fn try_next_event(&self) -> Result<Option<Event>> {
         let read = readiness::if_ready(self.provider().async_event());
         let event = read.map_err(Error::of("read event"))?.map(Event::from_raw);

@@ -10,12 +10,14 @@ use crate::{Context, Result, binding::Binding};
 
 /// An RDMA device that a provider can drive.
 #[derive(Clone, Debug)]
+#[doc(alias = "ibv_device")]
 pub struct Device {
     pub(crate) binding: Binding,
 }
 
 impl Device {
     /// Such as `rxe0` or `shm0`.
+    #[doc(alias = "ibv_get_device_name")]
     pub fn name(&self) -> &str {
         match &self.binding {
             Binding::Native(native) => native.device_name(),
@@ -24,6 +26,7 @@ impl Device {
     }
 
     /// The node GUID.
+    #[doc(alias = "ibv_get_device_guid")]
     pub fn guid(&self) -> Guid {
         Guid(match &self.binding {
             Binding::Native(native) => native.guid(),
@@ -33,6 +36,7 @@ impl Device {
 
     /// The kernel's index of it, by which the kernel's connection manager names it. `shm0` has none,
     /// nor has a device that was found in sysfs because netlink was refused.
+    #[doc(alias = "ibv_get_device_index")]
     pub fn index(&self) -> Option<u32> {
         self.binding.node()?.index
     }
@@ -86,6 +90,7 @@ impl Device {
     }
 
     /// Opens the device.
+    #[doc(alias = "ibv_open_device")]
     pub fn open(&self) -> Result<Context> {
         Context::open(self)
     }
@@ -111,6 +116,7 @@ impl fmt::Display for Guid {
 /// The family of a device's protocols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_transport_type")]
 pub enum Transport {
     /// InfiniBand's transports, over its own links or over Ethernet (RoCE).
     InfiniBand,

@@ -51,6 +51,7 @@ impl Discovery {
     ///
     /// It fails if neither netlink nor sysfs can be read, if `IBVRS_PROVIDERS` is not valid, or if
     /// `shm0` would be the one device and `IBVRS_FABRIC` is not.
+    #[doc(alias = "ibv_get_device_list")]
     pub fn scan(&self) -> Result<Scan> {
         let library = SystemLibrary::new(self.library.as_deref());
         let found =
@@ -81,6 +82,7 @@ impl Discovery {
     }
 
     /// Opens the device with this name.
+    #[doc(alias = "ibv_open_device")]
     pub fn open_named(&self, name: &str) -> Result<Context> {
         let scan = self.scan()?;
         if let Some(device) = scan.devices.iter().find(|device| device.name() == name) {
@@ -106,6 +108,7 @@ impl Default for Discovery {
 
 /// What a search found.
 #[derive(Clone, Debug)]
+#[doc(alias = "ibv_free_device_list")]
 pub struct Scan {
     devices: Vec<Device>,
     unusable: Vec<Unusable>,

@@ -8,6 +8,7 @@ use crate::{Context, Error, Result, error::note};
 
 /// A protection domain: the memory and the queues that may be used together. Clones share it.
 #[derive(Clone)]
+#[doc(alias("ibv_pd", "ibv_dealloc_pd"))]
 pub struct ProtectionDomain(Arc<Shared>);
 
 struct Shared {
@@ -21,6 +22,7 @@ pub struct DomainId(usize);
 
 impl Context {
     /// Makes a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn create_pd(&self) -> Result<ProtectionDomain> {
         let handle = self.provider().alloc_pd().map_err(Error::of("create PD"))?;
         Ok(ProtectionDomain(Arc::new(Shared { handle, context: self.clone() })))

@@ -9,6 +9,7 @@ use ibvrs_abi::verbs::*;
 
 /// A global identifier of a port. On RoCE it is an IP address, with IPv4 mapped into IPv6.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[doc(alias = "ibv_gid")]
 pub struct Gid(Ipv6Addr);
 
 impl From<[u8; 16]> for Gid {
@@ -53,6 +54,7 @@ impl fmt::Debug for Gid {
 /// The protocol that a GID is used with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ibv_gid_type")]
 pub enum GidKind {
     /// InfiniBand. The kernel gives iWARP's GIDs this kind too.
     InfiniBand,
@@ -74,6 +76,7 @@ impl fmt::Display for GidKind {
 
 /// An entry of a port's GID table.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_gid_entry")]
 pub struct GidEntry {
     index: u32,
     gid: Gid,
@@ -129,6 +132,7 @@ impl GidEntry {
     }
 
     /// The index of that interface.
+    #[doc(alias = "ndev_ifindex")]
     pub fn netdev_index(&self) -> Option<u32> {
         self.netdev_index
     }

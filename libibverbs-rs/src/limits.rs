@@ -7,32 +7,46 @@ use crate::Context;
 /// The most that a device offers. A request for more is refused with an error that names the limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_device_attr")]
 pub struct Limits {
     /// Queue pairs.
+    #[doc(alias = "max_qp")]
     pub qps: u32,
     /// Requests in a QP's send or receive queue.
+    #[doc(alias = "max_qp_wr")]
     pub queue_depth: u32,
     /// Pieces of memory in one request.
+    #[doc(alias = "max_sge")]
     pub pieces: u32,
     /// Reads and atomics that a QP can have in flight.
+    #[doc(alias = "max_qp_init_rd_atom")]
     pub initiator_depth: u32,
     /// Reads and atomics that a QP can be answering at once.
+    #[doc(alias = "max_qp_rd_atom")]
     pub responder_resources: u32,
     /// Entries of a completion queue.
+    #[doc(alias = "max_cqe")]
     pub cq_entries: u32,
     /// The interrupt vectors that a completion channel can choose from.
+    #[doc(alias = "num_comp_vectors")]
     pub vectors: u32,
     /// Receives in a shared receive queue; 0 if the device has none.
+    #[doc(alias = "max_srq_wr")]
     pub srq_depth: u32,
     /// Registered regions.
+    #[doc(alias = "max_mr")]
     pub regions: u32,
     /// The bytes of one.
+    #[doc(alias = "max_mr_size")]
     pub region_size: u64,
     /// Memory windows; 0 if the device has none.
+    #[doc(alias = "max_mw")]
     pub windows: u32,
     /// Multicast groups; 0 if the device has none.
+    #[doc(alias = "max_mcast_grp")]
     pub multicast_groups: u32,
     /// Whether it has fetch-and-add and compare-and-swap.
+    #[doc(alias = "atomic_cap")]
     pub atomics: bool,
     /// Whether it has XRC.
     pub xrc: bool,

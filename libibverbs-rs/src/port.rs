@@ -11,6 +11,7 @@ use crate::{GidEntry, GidFilter, PKey};
 /// A port and its tables, as they were when [`Context::port`](crate::Context::port) gave this.
 /// Only its P_Keys may be newer: each is read when it is first needed, and then stays.
 #[derive(Clone, Debug)]
+#[doc(alias = "ibv_port_attr")]
 pub struct Port {
     number: u8,
     attr: ibv_port_attr,
@@ -67,17 +68,20 @@ impl Port {
     }
 
     /// The LID of its subnet's manager; 0 on Ethernet, and before one has configured it.
+    #[doc(alias = "sm_lid")]
     pub fn subnet_manager_lid(&self) -> u16 {
         self.attr.sm_lid
     }
 
     /// Its active MTU, in bytes.
+    #[doc(alias("ibv_mtu", "active_mtu"))]
     pub fn mtu(&self) -> u32 {
         128 << self.attr.active_mtu.0.min(IBV_MTU_4096.0)
     }
 
     /// Its GIDs in the order of their indices. Holes in the table are left out, as is an
     /// InfiniBand subnet prefix without a GUID.
+    #[doc(alias("ibv_query_gid", "ibv_query_gid_ex", "ibv_query_gid_table"))]
     pub fn gids(&self) -> &[GidEntry] {
         &self.gids
     }
@@ -101,17 +105,20 @@ impl Port {
 
     /// Its P_Key table by index, holes included. iWARP has none. It is empty too while it cannot
     /// be read, as after the removal of the device.
+    #[doc(alias = "ibv_query_pkey")]
     pub fn pkeys(&self) -> &[PKey] {
         self.pkey_table().all().inspect_err(warn).unwrap_or_default()
     }
 
     /// As [`pkeys`](Self::pkeys), but it fails if the table cannot be read.
+    #[doc(alias = "ibv_query_pkey")]
     pub fn try_pkeys(&self) -> crate::Result<&[PKey]> {
         self.pkey_table().all().map_err(crate::Error::of("query port"))
     }
 
     /// The index and the entry to use for the partition of `key`, whose membership bit is ignored.
     /// A full member is preferred to a limited one.
+    #[doc(alias = "ibv_get_pkey_index")]
     pub fn find_pkey(&self, key: impl Into<PKey>) -> Option<(u16, PKey)> {
         self.pkey_table().find(key.into()).inspect_err(warn).ok()?
     }
@@ -124,6 +131,7 @@ fn warn(error: &Error) {
 /// The logical state of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("ibv_port_state", "ibv_port_state_str"))]
 pub enum PortState {
     /// There is no link.
     Down,

@@ -36,6 +36,7 @@ use crate::{
 /// A piece of registered memory, which says nothing about how long that lives.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
+#[doc(alias = "ibv_sge")]
 pub struct Sge(ibv_sge);
 
 impl Sge {
@@ -46,6 +47,7 @@ impl Sge {
     }
 
     /// The lkey of its region.
+    #[doc(alias = "lkey")]
     pub fn key(&self) -> u32 {
         self.0.lkey
     }
@@ -80,6 +82,7 @@ impl From<SliceMut<'_>> for Sge {
 }
 
 /// The registration of memory that it does not own, such as a GPU's. Dropping it deregisters.
+#[doc(alias = "ibv_mr")]
 pub struct RawRegion {
     span: Span,
     registration: Registration,
@@ -95,6 +98,7 @@ impl ProtectionDomain {
     ///
     /// The memory stays mapped until the region has been dropped. Until then, nothing refers to bytes
     /// that a peer may write.
+    #[doc(alias = "ibv_reg_mr")]
     pub unsafe fn register_raw(&self, memory: NonNull<[u8]>, access: Access) -> Result<RawRegion> {
         // SAFETY: the caller keeps the memory mapped, and unreferenced where a peer may write it.
         let register = |access| unsafe { Registration::new(self, memory, access) };

@@ -15,6 +15,7 @@ use crate::{
 ///
 /// Each operation exists only for the services that have it, and `T` is inferred from the QP.
 #[must_use = "a request does nothing until it is posted"]
+#[doc(alias = "ibv_send_wr")]
 pub struct Request<T, D> {
     pub(crate) data: D,
     pub(crate) work: Work,
@@ -80,6 +81,7 @@ impl<T, D> Request<T, D> {
 impl<T: Service, D: Source> Request<T, D> {
     /// Sends the data into the peer's next receive.
     #[inline]
+    #[doc(alias("ibv_wr_send", "IBV_WR_SEND"))]
     pub fn send(data: D) -> Self
     where
         T: Connected,
@@ -89,6 +91,7 @@ impl<T: Service, D: Source> Request<T, D> {
 
     /// Writes the data to the start of `to`.
     #[inline]
+    #[doc(alias("ibv_wr_rdma_write", "IBV_WR_RDMA_WRITE"))]
     pub fn write(data: D, to: Remote) -> Self
     where
         T: Connected,
@@ -101,6 +104,7 @@ impl<T: Service, D: Source> Request<T, D> {
     /// iWARP adapters, unlike siw, read only into [exposed](crate::ExposedRegion::slice) memory that
     /// is writable.
     #[inline]
+    #[doc(alias("ibv_wr_rdma_read", "IBV_WR_RDMA_READ"))]
     pub fn read(into: D, from: Remote) -> Self
     where
         T: Reliable,
@@ -111,6 +115,7 @@ impl<T: Service, D: Source> Request<T, D> {
 
     /// Adds to the word at the start of `word`. The old value goes into the 8 bytes of `old`.
     #[inline]
+    #[doc(alias("ibv_wr_atomic_fetch_add", "IBV_WR_ATOMIC_FETCH_AND_ADD"))]
     pub fn fetch_add(old: D, word: Remote, addend: u64) -> Self
     where
         T: Reliable,
@@ -122,6 +127,7 @@ impl<T: Service, D: Source> Request<T, D> {
     /// Sets the word at the start of `word` to `new`, if it is `expected`. The old value goes into the
     /// 8 bytes of `old`.
     #[inline]
+    #[doc(alias("ibv_wr_atomic_cmp_swp", "IBV_WR_ATOMIC_CMP_AND_SWP"))]
     pub fn compare_swap(old: D, word: Remote, expected: u64, new: u64) -> Self
     where
         T: Reliable,
@@ -132,12 +138,14 @@ impl<T: Service, D: Source> Request<T, D> {
 
     /// The number that its completion carries. The default is 0.
     #[inline]
+    #[doc(alias = "wr_id")]
     pub fn id(self, id: u64) -> Self {
         self.with(|work| work.id = id)
     }
 
     /// Gives a send or a write 32 bits for the peer's completion. Such a write uses up a receive.
     #[inline]
+    #[doc(alias("ibv_wr_send_imm", "ibv_wr_rdma_write_imm"))]
     pub fn immediate(self, value: u32) -> Self {
         self.with(|work| {
             work.immediate = value.to_be();
@@ -153,6 +161,7 @@ impl<T: Service, D: Source> Request<T, D> {
 
     /// Has a send unbind the peer's [`Window`](crate::Window) that `remote` is of.
     #[inline]
+    #[doc(alias("ibv_wr_send_inv", "IBV_WR_SEND_WITH_INV"))]
     pub fn unbinding(self, remote: Remote) -> Self
     where
         T: Reliable,
@@ -170,24 +179,28 @@ impl<T: Service, D: Source> Request<T, D> {
     /// those that have succeeded. The queue signals one request in half its depth by itself, and every
     /// read and atomic.
     #[inline]
+    #[doc(alias = "IBV_SEND_SIGNALED")]
     pub fn unsignalled(self) -> Self {
         self.with(|work| work.flags -= IBV_SEND_SIGNALED)
     }
 
     /// Undoes [`unsignalled`](Self::unsignalled).
     #[inline]
+    #[doc(alias = "IBV_SEND_SIGNALED")]
     pub fn signalled(self) -> Self {
         self.with(|work| work.flags |= IBV_SEND_SIGNALED)
     }
 
     /// Wakes a receiver that [waits for such messages](crate::CompletionQueue::arm_solicited).
     #[inline]
+    #[doc(alias = "IBV_SEND_SOLICITED")]
     pub fn solicited(self) -> Self {
         self.with(|work| work.flags |= IBV_SEND_SOLICITED)
     }
 
     /// Starts it only once the queue's earlier reads and atomics have finished.
     #[inline]
+    #[doc(alias = "IBV_SEND_FENCE")]
     pub fn fenced(self) -> Self
     where
         T: Reliable,
@@ -209,6 +222,7 @@ impl<T: Service, D: Source> Request<T, D> {
 impl<D: Source> Request<Ud, D> {
     /// Sends a datagram.
     #[inline]
+    #[doc(alias = "ibv_wr_set_ud_addr")]
     pub fn send_to(data: D, to: &Destination) -> Self {
         Self {
             destination: Some(to.clone()),
@@ -221,6 +235,7 @@ impl<D: Source> Request<Xrc, D> {
     /// Names the peer's SRQ by its [number](crate::SharedReceiveQueue::number), which every XRC request
     /// must. The keys of a write, a read or an atomic are those of that SRQ's protection domain.
     #[inline]
+    #[doc(alias = "ibv_wr_set_xrc_srqn")]
     pub fn via(self, srq: u32) -> Self {
         self.with(|work| work.srq = Some(srq))
     }

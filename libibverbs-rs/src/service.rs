@@ -4,23 +4,28 @@ use ibvrs_abi::verbs::*;
 
 /// A reliable connection. It has every operation.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_QPT_RC")]
 pub enum Rc {}
 
 /// An unreliable connection: sends and writes, which may be lost.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_QPT_UC")]
 pub enum Uc {}
 
 /// Unreliable datagrams: sends of up to one MTU, to any UD QP or multicast group.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_QPT_UD")]
 pub enum Ud {}
 
 /// The sending end of an extended reliable connection, whose requests each
 /// [name an SRQ](crate::Request::via) of an [`XrcDomain`](crate::XrcDomain).
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_QPT_XRC_SEND")]
 pub enum Xrc {}
 
 impl Ud {
     /// The bytes that a receive needs beyond those of the datagram, for its routing header.
+    #[doc(alias = "ibv_grh")]
     pub const HEADER: u32 = 40;
 }
 
@@ -50,6 +55,7 @@ impl sealed::Kind for Xrc {
 }
 
 /// [`Rc`], [`Uc`], [`Ud`] or [`Xrc`].
+#[doc(alias = "ibv_qp_type")]
 pub trait Service: sealed::Kind {}
 impl Service for Rc {}
 impl Service for Uc {}

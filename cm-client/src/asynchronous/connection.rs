@@ -49,12 +49,14 @@ impl AsyncConnection {
     /// Connects to the first of these addresses that has a listener.
     ///
     /// If it is cancelled, the request is withdrawn.
+    #[doc(alias = "rdma_connect")]
     pub async fn connect(address: impl ToSocketAddrs) -> Result<Self> {
         Self::connect_with(address, &[], &Options::new()).await
     }
 
     /// As [`connect`](Self::connect), with [private data](crate#private-data) for the listener, and
     /// with options.
+    #[doc(alias = "rdma_connect")]
     pub async fn connect_with(
         address: impl ToSocketAddrs,
         private_data: &[u8],
@@ -65,16 +67,19 @@ impl AsyncConnection {
     }
 
     /// [Accepts](ConnectRequest::accept) a request, from either kind of listener.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(request: ConnectRequest, private_data: &[u8]) -> Result<Self> {
         request.open(private_data).map(Self)
     }
 
     /// This end's address.
+    #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> SocketAddr {
         self.0.link.local_addr()
     }
 
     /// The peer's.
+    #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> SocketAddr {
         self.0.link.peer_addr()
     }
@@ -92,6 +97,7 @@ impl AsyncConnection {
     /// Waits for room, and [sends](crate::Connection::send) a message.
     ///
     /// If it is cancelled, nothing of the message has been sent.
+    #[doc(alias = "rdma_post_send")]
     pub async fn send(&self, message: &[u8]) -> Result<()> {
         self.0.send(message, Deadline::NEVER).await
     }
@@ -99,11 +105,13 @@ impl AsyncConnection {
     /// Waits for the next message, or for [the end of the stream](crate::Connection::recv).
     ///
     /// If it is cancelled, no message has been taken.
+    #[doc(alias("rdma_post_recv", "rdma_get_recv_comp"))]
     pub async fn recv(&self) -> Result<Option<Message<'_>>> {
         self.0.recv(Deadline::NEVER).await
     }
 
     /// [Posts](crate::Connection::post) a request, which never waits.
+    #[doc(alias("rdma_post_read", "rdma_post_write"))]
     pub fn post<D: Owned>(&self, request: Request<Rc, D>) -> Result<(), Refused<D>> {
         self.0.post(request)
     }
@@ -111,6 +119,7 @@ impl AsyncConnection {
     /// Waits for [the completion](crate::Connection::next_completion) of such a request.
     ///
     /// If it is cancelled, the completion and its buffer are there for the next call.
+    #[doc(alias = "rdma_get_send_comp")]
     pub async fn next_completion(&self) -> Result<Option<Completion>> {
         self.0.next_completion(Deadline::NEVER).await
     }
@@ -125,11 +134,13 @@ impl AsyncConnection {
     /// Flushes, and [disconnects](crate::Connection::shutdown).
     ///
     /// If it is cancelled, the connection stays open.
+    #[doc(alias = "rdma_disconnect")]
     pub async fn shutdown(&self) -> Result<()> {
         self.0.shutdown(Deadline::NEVER).await
     }
 
     /// Disconnects at once, and gives up what has not been delivered. Other tasks stop waiting.
+    #[doc(alias = "rdma_disconnect")]
     pub fn abort(&self) -> Result<()> {
         self.0.link.disconnect()
     }

@@ -44,6 +44,7 @@ const LINGER: Duration = Duration::from_millis(250);
 ///
 /// The death of the peer's process ends the connection too. That of its host is noticed only by
 /// sending, as with TCP, so a side that only receives needs a [timeout](Self::set_read_timeout).
+#[doc(alias("rdma_cm_id", "rdma_destroy_ep"))]
 pub struct Connection {
     engine: Engine<Blocking>,
     read_timeout: Option<Duration>,
@@ -56,12 +57,14 @@ impl Connection {
     }
 
     /// Connects to the first of these addresses that has a listener.
+    #[doc(alias("rdma_connect", "rdma_create_ep"))]
     pub fn connect(address: impl ToSocketAddrs) -> Result<Self> {
         Self::connect_with(address, &[], &Options::new())
     }
 
     /// As [`connect`](Self::connect), with [private data](crate#private-data) for the listener, and
     /// with options.
+    #[doc(alias = "rdma_connect")]
     pub fn connect_with(
         address: impl ToSocketAddrs,
         private_data: &[u8],
@@ -72,11 +75,13 @@ impl Connection {
     }
 
     /// This end's address.
+    #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> SocketAddr {
         self.engine.link.local_addr()
     }
 
     /// The peer's.
+    #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> SocketAddr {
         self.engine.link.peer_addr()
     }
@@ -99,6 +104,7 @@ impl Connection {
     ///
     /// At the accepting end, this and the other calls that wait first wait for the peer to confirm the
     /// connection. A thread that serves several peers needs a [timeout](Self::set_write_timeout).
+    #[doc(alias = "rdma_post_send")]
     pub fn send(&self, message: &[u8]) -> Result<()> {
         block_on(self.engine.send(message, Deadline::after(self.write_timeout)))
     }
@@ -107,6 +113,7 @@ impl Connection {
     ///
     /// `None` is the end of the stream: either end has disconnected, or the peer has died or no
     /// longer answers. The messages that had arrived come first, as they do before an error.
+    #[doc(alias("rdma_post_recv", "rdma_get_recv_comp"))]
     pub fn recv(&self) -> Result<Option<Message<'_>>> {
         block_on(self.engine.recv(Deadline::after(self.read_timeout)))
     }
@@ -142,12 +149,14 @@ impl Connection {
     /// assert_eq!(&read.into_buffer()?[..], b"hello");
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
+    #[doc(alias("rdma_post_read", "rdma_post_write"))]
     pub fn post<D: Owned>(&self, request: Request<Rc, D>) -> Result<(), Refused<D>> {
         self.engine.post(request)
     }
 
     /// Waits for the completion of a request that was [posted](Self::post). Returns `None` if there
     /// is no such request. After the connection has ended they still come back, as failures.
+    #[doc(alias = "rdma_get_send_comp")]
     pub fn next_completion(&self) -> Result<Option<Completion>> {
         block_on(self.engine.next_completion(Deadline::after(self.write_timeout)))
     }
@@ -160,11 +169,13 @@ impl Connection {
 
     /// [Flushes](Self::flush), and disconnects. That ends both directions, since RDMA has no
     /// half-closed connection: what the peer is still sending is lost.
+    #[doc(alias = "rdma_disconnect")]
     pub fn shutdown(&self) -> Result<()> {
         block_on(self.engine.shutdown(Deadline::after(self.write_timeout)))
     }
 
     /// Disconnects at once, and gives up what has not been delivered. Other threads stop waiting.
+    #[doc(alias = "rdma_disconnect")]
     pub fn abort(&self) -> Result<()> {
         self.engine.link.disconnect()
     }

@@ -15,6 +15,7 @@ use crate::{Context, Error, QueueId, Result, backend};
 ///
 /// Only a program that wants to share one makes a channel: a CQ has its own by default.
 #[derive(Clone)]
+#[doc(alias("ibv_comp_channel", "ibv_destroy_comp_channel"))]
 pub struct CompletionChannel(Arc<Shared>);
 
 struct Shared {
@@ -24,6 +25,7 @@ struct Shared {
 
 impl Context {
     /// Makes a channel for CQs to [share](crate::CqOptions::channel).
+    #[doc(alias = "ibv_create_comp_channel")]
     pub fn create_channel(&self) -> Result<CompletionChannel> {
         let object = self.backend().create_channel().map_err(Error::of("create channel"))?;
         readiness::never_block(object.fd()).map_err(Error::of("create channel"))?;
@@ -33,6 +35,7 @@ impl Context {
 
 impl CompletionChannel {
     /// Waits for an event, which needs no acknowledgement, and returns the id of its CQ.
+    #[doc(alias("ibv_get_cq_event", "ibv_ack_cq_events"))]
     pub fn next_event(&self) -> Result<QueueId> {
         loop {
             if let Some(id) = self.try_next_event()? {
@@ -43,6 +46,7 @@ impl CompletionChannel {
     }
 
     /// Takes the next event, if there is one now.
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn try_next_event(&self) -> Result<Option<QueueId>> {
         readiness::if_ready(self.0.object.event().map(QueueId)).map_err(Error::of("read channel"))
     }

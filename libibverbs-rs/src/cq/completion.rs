@@ -9,24 +9,34 @@ use crate::{Buffer, Error, Failure, Result, in_flight::Entry};
 /// What a request was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ibv_wc_opcode")]
 pub enum Operation {
     /// A send.
+    #[doc(alias = "IBV_WC_SEND")]
     Send,
     /// An RDMA write.
+    #[doc(alias = "IBV_WC_RDMA_WRITE")]
     Write,
     /// An RDMA read.
+    #[doc(alias = "IBV_WC_RDMA_READ")]
     Read,
     /// A compare-and-swap.
+    #[doc(alias = "IBV_WC_COMP_SWAP")]
     CompareSwap,
     /// A fetch-and-add.
+    #[doc(alias = "IBV_WC_FETCH_ADD")]
     FetchAdd,
     /// The binding of a window.
+    #[doc(alias = "IBV_WC_BIND_MW")]
     Bind,
     /// The unbinding of one.
+    #[doc(alias = "IBV_WC_LOCAL_INV")]
     Unbind,
     /// A receive.
+    #[doc(alias = "IBV_WC_RECV")]
     Receive,
     /// A receive that a peer's write with immediate data has used up. Its buffer is empty.
+    #[doc(alias = "IBV_WC_RECV_RDMA_WITH_IMM")]
     WriteReceived,
     /// A raw request that failed, of which the device does not tell.
     Unknown,
@@ -74,6 +84,7 @@ fn failed(opcode: ibv_wc_opcode, status: ibv_wc_status) -> Error {
 #[must_use = "the request may have failed"]
 // An error that shares a `Result` with this overlays only `wc`, so the rest can stay in registers.
 #[repr(C)]
+#[doc(alias = "ibv_wc")]
 pub struct Completion {
     /// As the device wrote it, which for an unsignalled request was of a later one.
     pub(crate) wc: ibv_wc,
@@ -147,18 +158,21 @@ impl Completion {
 
     /// The id that the request was given.
     #[inline]
+    #[doc(alias = "wr_id")]
     pub fn id(&self) -> u64 {
         self.id
     }
 
     /// The number of its QP.
     #[inline]
+    #[doc(alias = "ibv_wc_read_qp_num")]
     pub fn qp_number(&self) -> u32 {
         self.wc.qp_num
     }
 
     /// What it was.
     #[inline]
+    #[doc(alias = "ibv_wc_read_opcode")]
     pub fn operation(&self) -> Operation {
         Operation::of(self.opcode)
     }
@@ -170,6 +184,7 @@ impl Completion {
     }
 
     /// The device's own code for a failure, which its vendor can explain.
+    #[doc(alias = "ibv_wc_read_vendor_err")]
     pub fn vendor_code(&self) -> u32 {
         self.failure().map_or(0, |_| self.wc.vendor_err)
     }
@@ -186,18 +201,21 @@ impl Completion {
     /// The length of its data: what was posted, or for a receive what arrived. Of a raw request the
     /// device tells it only for receives, with a datagram's header, and for reads and atomics.
     #[inline]
+    #[doc(alias = "ibv_wc_read_byte_len")]
     pub fn length(&self) -> usize {
         self.length as usize
     }
 
     /// The immediate data that a receive came with.
     #[inline]
+    #[doc(alias = "ibv_wc_read_imm_data")]
     pub fn immediate(&self) -> Option<u32> {
         self.arrived_with(IBV_WC_WITH_IMM).then(|| u32::from_be(self.wc.imm_data))
     }
 
     /// The key of the window that a received message has unbound.
     #[inline]
+    #[doc(alias = "ibv_wc_read_invalidated_rkey")]
     pub fn unbound_key(&self) -> Option<u32> {
         self.arrived_with(IBV_WC_WITH_INV).then_some(self.wc.imm_data)
     }

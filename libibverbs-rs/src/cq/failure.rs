@@ -8,47 +8,62 @@ use ibvrs_abi::verbs::*;
 /// requests are [flushed](Self::Flushed).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
+#[doc(alias("ibv_wc_status", "ibv_wc_status_str"))]
 pub enum Failure {
     /// `IBV_WC_WR_FLUSH_ERR`.
+    #[doc(alias = "IBV_WC_WR_FLUSH_ERR")]
     #[error("it was flushed, because its QP has failed or been shut down")]
     Flushed,
     /// `IBV_WC_RETRY_EXC_ERR`.
+    #[doc(alias = "IBV_WC_RETRY_EXC_ERR")]
     #[error("the peer did not answer within the QP's timeout and retries")]
     RetryExceeded,
     /// `IBV_WC_RNR_RETRY_EXC_ERR`.
+    #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
     #[error("the peer had no receive posted within the QP's RNR retries")]
     RnrRetryExceeded,
     /// `IBV_WC_REM_ACCESS_ERR`.
+    #[doc(alias = "IBV_WC_REM_ACCESS_ERR")]
     #[error("the peer refused the key, the range or the kind of access")]
     RemoteAccess,
     /// `IBV_WC_REM_INV_REQ_ERR`.
+    #[doc(alias = "IBV_WC_REM_INV_REQ_ERR")]
     #[error("the peer found it invalid, such as longer than its receive")]
     RemoteInvalidRequest,
     /// `IBV_WC_REM_OP_ERR`.
+    #[doc(alias = "IBV_WC_REM_OP_ERR")]
     #[error("the peer could not carry it out")]
     RemoteOperation,
     /// `IBV_WC_LOC_LEN_ERR`.
+    #[doc(alias = "IBV_WC_LOC_LEN_ERR")]
     #[error("the message is longer than the receive, or than the port allows")]
     LocalLength,
     /// `IBV_WC_LOC_PROT_ERR`.
+    #[doc(alias = "IBV_WC_LOC_PROT_ERR")]
     #[error("a local key or range is not valid for it")]
     LocalProtection,
     /// `IBV_WC_LOC_ACCESS_ERR`.
+    #[doc(alias = "IBV_WC_LOC_ACCESS_ERR")]
     #[error("the peer's write with immediate data was refused here")]
     LocalAccess,
     /// `IBV_WC_LOC_QP_OP_ERR`.
+    #[doc(alias = "IBV_WC_LOC_QP_OP_ERR")]
     #[error("the device found the QP or the request inconsistent")]
     LocalQpOperation,
     /// `IBV_WC_MW_BIND_ERR`.
+    #[doc(alias = "IBV_WC_MW_BIND_ERR")]
     #[error("the window could not be bound or unbound")]
     WindowBind,
     /// `IBV_WC_BAD_RESP_ERR`.
+    #[doc(alias = "IBV_WC_BAD_RESP_ERR")]
     #[error("the peer's answer made no sense")]
     BadResponse,
     /// `IBV_WC_FATAL_ERR`.
+    #[doc(alias = "IBV_WC_FATAL_ERR")]
     #[error("the device has failed")]
     Fatal,
     /// `IBV_WC_GENERAL_ERR`.
+    #[doc(alias = "IBV_WC_GENERAL_ERR")]
     #[error("the device reports a general error")]
     General,
     /// A status that this version does not know.

@@ -37,6 +37,7 @@ const NAP: Duration = Duration::from_micros(100);
 /// How to make a CQ. A number of entries converts to this.
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias = "ibv_cq_init_attr_ex")]
 pub struct CqOptions {
     entries: u32,
     channel: Option<CompletionChannel>,
@@ -64,6 +65,7 @@ impl CqOptions {
     }
 
     /// The [interrupt vector](crate::Limits::vectors) of its events. The default is 0.
+    #[doc(alias = "comp_vector")]
     pub fn vector(self, vector: u32) -> Self {
         Self { vector, ..self }
     }
@@ -93,6 +95,7 @@ impl From<u32> for CqOptions {
 /// ```
 ///
 /// Dropping it drops the completions that it holds. Its QPs go on working.
+#[doc(alias("ibv_cq", "ibv_destroy_cq"))]
 pub struct CompletionQueue {
     /// Whether the backlog or the fault needs attention.
     is_diverted: bool,
@@ -110,6 +113,7 @@ pub struct CompletionQueue {
 
 impl Context {
     /// Makes a completion queue, from a number of entries or from [`CqOptions`].
+    #[doc(alias("ibv_create_cq", "ibv_create_cq_ex"))]
     pub fn create_cq(&self, options: impl Into<CqOptions>) -> Result<CompletionQueue> {
         let CqOptions { entries, channel, vector, overcommit } = options.into();
         let (shares_channel, id) = (channel.is_some(), QueueId::new());
@@ -139,11 +143,13 @@ impl CompletionQueue {
     }
 
     /// How many completions the device has made room for, which may be more than was asked.
+    #[doc(alias = "cqe")]
     pub fn capacity(&self) -> u32 {
         self.capacity
     }
 
     /// Changes its number of entries. Not every device can.
+    #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&mut self, entries: u32) -> Result<()> {
         self.capacity = self.shared().resize(entries).map_err(Error::of("resize CQ"))?;
         Ok(())
@@ -151,6 +157,7 @@ impl CompletionQueue {
 
     /// Takes the next completion, if there is one now. An error is that of the CQ itself.
     #[inline(always)]
+    #[doc(alias("ibv_poll_cq", "ibv_start_poll", "ibv_next_poll"))]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         if self.is_diverted {
             std::hint::cold_path();
@@ -175,6 +182,7 @@ impl CompletionQueue {
 
     /// Waits for the next completion. It polls for a few microseconds, and then sleeps on its channel.
     /// With a shared channel it leaves the events alone, and looks again every 100 µs.
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn wait(&mut self) -> Result<Completion> {
         loop {
             if let Some(completion) = self.wait_until(None, Self::poll)? {
@@ -219,12 +227,14 @@ impl CompletionQueue {
     /// none, so poll until there are no more before sleeping.
     ///
     /// If the channel is the CQ's own, this reads its earlier events too.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self) -> Result<()> {
         self.arm_for(false)
     }
 
     /// As [`arm`](Self::arm), but only a failure or the receive of a
     /// [solicited](crate::Request::solicited) message raises the event.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm_solicited(&mut self) -> Result<()> {
         self.arm_for(true)
     }

@@ -89,11 +89,13 @@ impl CompletionQueue {
 impl<'env> Scope<'env> {
     /// Registers any memory until the scope ends, for the device to read. Registering takes
     /// microseconds at least, so memory that is used again belongs in a [`Region`](crate::Region).
+    #[doc(alias = "ibv_reg_mr")]
     pub fn register(&mut self, pd: &ProtectionDomain, bytes: &'env [u8]) -> Result<Slice<'env>> {
         self.borrow(pd, bytes.into(), ibv_access_flags::empty()).map(Slice::new)
     }
 
     /// As [`register`](Self::register), for the device to write too.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn register_mut(
         &mut self,
         pd: &ProtectionDomain,
@@ -117,6 +119,7 @@ impl<'env> Scope<'env> {
     }
 
     /// Posts a request to a QP whose sends complete on this CQ. It is always signalled.
+    #[doc(alias = "ibv_post_send")]
     pub fn post<T: Service, D: Lent<'env>>(
         &mut self,
         qp: &mut QueuePair<T>,
@@ -132,6 +135,7 @@ impl<'env> Scope<'env> {
 
     /// Posts a receive to a QP whose receives complete on this CQ. A datagram comes after a
     /// [header](crate::Ud::HEADER).
+    #[doc(alias = "ibv_post_recv")]
     pub fn receive<T: Receives, D: Lent<'env> + Sink>(
         &mut self,
         qp: &mut QueuePair<T>,

@@ -42,6 +42,7 @@ const WORD: usize = size_of::<u64>();
 /// assert_eq!(&table[3..6], b"key");
 /// # Ok::<(), libibverbs_rs::Error>(())
 /// ```
+#[doc(alias = "ibv_mr")]
 pub struct ExposedRegion {
     /// They start on a word.
     bytes: NonNull<[u8]>,
@@ -81,6 +82,7 @@ fn unshare(region: Arc<Region>) -> Region {
 impl Region {
     /// Lets peers reach these bytes and no others, under a new key. They must start at a multiple of
     /// 8.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn expose(self, access: Access) -> Result<ExposedRegion, Refused<Self>> {
         const CALL: &str = "expose memory";
         let bytes = self.bytes;
@@ -200,6 +202,7 @@ impl ExposedRegion {
     }
 
     /// Shuts peers out, and returns the memory as they left it. It fails while a window has it.
+    #[doc(alias = "ibv_dereg_mr")]
     pub fn revoke(mut self) -> Result<Region, Refused<Self>> {
         match self.deregister() {
             Ok(()) => Ok(unshare(self.region)),

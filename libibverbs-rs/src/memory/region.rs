@@ -34,6 +34,7 @@ use crate::{Error, ProtectionDomain, Refused, Result};
 /// assert_eq!((header.len(), buffers.len(), buffers[3][999]), (96, 4, 7));
 /// # Ok::<(), libibverbs_rs::Error>(())
 /// ```
+#[doc(alias("ibv_mr", "ibv_dereg_mr"))]
 pub struct Region {
     /// No other value has any of these bytes.
     pub(super) bytes: NonNull<[u8]>,
@@ -50,6 +51,7 @@ unsafe impl Sync for Region {}
 impl ProtectionDomain {
     /// Allocates and registers `length` zeroed bytes, which start on a page. On shm0, peers reach
     /// such memory without a system call.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn allocate(&self, length: usize) -> Result<Region> {
         const CALL: &str = "allocate memory";
         if !self.context().provider().wants_shareable_buffers() {
@@ -66,6 +68,7 @@ impl ProtectionDomain {
 
     /// Registers memory that the program has already, such as a `Vec<u8>` or a mapping of huge pages.
     /// [`Region::into_inner`] gives it back.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn register<M>(&self, memory: M) -> Result<Region, Refused<M>>
     where
         M: AsMut<[u8]> + Send + 'static,

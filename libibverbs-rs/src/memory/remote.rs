@@ -16,16 +16,20 @@ use super::part;
 
 /// What peers may do to exposed memory. Rights are joined with `|`.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[doc(alias = "ibv_access_flags")]
 pub struct Access(pub(crate) ibv_access_flags);
 
 impl Access {
     /// Nothing, except through a [`Window`](crate::Window).
     pub const NONE: Self = Self(ibv_access_flags::empty());
     /// RDMA reads.
+    #[doc(alias = "IBV_ACCESS_REMOTE_READ")]
     pub const READ: Self = Self(IBV_ACCESS_REMOTE_READ);
     /// RDMA writes.
+    #[doc(alias = "IBV_ACCESS_REMOTE_WRITE")]
     pub const WRITE: Self = Self(IBV_ACCESS_REMOTE_WRITE);
     /// Fetch-and-add and compare-and-swap.
+    #[doc(alias = "IBV_ACCESS_REMOTE_ATOMIC")]
     pub const ATOMIC: Self = Self(IBV_ACCESS_REMOTE_ATOMIC);
 }
 
@@ -69,6 +73,7 @@ impl Remote {
 
     /// The address by which requests name its first byte.
     #[inline]
+    #[doc(alias = "remote_addr")]
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -86,6 +91,7 @@ impl Remote {
 
     /// Its rkey.
     #[inline]
+    #[doc(alias = "rkey")]
     pub fn key(&self) -> u32 {
         self.key
     }

@@ -28,10 +28,12 @@ impl Span {
 
 /// Borrowed memory that a [`Scope`](crate::Scope) can send or write from.
 #[derive(Clone, Copy)]
+#[doc(alias = "ibv_sge")]
 pub struct Slice<'a>(pub(crate) Span, PhantomData<&'a [u8]>);
 
 /// Borrowed memory that a [`Scope`](crate::Scope) can also receive or read into. The bytes are seen
 /// through their owner, once the scope has ended.
+#[doc(alias = "ibv_sge")]
 pub struct SliceMut<'a>(pub(crate) Span, PhantomData<&'a mut [u8]>);
 
 macro_rules! borrowed_slice {

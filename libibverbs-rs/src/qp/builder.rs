@@ -34,6 +34,7 @@ const INLINE: u32 = 64;
 /// ```
 #[derive(Clone)]
 #[must_use]
+#[doc(alias("ibv_qp_init_attr", "ibv_qp_cap"))]
 pub struct QpBuilder<T> {
     pd: ProtectionDomain,
     send_cq: Arc<cq::Shared>,
@@ -49,11 +50,13 @@ pub struct QpBuilder<T> {
 
 impl ProtectionDomain {
     /// Makes a QP whose requests complete on `cq`, with the defaults of [`QpBuilder`].
+    #[doc(alias = "ibv_create_qp")]
     pub fn create_qp<T: Service>(&self, cq: &CompletionQueue) -> Result<QueuePair<T>> {
         self.qp_builder(cq).build()
     }
 
     /// Starts to describe a QP whose requests complete on `cq`.
+    #[doc(alias = "ibv_create_qp_ex")]
     pub fn qp_builder<T: Service>(&self, cq: &CompletionQueue) -> QpBuilder<T> {
         QpBuilder {
             pd: self.clone(),
@@ -73,17 +76,20 @@ impl ProtectionDomain {
 impl<T: Service> QpBuilder<T> {
     /// How many requests can be outstanding, until their completions are polled. The default is 16,
     /// and 0 counts as 1.
+    #[doc(alias = "max_send_wr")]
     pub fn send_depth(self, depth: u32) -> Self {
         Self { send_depth: depth.max(1), ..self }
     }
 
     /// How many pieces the data of a request or a receive can have. The default is 1.
+    #[doc(alias("max_send_sge", "max_recv_sge"))]
     pub fn pieces(self, pieces: u32) -> Self {
         Self { pieces: pieces.max(1), ..self }
     }
 
     /// How many bytes can be posted as a `&[u8]`. The default is 64, or none on a device that refuses
     /// those.
+    #[doc(alias = "max_inline_data")]
     pub fn max_inline(self, bytes: u32) -> Self {
         Self { inline: Some(bytes), ..self }
     }
@@ -95,6 +101,7 @@ impl<T: Service> QpBuilder<T> {
 
     /// Makes a QP. A UD one can send at once; any other takes receives, and sends once it is
     /// [connected](QueuePair::connect).
+    #[doc(alias = "ibv_create_qp")]
     pub fn build(&self) -> Result<QueuePair<T>> {
         let (context, domain, id) = (self.pd.context(), self.pd.id(), QueueId::new());
         let path = self.path.resolve(CALL, context)?;
@@ -167,11 +174,13 @@ impl<T: Service> QpBuilder<T> {
 
 impl<T: Receives> QpBuilder<T> {
     /// How many receives can be outstanding. The default is 16, and 0 counts as 1.
+    #[doc(alias = "max_recv_wr")]
     pub fn receive_depth(self, depth: u32) -> Self {
         Self { receive_depth: depth.max(1), ..self }
     }
 
     /// Has its receives complete on another CQ than its other requests.
+    #[doc(alias = "recv_cq")]
     pub fn receive_cq(self, cq: &CompletionQueue) -> Self {
         Self { receive_cq: cq.shared().clone(), ..self }
     }

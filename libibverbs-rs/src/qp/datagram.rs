@@ -20,6 +20,7 @@ const GROUP_QP: u32 = 0xff_ffff;
 /// A UD QP or a multicast group, ready to be [sent to](crate::Request::send_to) by any UD QP of one
 /// protection domain. Making one is a call to the kernel, and cloning one is cheap.
 #[derive(Clone)]
+#[doc(alias("ibv_ah", "ibv_destroy_ah"))]
 pub struct Destination {
     handle: Arc<Handle>,
     number: u32,
@@ -42,6 +43,7 @@ impl Drop for Handle {
 impl ProtectionDomain {
     /// The UD QP or the group at an address that a connection manager has found. A program that
     /// exchanges [endpoints](Endpoint) uses [`QueuePair::destination`] instead.
+    #[doc(alias = "ibv_create_ah")]
     pub fn create_destination(
         &self,
         address: &ibv_ah_attr,
@@ -86,6 +88,7 @@ impl QueuePair<Ud> {
     }
 
     /// The UD QP with this [endpoint](Self::endpoint).
+    #[doc(alias = "ibv_create_ah")]
     pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
         let attr = self.shared.path.towards(IBV_QPT_UD, peer).map_err(Error::of(CALL))?;
         self.pd.create_destination(&attr.ah_attr, peer.number, peer.psn_or_qkey)
@@ -93,6 +96,7 @@ impl QueuePair<Ud> {
 
     /// The sender of a datagram that this QP has received, which is taken to have the same Q_Key. The
     /// completion must still have its buffer.
+    #[doc(alias("ibv_create_ah_from_wc", "ibv_init_ah_from_wc"))]
     pub fn sender_of(&self, received: &Completion) -> Result<Destination> {
         received.check()?;
         let is_ours =
@@ -112,17 +116,20 @@ impl QueuePair<Ud> {
     ///
     /// This and [`attach`](Self::attach) tell only the device. `cm-client` joins a group by its IP
     /// address, which also tells the subnet manager or the switches.
+    #[doc(alias = "ibv_create_ah")]
     pub fn group(&self, gid: Gid, lid: u16) -> Result<Destination> {
         let address = ibv_ah_attr { is_global: 1, ..self.shared.path.address(gid, lid) };
         self.pd.create_destination(&address, GROUP_QP, self.shared.path.attr.qkey)
     }
 
     /// Has it receive a multicast group's datagrams, until it is detached or dropped.
+    #[doc(alias = "ibv_attach_mcast")]
     pub fn attach(&self, gid: Gid, lid: u16) -> Result<()> {
         self.shared.set_multicast(gid, lid, true)
     }
 
     /// Undoes [`attach`](Self::attach).
+    #[doc(alias = "ibv_detach_mcast")]
     pub fn detach(&self, gid: Gid, lid: u16) -> Result<()> {
         self.shared.set_multicast(gid, lid, false)
     }

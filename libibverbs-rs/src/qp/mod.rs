@@ -46,6 +46,7 @@ use crate::{
 /// dropped when its CQ is next polled empty, or dropped; to get them back instead,
 /// [shut it down](Self::shutdown) first. One that has an SRQ is shut down when it is dropped, and
 /// destroyed only then, so that the SRQ's buffers come back.
+#[doc(alias("ibv_qp", "ibv_destroy_qp"))]
 pub struct QueuePair<T> {
     sends: Sends,
     receives: Option<ReceiveQueue<T>>,
@@ -62,6 +63,7 @@ impl<T: Service> QueuePair<T> {
     }
 
     /// Its number, which its completions carry.
+    #[doc(alias = "qp_num")]
     pub fn number(&self) -> u32 {
         self.shared.number
     }
@@ -87,6 +89,7 @@ impl<T: Service> QueuePair<T> {
     }
 
     /// Asks the device for its state.
+    #[doc(alias = "ibv_query_qp")]
     pub fn state(&self) -> Result<QpState> {
         self.shared.state().map(QpState::of)
     }
@@ -95,6 +98,7 @@ impl<T: Service> QueuePair<T> {
     /// finished complete as [flushed](crate::Failure::Flushed).
     ///
     /// So should any that are posted afterwards, but rxe and siw keep some until the QP is dropped.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn shutdown(&self) -> Result<()> {
         self.shared.shutdown()
     }
@@ -113,6 +117,7 @@ impl<T: Connected> QueuePair<T> {
     /// the number of reads in flight are the most that both ends have.
     ///
     /// No packet is sent. iWARP cannot connect this way, and needs `cm-client`.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         self.shared.connect(peer)
     }

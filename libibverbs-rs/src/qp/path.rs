@@ -22,6 +22,7 @@ const TIMEOUT: Duration = Duration::from_millis(500);
 /// is an error. iWARP has no service level, timeout or retries.
 #[derive(Clone, Debug, Default)]
 #[must_use]
+#[doc(alias("ibv_qp_attr", "ibv_ah_attr"))]
 pub struct PathOptions {
     port: Option<u8>,
     gid: Option<GidFilter>,
@@ -46,11 +47,13 @@ impl PathOptions {
     }
 
     /// Limits the GIDs of which the [most routable](crate::Port::routable_gid) is used.
+    #[doc(alias = "sgid_index")]
     pub fn gid(self, filter: GidFilter) -> Self {
         Self { gid: Some(filter), ..self }
     }
 
     /// The partition. The default is the first of the port's table.
+    #[doc(alias = "pkey_index")]
     pub fn partition(self, key: impl Into<PKey>) -> Self {
         Self { partition: Some(key.into()), ..self }
     }
@@ -61,6 +64,7 @@ impl PathOptions {
     }
 
     /// The service level, up to 15. The default is 0.
+    #[doc(alias = "sl")]
     pub fn service_level(self, service_level: u8) -> Self {
         Self { service_level: Some(service_level), ..self }
     }
@@ -77,11 +81,13 @@ impl PathOptions {
     }
 
     /// How often a packet is repeated after that, up to the default of 7.
+    #[doc(alias = "retry_cnt")]
     pub fn retries(self, retries: u8) -> Self {
         Self { retries: Some(retries), ..self }
     }
 
     /// How often a send that finds no receive is repeated, up to 6. By default it is for ever.
+    #[doc(alias = "rnr_retry")]
     pub fn rnr_retries(self, retries: u8) -> Self {
         Self { rnr_retries: Some(retries), ..self }
     }

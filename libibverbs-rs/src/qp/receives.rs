@@ -56,6 +56,7 @@ impl<T: Service> ReceiveQueue<T> {
     /// Offers the whole capacity of a buffer for the next message. It comes back in a completion with
     /// this id, or here if it is refused.
     #[inline(always)]
+    #[doc(alias = "ibv_post_recv")]
     pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
         let mut buffer = ManuallyDrop::new(buffer);
         if T::KIND != IBV_QPT_RC {
@@ -145,6 +146,7 @@ impl<T: Service> ReceiveQueue<T> {
     /// Until it has completed, or the queue has been destroyed, its memory stays registered and
     /// nothing refers to it.
     #[inline(always)]
+    #[doc(alias = "ibv_post_recv")]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
         let wr_id = self.free_slot().map_err(Error::of(CALL))?.insert_raw_receive(id);
         // SAFETY: the caller keeps the memory, and the wr_id was just inserted.
@@ -156,6 +158,7 @@ impl<T: Receives> QueuePair<T> {
     /// Offers the whole capacity of a buffer for the next message. It comes back in a completion with
     /// this id, or here if it is refused.
     #[inline(always)]
+    #[doc(alias = "ibv_post_recv")]
     pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
         match self.receives() {
             Ok(queue) => queue.receive(id, buffer),
@@ -169,6 +172,7 @@ impl<T: Receives> QueuePair<T> {
     ///
     /// As for [`ReceiveQueue::receive_raw`].
     #[inline(always)]
+    #[doc(alias = "ibv_post_recv")]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
         // SAFETY: this function has the contract of `ReceiveQueue::receive_raw`.
         unsafe { self.receives()?.receive_raw(id, into) }
@@ -195,6 +199,7 @@ impl<T: Service> SharedReceiveQueue<T> {
     ///
     /// As for [`ReceiveQueue::receive_raw`].
     #[inline(always)]
+    #[doc(alias = "ibv_post_srq_recv")]
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
         // SAFETY: this function has the contract of `ReceiveQueue::receive_raw`.
         unsafe { self.queue.receive_raw(id, into) }

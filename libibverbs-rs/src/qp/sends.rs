@@ -251,6 +251,7 @@ impl<T: Service> QueuePair<T> {
     /// Posts a request. Its [`Buffer`] comes back with its completion, or here if it is
     /// refused. Connect the QP first: not every adapter refuses a request before that.
     #[inline(always)]
+    #[doc(alias = "ibv_post_send")]
     pub fn post<D: Owned>(&mut self, request: Request<T, D>) -> Result<(), Refused<D>> {
         // SAFETY: such data is owned or inline.
         unsafe { self.sends.post(request, 0) }
@@ -258,6 +259,7 @@ impl<T: Service> QueuePair<T> {
 
     /// Posts requests in order with one doorbell, and removes them from the vector. If one is
     /// refused, it and those after it are still there.
+    #[doc(alias("ibv_post_send", "ibv_wr_start", "ibv_wr_complete"))]
     pub fn post_all<D: Owned>(&mut self, requests: &mut Vec<Request<T, D>>) -> Result<()> {
         // Until it is known which requests the table has, a panic must drop none of them.
         let mut all = ManuallyDrop::new(mem::take(requests));
@@ -278,6 +280,7 @@ impl<T: Service> QueuePair<T> {
     /// its [`Destination`](crate::Destination) alive. Meanwhile nothing writes memory that it sends or
     /// writes from, and nothing refers to memory that it reads into.
     #[inline(always)]
+    #[doc(alias = "ibv_post_send")]
     pub unsafe fn post_raw(&mut self, request: &Request<T, &[Sge]>) -> Result<()> {
         let Sends { object, producer, domain } = &mut self.sends;
         let posted = enter_raw(
@@ -295,6 +298,7 @@ impl<T: Service> QueuePair<T> {
     /// # Safety
     ///
     /// As for [`post_raw`](Self::post_raw), of each.
+    #[doc(alias = "ibv_post_send")]
     pub unsafe fn post_all_raw(
         &mut self,
         requests: &[Request<T, &[Sge]>],

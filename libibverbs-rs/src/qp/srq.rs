@@ -33,6 +33,7 @@ use crate::{
 /// let qps = [builder.build()?, builder.build()?];
 /// # Ok::<(), libibverbs_rs::Error>(())
 /// ```
+#[doc(alias("ibv_srq", "ibv_destroy_srq"))]
 pub struct SharedReceiveQueue<T> {
     pub(super) queue: ReceiveQueue<T>,
     pub(super) shared: Arc<SharedSrq>,
@@ -60,6 +61,7 @@ impl Drop for SharedSrq {
 
 impl ProtectionDomain {
     /// Makes a queue for `depth` receives, which QPs can [share](crate::QpBuilder::srq).
+    #[doc(alias = "ibv_create_srq")]
     pub fn create_srq<T: Receives>(&self, depth: u32) -> Result<SharedReceiveQueue<T>> {
         SharedReceiveQueue::new(self, depth, None)
     }
@@ -101,6 +103,7 @@ impl<T: Service> SharedReceiveQueue<T> {
     /// Offers the whole capacity of a buffer for the next message to any of its QPs. It comes back on
     /// that QP's CQ with this id, or here if it is refused.
     #[inline(always)]
+    #[doc(alias = "ibv_post_srq_recv")]
     pub fn receive(&mut self, id: u64, mut buffer: Buffer) -> Result<(), Refused<Buffer>> {
         // On shm0, a sender that stops half way leaves the receive to the next.
         buffer.mark_all_dirty();
@@ -109,6 +112,7 @@ impl<T: Service> SharedReceiveQueue<T> {
 
     /// Asks for one [`SrqLimitReached`](crate::Event::SrqLimitReached), when it has fewer receives than
     /// this.
+    #[doc(alias = "ibv_modify_srq")]
     pub fn set_limit(&self, receives: u32) -> Result<()> {
         self.shared.object.set_limit(receives).map_err(Error::of("set SRQ limit"))
     }
@@ -116,6 +120,7 @@ impl<T: Service> SharedReceiveQueue<T> {
 
 impl SharedReceiveQueue<Xrc> {
     /// The number by which requests [name it](crate::Request::via).
+    #[doc(alias = "ibv_get_srq_num")]
     pub fn number(&self) -> u32 {
         self.shared.number
     }

@@ -7,20 +7,28 @@ use ibvrs_abi::verbs::*;
 /// The state of a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_state")]
 pub enum QpState {
     /// New, or reset.
+    #[doc(alias = "IBV_QPS_RESET")]
     Reset,
     /// Receives can be posted.
+    #[doc(alias = "IBV_QPS_INIT")]
     Init,
     /// It takes requests.
+    #[doc(alias = "IBV_QPS_RTR")]
     ReadyToReceive,
     /// It sends them too.
+    #[doc(alias = "IBV_QPS_RTS")]
     ReadyToSend,
     /// Its send queue is paused.
+    #[doc(alias = "IBV_QPS_SQD")]
     SendQueueDrained,
     /// An unreliable QP's send has failed. It still receives.
+    #[doc(alias = "IBV_QPS_SQE")]
     SendQueueError,
     /// All its requests are flushed.
+    #[doc(alias = "IBV_QPS_ERR")]
     Error,
     /// A value that this version does not know.
     Unknown,

@@ -45,6 +45,7 @@ use crate::{
 /// assert_eq!(&inbox.revoke()?[64..69], b"hello");
 /// # Ok::<(), libibverbs_rs::Error>(())
 /// ```
+#[doc(alias("ibv_mw", "ibv_dealloc_mw"))]
 pub struct Window {
     /// With the key that it was last bound under.
     keys: Keys,
@@ -78,6 +79,7 @@ impl Dependency for Bindings {
 
 impl QueuePair<Rc> {
     /// Makes a window for this QP's peer, bound to nothing.
+    #[doc(alias = "ibv_alloc_mw")]
     pub fn create_window(&self) -> Result<Window> {
         let made = self.pd.context().provider().alloc_mw(self.pd.handle(), IBV_MW_TYPE_2);
         Ok(Window {
@@ -99,6 +101,7 @@ impl QueuePair<Rc> {
     ///
     /// If the range is out of bounds.
     #[track_caller]
+    #[doc(alias("ibv_bind_mw", "ibv_wr_bind_mw", "IBV_WR_BIND_MW"))]
     pub fn bind(
         &mut self,
         id: u64,
@@ -128,6 +131,7 @@ impl QueuePair<Rc> {
 
     /// Posts a request that unbinds a window. Once that has succeeded, the peer is shut out. If it
     /// fails, the window keeps the memory until it is dropped.
+    #[doc(alias("ibv_wr_local_inv", "IBV_WR_LOCAL_INV"))]
     pub fn unbind(&mut self, id: u64, window: &mut Window) -> Result<()> {
         const CALL: &str = "unbind window";
         self.check_own(CALL, window)?;

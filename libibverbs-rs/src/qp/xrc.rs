@@ -33,6 +33,7 @@ use crate::{CompletionQueue, Context, Error, ProtectionDomain, QueueId, Result, 
 /// # Ok::<(), libibverbs_rs::Error>(())
 /// ```
 #[derive(Clone)]
+#[doc(alias("ibv_xrcd", "ibv_close_xrcd"))]
 pub struct XrcDomain(Arc<Shared>);
 
 struct Shared {
@@ -48,11 +49,13 @@ impl Drop for Shared {
 
 impl Context {
     /// Makes an XRC domain for this context alone.
+    #[doc(alias = "ibv_open_xrcd")]
     pub fn create_xrc_domain(&self) -> Result<XrcDomain> {
         self.xrc_domain(None)
     }
 
     /// Opens the XRC domain of a file, which all who open that file share. The first makes it.
+    #[doc(alias = "ibv_open_xrcd")]
     pub fn open_xrc_domain(&self, file: impl AsFd) -> Result<XrcDomain> {
         self.xrc_domain(Some(file.as_fd()))
     }
@@ -66,6 +69,7 @@ impl Context {
 
 impl XrcDomain {
     /// Makes a queue for `depth` receives, which complete on `cq`.
+    #[doc(alias = "ibv_create_srq_ex")]
     pub fn create_srq(
         &self,
         pd: &ProtectionDomain,
@@ -79,6 +83,7 @@ impl XrcDomain {
     }
 
     /// Makes the end that one remote QP connects to.
+    #[doc(alias = "ibv_create_qp_ex")]
     pub fn create_target(&self, path: &PathOptions) -> Result<XrcTarget> {
         const CALL: &str = "create XRC target";
         let (context, id) = (&self.0.context, QueueId::new());
@@ -114,6 +119,7 @@ impl fmt::Debug for XrcDomain {
 
 /// The receiving end of an XRC connection. It has no queues: it passes each request to the SRQ of its
 /// [domain](XrcDomain) that the request names.
+#[doc(alias = "IBV_QPT_XRC_RECV")]
 pub struct XrcTarget(SharedQp);
 
 impl XrcTarget {
@@ -128,11 +134,13 @@ impl XrcTarget {
     }
 
     /// Connects it to the sending QP with this endpoint, which must do likewise.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         self.0.connect(peer)
     }
 
     /// Asks the device for its state.
+    #[doc(alias = "ibv_query_qp")]
     pub fn state(&self) -> Result<QpState> {
         self.0.state().map(QpState::of)
     }
