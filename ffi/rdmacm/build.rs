@@ -6,17 +6,18 @@
 use std::{collections::BTreeSet, env, fs, path::PathBuf, process::Command};
 
 macro_rules! imports {
-    ($($version:literal { $(fn $name:ident $arguments:tt $(-> $result:ty)?;)* })*) => {
+    ($($need:ident $abi:tt $version:literal { $(fn $name:ident $arguments:tt $(-> $result:ty)?;)* })*) => {
+        /// Each function's version and name. The library imports only those that it calls.
         const IMPORTS: &[(&str, &str)] = &[$($(($version, stringify!($name)),)*)*];
     };
 }
 
-include!("src/verbs/imports.rs");
+ibvrs_bindings::with_functions!(imports);
 
 fn main() -> ibvrs_link::Result {
     ibvrs_link::shared_object("librdmacm.so.1", (0..=5).map(|minor| format!("RDMACM_1.{minor}")))?;
     println!("cargo::rustc-cdylib-link-arg={}", stand_in()?.display());
-    println!("cargo::rerun-if-changed=src/verbs/imports.rs");
+    println!("cargo::rerun-if-changed=build.rs");
     Ok(())
 }
 

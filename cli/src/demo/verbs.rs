@@ -1,21 +1,21 @@
 //! One reliable connection, made through the C interface of `libibverbs.so.1`.
 //!
-//! All of this program's `unsafe` is here. It rests on three facts: the library implements
+//! All of the demo's `unsafe` is here. It rests on three facts: the library implements
 //! `<infiniband/verbs.h>`; an [`Endpoint`] destroys its objects children first and frees their
 //! memory last; and that memory is atomic words, which the device may change at any time.
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::c_int;
 use std::ops::Range;
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use std::time::{Duration, Instant};
-use std::{hint, io, slice, thread};
+use std::{hint, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use ibvrs_abi::verbs::*;
-use libloading::Library;
+use ibvrs_bindings::{DataOps, Owned, Symbols, done};
 use serde::{Deserialize, Serialize};
 
 const PORT: u8 = 1;
@@ -23,77 +23,6 @@ const ACCESS: ibv_access_flags = IBV_ACCESS_LOCAL_WRITE
     .union(IBV_ACCESS_REMOTE_WRITE)
     .union(IBV_ACCESS_REMOTE_READ)
     .union(IBV_ACCESS_REMOTE_ATOMIC);
-
-/// Declares `Verbs`, the library with these functions looked up in it.
-macro_rules! functions {
-    ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        struct Verbs {
-            $($name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            _library: Library,
-        }
-
-        impl Verbs {
-            fn load() -> Result<Self> {
-                // SAFETY: the library may be loaded at any time, each type is the prototype in
-                // `verbs.h`, and the pointers are kept together with the library.
-                unsafe {
-                    let library = Library::new("libibverbs.so.1")?;
-                    Ok(Self { $($name: *library.get(stringify!($name))?,)* _library: library })
-                }
-            }
-        }
-    };
-}
-
-functions! {
-    fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
-    fn ibv_free_device_list(*mut *mut ibv_device);
-    fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
-    fn ibv_close_device(*mut ibv_context) -> c_int;
-    fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
-    fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
-    fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
-    fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, ibv_access_flags) -> *mut ibv_mr;
-    fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
-    fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
-    fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
-    fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
-    fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, ibv_qp_attr_mask) -> c_int;
-    fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
-}
-
-/// A verbs object, which is destroyed on drop.
-struct Owned<T> {
-    object: NonNull<T>,
-    destroy: unsafe extern "C" fn(*mut T) -> c_int,
-}
-
-impl<T> Owned<T> {
-    /// Takes the result of the verb `name`, which is null with `errno` set on failure.
-    ///
-    /// # Safety
-    ///
-    /// `object` is null or new, and `destroy` can destroy it when the result is dropped.
-    unsafe fn new(
-        name: &'static str,
-        object: *mut T,
-        destroy: unsafe extern "C" fn(*mut T) -> c_int,
-    ) -> Result<Self> {
-        let object = NonNull::new(object).ok_or_else(io::Error::last_os_error).context(name)?;
-        Ok(Self { object, destroy })
-    }
-
-    fn raw(&self) -> *mut T {
-        self.object.as_ptr()
-    }
-}
-
-impl<T> Drop for Owned<T> {
-    fn drop(&mut self) {
-        // SAFETY: the contract of `new`.
-        unsafe { (self.destroy)(self.raw()) };
-    }
-}
 
 /// What a peer needs to connect to an endpoint and to reach its memory.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -130,9 +59,9 @@ pub struct Endpoint {
     _pd: Owned<ibv_pd>,
     _context: Owned<ibv_context>,
     memory: Vec<AtomicU64>,
-    verbs: Verbs,
+    verbs: Symbols,
 
-    ops: ibv_context_ops,
+    ops: DataOps,
     lkey: u32,
     address: Address,
     peer: Address,
@@ -141,30 +70,34 @@ pub struct Endpoint {
 impl Endpoint {
     /// Opens `device`, registers `words` of ordinary memory, and creates queues of `depth`.
     pub fn open(device: &str, words: usize, depth: u32) -> Result<Self> {
-        let verbs = Verbs::load()?;
+        // `Fabric::start` has the loader find our library, and rdma-core's would not list shm0.
+        let verbs = Symbols::load(None)?;
         let memory: Vec<_> = (0..words).map(|_| AtomicU64::new(0)).collect();
         let (start, length) = (memory.as_ptr().cast_mut().cast(), size_of_val(memory.as_slice()));
-        let context = verbs.open(device)?;
+        let list = verbs.device_list().context("cannot list the devices")?;
+        let device = list.find(device).with_context(|| format!("there is no device {device}"))?;
 
         // SAFETY: each call gets live objects and local structs. Each object is dropped before
         // those it is made from: as a local variable on failure, and as a field otherwise.
         unsafe {
+            let context = (verbs.ibv_open_device)(device.as_ptr());
+            let context = Owned::new(context, verbs.ibv_close_device, (), "open the device")?;
             let mut port = ibv_port_attr::default();
-            check("ibv_query_port", (verbs.ibv_query_port)(context.raw(), PORT, &mut port))?;
-            let pd = (verbs.ibv_alloc_pd)(context.raw());
-            let pd = Owned::new("ibv_alloc_pd", pd, verbs.ibv_dealloc_pd)?;
-            let mr = (verbs.ibv_reg_mr)(pd.raw(), start, length, ACCESS);
-            let mr = Owned::new("ibv_reg_mr", mr, verbs.ibv_dereg_mr)?;
+            done((verbs.ibv_query_port)(context.as_ptr(), PORT, &mut port), "query the port")?;
+            let pd = (verbs.ibv_alloc_pd)(context.as_ptr());
+            let pd = Owned::new(pd, verbs.ibv_dealloc_pd, (), "allocate a PD")?;
+            let mr = (verbs.ibv_reg_mr)(pd.as_ptr(), start, length, ACCESS);
+            let mr = Owned::new(mr, verbs.ibv_dereg_mr, (), "register memory")?;
             let create_cq = || {
                 let (user_data, channel) = (ptr::null_mut(), ptr::null_mut());
                 let cq =
-                    (verbs.ibv_create_cq)(context.raw(), depth as c_int, user_data, channel, 0);
-                Owned::new("ibv_create_cq", cq, verbs.ibv_destroy_cq)
+                    (verbs.ibv_create_cq)(context.as_ptr(), depth as c_int, user_data, channel, 0);
+                Owned::new(cq, verbs.ibv_destroy_cq, (), "create a CQ")
             };
             let (send_cq, recv_cq) = (create_cq()?, create_cq()?);
             let mut attr = ibv_qp_init_attr {
-                send_cq: send_cq.raw(),
-                recv_cq: recv_cq.raw(),
+                send_cq: send_cq.as_ptr(),
+                recv_cq: recv_cq.as_ptr(),
                 cap: ibv_qp_cap {
                     max_send_wr: depth,
                     max_recv_wr: depth,
@@ -176,12 +109,12 @@ impl Endpoint {
                 sq_sig_all: 1,
                 ..Default::default()
             };
-            let qp = (verbs.ibv_create_qp)(pd.raw(), &mut attr);
-            let qp = Owned::new("ibv_create_qp", qp, verbs.ibv_destroy_qp)?;
+            let qp = (verbs.ibv_create_qp)(pd.as_ptr(), &mut attr);
+            let qp = Owned::new(qp, verbs.ibv_destroy_qp, (), "create a QP")?;
 
-            let (ibv_mr { lkey, rkey, .. }, qp_num) = (*mr.raw(), (*qp.raw()).qp_num);
+            let (ibv_mr { lkey, rkey, .. }, qp_num) = (*mr.as_ptr(), (*qp.as_ptr()).qp_num);
             Ok(Self {
-                ops: (*context.raw()).ops,
+                ops: DataOps::of(&(*context.as_ptr()).ops)?,
                 lkey,
                 address: Address { lid: port.lid, qp_num, memory: start as u64, rkey },
                 peer: Address::default(),
@@ -232,8 +165,8 @@ impl Endpoint {
             attr.qp_state = state;
             let mask = mask | IBV_QP_STATE;
             // SAFETY: the queue pair is live.
-            let errno = unsafe { (self.verbs.ibv_modify_qp)(self.qp.raw(), &mut attr, mask) };
-            check("ibv_modify_qp", errno)?;
+            let errno = unsafe { (self.verbs.ibv_modify_qp)(self.qp.as_ptr(), &mut attr, mask) };
+            done(errno, "change the QP's state")?;
         }
         Ok(())
     }
@@ -255,9 +188,10 @@ impl Endpoint {
                     ibv_send_atomic { remote_addr: remote(at), compare_add: 1, swap: 0, rkey };
             }
         }
-        let post_send = self.ops.post_send.context("the device has no post_send")?;
         // SAFETY: the request is read during the call, and its memory outlives the queue pair.
-        check("ibv_post_send", unsafe { post_send(self.qp.raw(), &mut wr, &mut ptr::null_mut()) })
+        let errno =
+            unsafe { (self.ops.post_send)(self.qp.as_ptr(), &mut wr, &mut ptr::null_mut()) };
+        Ok(done(errno, "post a send")?)
     }
 
     /// Posts an operation and waits for its completion.
@@ -269,9 +203,10 @@ impl Endpoint {
     pub fn post_receive(&self, local: Range<usize>) -> Result<()> {
         let mut sge = self.sge(local);
         let mut wr = ibv_recv_wr { sg_list: &mut sge, num_sge: 1, ..Default::default() };
-        let post_recv = self.ops.post_recv.context("the device has no post_recv")?;
         // SAFETY: as in `post`.
-        check("ibv_post_recv", unsafe { post_recv(self.qp.raw(), &mut wr, &mut ptr::null_mut()) })
+        let errno =
+            unsafe { (self.ops.post_recv)(self.qp.as_ptr(), &mut wr, &mut ptr::null_mut()) };
+        Ok(done(errno, "post a receive")?)
     }
 
     pub fn await_sends(&self, count: usize) -> Result<()> {
@@ -288,10 +223,9 @@ impl Endpoint {
     }
 
     fn poll(&self, cq: &Owned<ibv_cq>) -> Result<Option<()>> {
-        let poll_cq = self.ops.poll_cq.context("the device has no poll_cq")?;
         let mut wc = ibv_wc::default();
         // SAFETY: the queue is live, and there is room for the one completion asked for.
-        match unsafe { poll_cq(cq.raw(), 1, &mut wc) } {
+        match unsafe { (self.ops.poll_cq)(cq.as_ptr(), 1, &mut wc) } {
             0 => Ok(None),
             1 if wc.status == IBV_WC_SUCCESS => Ok(Some(())),
             1 => bail!("a work request ended with {:?}", wc.status),
@@ -303,32 +237,6 @@ impl Endpoint {
         let words = &self.memory[words];
         ibv_sge { addr: words.as_ptr() as u64, length: size_of_val(words) as u32, lkey: self.lkey }
     }
-}
-
-impl Verbs {
-    /// Opens the device of this name. The result must be dropped before `self`.
-    fn open(&self, name: &str) -> Result<Owned<ibv_context>> {
-        // SAFETY: the list holds `count` devices with terminated names until it is freed, and a
-        // context outlasts the list that its device came from.
-        unsafe {
-            let mut count = 0;
-            let list = (self.ibv_get_device_list)(&mut count);
-            ensure!(!list.is_null(), "ibv_get_device_list: {}", io::Error::last_os_error());
-            let context = slice::from_raw_parts(list, count as usize)
-                .iter()
-                .find(|&&device| CStr::from_ptr((*device).name.as_ptr()).to_str() == Ok(name))
-                .with_context(|| format!("there is no device {name}"))
-                .map(|&device| (self.ibv_open_device)(device))
-                .and_then(|context| Owned::new("ibv_open_device", context, self.ibv_close_device));
-            (self.ibv_free_device_list)(list);
-            context
-        }
-    }
-}
-
-/// Takes the result of a verb that returns zero or an errno.
-fn check(name: &'static str, errno: c_int) -> Result<()> {
-    if errno == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(errno)).context(name) }
 }
 
 /// Polls until there is a result. It yields now and then, as the peer may need this very CPU.

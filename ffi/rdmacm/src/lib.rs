@@ -1,9 +1,10 @@
 //! `librdmacm.so.1`.
 //!
 //! - `exports` gives the functions their names and versions.
-//! - `entry` has those functions. Each checks its pointers, calls `cm-client`, and maps the result.
-//! - `id` is `struct rdma_cm_id`, as the public id of a `cm-client` id.
-//! - `verbs` is what `cm-client` needs of verbs, over the C interface of whichever libibverbs is
+//! - `entry` has those functions. Each checks its pointers, calls `ibvrs-cm` or `ibvrs-rsockets`,
+//!   and maps the result.
+//! - `id` is `struct rdma_cm_id`, as the public id of an `ibvrs-cm` id.
+//! - `verbs` is what those two need of verbs, over the C interface of whichever libibverbs is
 //!   loaded. So this library holds no provider, and runs beside rdma-core's libibverbs too.
 //!
 //! The manual pages of rdma-core describe each function, and what its caller must guarantee.

@@ -5,9 +5,8 @@
 use std::ptr;
 
 use ibvrs_abi::verbs::*;
+use ibvrs_bindings::Post;
 use ibvrs_core::{Errno, Rejected, SendRequest, SpinGuard, SpinLock, WorkError};
-
-use crate::context::Post;
 
 /// A work request as C has it.
 pub trait Request {

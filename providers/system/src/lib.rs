@@ -28,7 +28,6 @@ mod queues;
 mod recv;
 mod send;
 mod status;
-mod symbols;
 mod xrc;
 
 pub use self::{

@@ -3,9 +3,10 @@
 #![allow(unsafe_code)]
 
 use ibvrs_abi::verbs::*;
+use ibvrs_bindings::DataOps;
 use ibvrs_core::{Batch, RecvBatch, Rejected, SpinGuard, SpinLock, WorkError, checked_length};
 
-use crate::{chain::Chain, context::DataPath, object::Raw};
+use crate::{chain::Chain, object::Raw};
 
 /// What a QP or an SRQ keeps for its receives.
 #[derive(Debug)]
@@ -30,7 +31,7 @@ impl RecvQueue {
     }
 
     #[inline(always)]
-    pub(crate) fn begin<'a>(&'a self, data_path: &'a DataPath, owner: Owner<'a>) -> Recvs<'a> {
+    pub(crate) fn begin<'a>(&'a self, data_path: &'a DataOps, owner: Owner<'a>) -> Recvs<'a> {
         Recvs { chain: Chain::begin(&self.chain), max_sge: self.max_sge, data_path, owner }
     }
 }
@@ -39,7 +40,7 @@ impl RecvQueue {
 pub struct Recvs<'a> {
     chain: SpinGuard<'a, Chain<ibv_recv_wr>>,
     max_sge: u32,
-    data_path: &'a DataPath,
+    data_path: &'a DataOps,
     owner: Owner<'a>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::{ffi::c_int, ptr::NonNull};
 
+pub use ibvrs_bindings::offered;
 use ibvrs_core::{Errno, Error, Result, errno_of_status};
 
 /// Calls a verb that returns an object, or NULL and sets `errno`.
@@ -33,11 +34,6 @@ pub fn refused(errno: Errno) -> Error {
         }
         _ => Error::new(errno, format!("libibverbs refused: {}", errno.desc())),
     }
-}
-
-/// The function in a slot that the library or the provider may have left out.
-pub fn offered<Function>(slot: Option<Function>, feature: &str) -> Result<Function> {
-    slot.ok_or_else(|| Error::unsupported(feature))
 }
 
 #[cfg(test)]

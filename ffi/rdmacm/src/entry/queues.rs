@@ -6,12 +6,13 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
+use ibvrs_bindings::{done, linked::*, made};
 use ibvrs_boundary::args::{Handle, InOut, Live, zero_padding};
 use ibvrs_core::{Error, Result, convert};
 
 use crate::{
     id::{Id, Shared},
-    verbs::{Qp, sys::*},
+    verbs::Qp,
 };
 
 /// Makes a CQ with a channel of its own, whose `cq_context` is the id.
@@ -104,9 +105,10 @@ fn create_qp_ex(id: &Id, init: Live<ibv_qp_init_attr_ex>) -> Result<()> {
             set!(init.send_cq = or(send_cq, get!(c.send_cq)));
             set!(init.recv_cq = or(recv_cq, get!(c.recv_cq)));
             set!(init.srq = or(get!(init.srq), get!(c.srq)));
-            // SAFETY: the id keeps its context open, and nothing else has the new QP.
+            // SAFETY: rdma_create_qp(3) has the caller name live objects in `init`, and the rest are
+            // the id's. Nothing else has the new QP.
             unsafe {
-                let qp = create_qp(get!(c.verbs), init.as_ptr())?;
+                let qp = device.context.create_qp(init.as_ptr())?;
                 id.prepare_qp(&Qp::new(qp))
                     .inspect_err(|_| _ = ibv_destroy_qp(qp.as_ptr()))
                     .map(|()| qp)
@@ -196,8 +198,8 @@ fn create_srq_ex(id: &Id, init: Live<ibv_srq_init_attr_ex>) -> Result<()> {
                 mask | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ
         );
     }
-    // SAFETY: the id keeps its context open.
-    let srq = unsafe { create_srq(get!(c.verbs), init.as_ptr()) }.inspect_err(|_| {
+    // SAFETY: the mask has the type, and `init` names the caller's live objects or the id's.
+    let srq = unsafe { device.context.create_srq(init.as_ptr()) }.inspect_err(|_| {
         if own_cq {
             set!(init.cq = null_mut());
             destroy_cqs(c);

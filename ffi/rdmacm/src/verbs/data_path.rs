@@ -3,51 +3,21 @@
 use std::{
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd},
-    ptr::{NonNull, null_mut},
+    ptr::null_mut,
 };
 
 use ibvrs_abi::{rdmacm::RDMA_UDP_QKEY, verbs::*};
+use ibvrs_bindings::{DataOps, done, linked::*};
 use ibvrs_cm::verbs::QueuePair;
 use ibvrs_core::{Errno, Error, Result};
 use ibvrs_rsockets::verbs::{self, DataPath, Operation, Payload, Work};
 
-use super::{Qp, Verbs, sys::*};
+use super::{Qp, Verbs};
 
 /// An object of a device, which it keeps open.
-pub struct Owned<T> {
-    object: NonNull<T>,
-    destroy: unsafe extern "C-unwind" fn(*mut T) -> i32,
-    _device: Verbs,
-}
-
-// SAFETY: verbs may be called from any thread, and at once.
-unsafe impl<T> Send for Owned<T> {}
-// SAFETY: as for `Send`.
-unsafe impl<T> Sync for Owned<T> {}
-
-impl<T> Owned<T> {
-    fn as_ptr(&self) -> *mut T {
-        self.object.as_ptr()
-    }
-}
-
-impl<T> Drop for Owned<T> {
-    fn drop(&mut self) {
-        // SAFETY: nothing else has it. What a removed device refuses goes with its context.
-        unsafe { (self.destroy)(self.as_ptr()) };
-    }
-}
+type Owned<T> = ibvrs_bindings::Owned<T, Verbs>;
 
 impl Verbs {
-    fn own<T>(
-        &self,
-        object: *mut T,
-        destroy: unsafe extern "C-unwind" fn(*mut T) -> i32,
-        what: &str,
-    ) -> Result<Owned<T>> {
-        Ok(Owned { object: made(object, what)?, destroy, _device: self.clone() })
-    }
-
     /// The index of a GID. RoCE lists one for each version, and version 2 is the manager's default.
     fn gid_index(&self, port: u8, gid: &ibv_gid, entries: u32) -> Result<u8> {
         let found = (0..entries.min(256))
@@ -60,24 +30,21 @@ impl Verbs {
 
 impl DataPath for Verbs {
     type Queues = Queues;
-    type Region = Owned<ibv_mr>;
+    type Region = Region;
     type AddressHandle = Owned<ibv_ah>;
 
     fn create_queues(&self, qp_type: ibv_qp_type, cap: &mut ibv_qp_cap) -> Result<Queues> {
         let (context, entries) =
             (self.context.as_ptr(), (cap.max_send_wr + cap.max_recv_wr).cast_signed());
-        // SAFETY: the context and the PD are live, and each object outlives those made from it.
+        let ops = DataOps::of(&self.context.slots.context.ops)?;
+        // SAFETY: each object keeps the context and the PD alive, and is dropped before the objects that
+        // it was made from: as a local variable on failure, and as a field otherwise.
         unsafe {
-            let channel = self.own(
-                ibv_create_comp_channel(context),
-                ibv_destroy_comp_channel,
-                "create a completion channel",
-            )?;
-            let cq = self.own(
-                ibv_create_cq(context, entries, null_mut(), channel.as_ptr(), 0),
-                ibv_destroy_cq,
-                "create a CQ",
-            )?;
+            let channel = ibv_create_comp_channel(context);
+            let what = "create a completion channel";
+            let channel = Owned::new(channel, ibv_destroy_comp_channel, self.clone(), what)?;
+            let cq = ibv_create_cq(context, entries, null_mut(), channel.as_ptr(), 0);
+            let cq = Owned::new(cq, ibv_destroy_cq, self.clone(), "create a CQ")?;
             let mut init = ibv_qp_init_attr {
                 send_cq: cq.as_ptr(),
                 recv_cq: cq.as_ptr(),
@@ -85,19 +52,10 @@ impl DataPath for Verbs {
                 qp_type,
                 ..Default::default()
             };
-            let qp = self.own(
-                ibv_create_qp(self.pd.as_ptr(), &raw mut init),
-                ibv_destroy_qp,
-                "create a QP",
-            )?;
+            let qp = ibv_create_qp(self.pd.as_ptr(), &raw mut init);
+            let qp = Owned::new(qp, ibv_destroy_qp, self.clone(), "create a QP")?;
             *cap = init.cap;
-            let ibv_context_ops { post_send, post_recv, poll_cq, req_notify_cq, .. } =
-                (*context).ops;
-            let ((post_send, post_recv), (poll_cq, req_notify_cq)) = post_send
-                .zip(post_recv)
-                .zip(poll_cq.zip(req_notify_cq))
-                .ok_or(Error::unsupported("posting"))?;
-            Ok(Queues { post_send, post_recv, poll_cq, req_notify_cq, qp, cq, channel })
+            Ok(Queues { ops, qp, cq, channel })
         }
     }
 
@@ -107,12 +65,12 @@ impl DataPath for Verbs {
         length: usize,
         access: ibv_access_flags,
     ) -> Result<Self::Region> {
-        // SAFETY: the caller's promise, and the PD is live.
-        self.own(
-            unsafe { ibv_reg_mr(self.pd.as_ptr(), start, length, access) },
-            ibv_dereg_mr,
-            "register memory",
-        )
+        // SAFETY: the region keeps the PD alive, and the contract of `DataPath::register` gives the
+        // device the memory until the region is dropped.
+        unsafe {
+            let region = ibv_reg_mr(self.pd.as_ptr(), start.cast(), length, access);
+            Owned::new(region, ibv_dereg_mr, self.clone(), "register memory").map(Region)
+        }
     }
 
     fn create_address(&self, port: u8, path: &ibv_sa_path_rec) -> Result<Self::AddressHandle> {
@@ -135,33 +93,31 @@ impl DataPath for Verbs {
                 traffic_class: path.traffic_class,
             };
         }
-        // SAFETY: the PD is live.
-        self.own(
-            unsafe { ibv_create_ah(self.pd.as_ptr(), &raw mut address) },
-            ibv_destroy_ah,
-            "create an address handle",
-        )
+        // SAFETY: the address handle keeps the PD alive.
+        unsafe {
+            let handle = ibv_create_ah(self.pd.as_ptr(), &raw mut address);
+            Owned::new(handle, ibv_destroy_ah, self.clone(), "create an address handle")
+        }
     }
 }
 
-impl verbs::Region for Owned<ibv_mr> {
+pub struct Region(Owned<ibv_mr>);
+
+impl verbs::Region for Region {
     fn lkey(&self) -> u32 {
         // SAFETY: the region is live.
-        unsafe { (*self.as_ptr()).lkey }
+        unsafe { (*self.0.as_ptr()).lkey }
     }
 
     fn rkey(&self) -> u32 {
         // SAFETY: the region is live.
-        unsafe { (*self.as_ptr()).rkey }
+        unsafe { (*self.0.as_ptr()).rkey }
     }
 }
 
 /// The provider's data path, and the objects in the order in which they are destroyed.
 pub struct Queues {
-    post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32,
-    post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
-    poll_cq: unsafe extern "C" fn(*mut ibv_cq, i32, *mut ibv_wc) -> i32,
-    req_notify_cq: unsafe extern "C" fn(*mut ibv_cq, i32) -> i32,
+    ops: DataOps,
     qp: Owned<ibv_qp>,
     cq: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
@@ -220,7 +176,7 @@ impl verbs::Queues for Queues {
 
     fn qp(&self) -> impl QueuePair {
         // SAFETY: the result borrows `self`.
-        unsafe { Qp::new(self.qp.object) }
+        unsafe { Qp::new(self.qp.as_non_null()) }
     }
 
     fn send(
@@ -235,7 +191,7 @@ impl verbs::Queues for Queues {
         let mut first = ibv_send_wr { next, ..request(first, first_sges) };
         // SAFETY: the QP is live, and the requests and their inline data outlast the call.
         done(
-            unsafe { (self.post_send)(self.qp.as_ptr(), &raw mut first, &raw mut refused) },
+            unsafe { (self.ops.post_send)(self.qp.as_ptr(), &raw mut first, &raw mut refused) },
             "post a send",
         )
     }
@@ -245,7 +201,7 @@ impl verbs::Queues for Queues {
         let mut wr = ibv_recv_wr { wr_id, next: null_mut(), sg_list: &raw mut into, num_sge };
         // SAFETY: the QP is live, and the request outlasts the call.
         done(
-            unsafe { (self.post_recv)(self.qp.as_ptr(), &raw mut wr, &raw mut refused) },
+            unsafe { (self.ops.post_recv)(self.qp.as_ptr(), &raw mut wr, &raw mut refused) },
             "post a receive",
         )
     }
@@ -254,7 +210,7 @@ impl verbs::Queues for Queues {
         // SAFETY: the CQ is live, and the provider fills in as many completions as it returns.
         unsafe {
             let count =
-                (self.poll_cq)(self.cq.as_ptr(), room.len() as i32, room.as_mut_ptr().cast());
+                (self.ops.poll_cq)(self.cq.as_ptr(), room.len() as i32, room.as_mut_ptr().cast());
             let count =
                 usize::try_from(count).map_err(|_| Error::new(Errno::EIO, "cannot poll the CQ"))?;
             Ok(room[..count].assume_init_ref())
@@ -263,7 +219,7 @@ impl verbs::Queues for Queues {
 
     fn arm(&self) -> Result<()> {
         // SAFETY: the CQ is live.
-        done(unsafe { (self.req_notify_cq)(self.cq.as_ptr(), 0) }, "arm the CQ")
+        done(unsafe { (self.ops.req_notify_cq)(self.cq.as_ptr(), 0) }, "arm the CQ")
     }
 
     fn take_event(&self) -> Result<()> {

@@ -10,51 +10,14 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
+use ibvrs_bindings::{Owned, done, linked::*, made};
 use ibvrs_cm::{
     TransportKind,
     verbs::{Device, DeviceAttributes, DeviceKey},
 };
 use ibvrs_core::{Errno, Result, generation, lock};
 
-use super::{registry, sys::*};
-
-/// A context, which is closed when this is dropped.
-pub struct Context(NonNull<ibv_context>);
-
-// SAFETY: verbs may be called from any thread, and at once.
-unsafe impl Send for Context {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Context {}
-
-impl Context {
-    pub fn as_ptr(&self) -> *mut ibv_context {
-        self.0.as_ptr()
-    }
-
-    pub fn port(&self, port: u8) -> Result<ibv_port_attr> {
-        let mut found = ibv_port_attr::default();
-        // SAFETY: the context is live.
-        done(unsafe { ibv_query_port(self.as_ptr(), port, &raw mut found) }, "query the port")
-            .map(|()| found)
-    }
-
-    /// An entry of a port's GID table, unless it is empty.
-    pub fn gid(&self, port: u8, index: u32) -> Option<ibv_gid_entry> {
-        let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
-        // SAFETY: the context is live, and the entry has that size.
-        let status = unsafe {
-            _ibv_query_gid_ex(self.as_ptr(), port.into(), index, &raw mut entry, 0, size)
-        };
-        (status == 0).then_some(entry)
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: nothing of ours uses it, and the program was told that its device is gone.
-        unsafe { ibv_close_device(self.as_ptr()) };
-    }
-}
+use super::{context::Context, registry};
 
 pub struct Open {
     pub attributes: DeviceAttributes,
@@ -74,12 +37,12 @@ struct Domains {
     /// The ids, and the lists that the program holds: with a list, it may keep an id's PD.
     users: usize,
     pd: Option<NonNull<ibv_pd>>,
-    xrcd: Option<NonNull<ibv_xrcd>>,
+    xrcd: Option<Owned<ibv_xrcd>>,
 }
 
-// SAFETY: as for `Context`.
+// SAFETY: the pointer is to a PD, and any thread may call a verb on it.
 unsafe impl Send for Open {}
-// SAFETY: as for `Context`.
+// SAFETY: as for `Send`.
 unsafe impl Sync for Open {}
 
 impl Open {
@@ -87,13 +50,10 @@ impl Open {
     ///
     /// The device is in a list that has not been freed.
     pub unsafe fn new(device: NonNull<ibv_device>) -> Result<Self> {
-        let mut limits = ibv_device_attr::default();
-        // SAFETY: the caller's promise, and then the context is live.
-        let (context, transport) = unsafe {
-            let context = Context(made(ibv_open_device(device.as_ptr()), "open the device")?);
-            done(ibv_query_device(context.as_ptr(), &raw mut limits), "query the device")?;
-            (context, (*device.as_ptr()).transport_type)
-        };
+        // SAFETY: by this function's contract, a list keeps the device alive.
+        let (context, transport) =
+            unsafe { (Context::open(device)?, (*device.as_ptr()).transport_type) };
+        let limits = context.query_device()?;
         // 255 stands for "the most" in a connection's terms.
         let depth = |limit: i32| limit.clamp(0, 254) as u8;
         let is_ethernet =
@@ -103,8 +63,8 @@ impl Open {
             max_qp_wr: limits.max_qp_wr.cast_unsigned(),
             max_initiator_depth: depth(limits.max_qp_init_rd_atom),
             max_responder_resources: depth(limits.max_qp_rd_atom),
-            // SAFETY: the context is live. Only shm0 has no file of the kernel's.
-            has_link: unsafe { (*context.as_ptr()).cmd_fd } >= 0,
+            // Only shm0 has no file of the kernel's.
+            has_link: context.slots.context.cmd_fd >= 0,
             ethernet: (1..=limits.phys_port_cnt).map(is_ethernet).collect(),
         };
         let (domains, removed, lent) = Default::default();
@@ -121,23 +81,21 @@ impl Open {
         self.removed.load(SeqCst)
     }
 
-    fn free(&self, domains: &mut Domains) {
-        // SAFETY: they are of this context, no id uses them, and each is forgotten unless it stays
-        // valid. What a removed device refuses goes with the context.
-        unsafe {
-            domains.xrcd.take().map(|xrcd| close_xrcd(self.context.as_ptr(), xrcd));
-            // A PD on which the program still has regions serves the next id too.
-            domains.pd.take_if(|pd| {
-                let freed = done(ibv_dealloc_pd(pd.as_ptr()), "free the PD");
-                !freed.is_err_and(|error| error.errno() == Errno::EBUSY)
-            });
-        }
+    fn free(domains: &mut Domains) {
+        domains.xrcd = None;
+        // A PD on which the program still has regions serves the next id too.
+        domains.pd.take_if(|pd| {
+            // SAFETY: no id uses the PD, and it is forgotten unless it stays valid. What a removed
+            // device refuses goes with the context.
+            let freed = done(unsafe { ibv_dealloc_pd(pd.as_ptr()) }, "free the PD");
+            !freed.is_err_and(|error| error.errno() == Errno::EBUSY)
+        });
     }
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.free(&mut lock(&self.domains));
+        Open::free(&mut lock(&self.domains));
     }
 }
 
@@ -175,9 +133,9 @@ pub struct Use {
     pub pd: NonNull<ibv_pd>,
 }
 
-// SAFETY: as for `Context`.
+// SAFETY: the pointer is to a PD, and any thread may call a verb on it.
 unsafe impl Send for Use {}
-// SAFETY: as for `Context`.
+// SAFETY: as for `Send`.
 unsafe impl Sync for Use {}
 
 impl Verbs {
@@ -197,10 +155,10 @@ impl Verbs {
     pub fn xrcd(&self) -> Result<*mut ibv_xrcd> {
         let xrcd = &mut lock(&self.domains).xrcd;
         if xrcd.is_none() {
-            // SAFETY: the context is live.
-            *xrcd = Some(unsafe { open_xrcd(self.context.as_ptr()) }?);
+            // SAFETY: `Open` frees its domains before it drops its context.
+            *xrcd = Some(unsafe { self.context.open_xrcd() }?);
         }
-        Ok(xrcd.map_or(std::ptr::null_mut(), NonNull::as_ptr))
+        Ok(xrcd.as_ref().map_or(std::ptr::null_mut(), Owned::as_ptr))
     }
 }
 
@@ -215,7 +173,7 @@ impl Drop for Use {
         if domains.users > 0 {
             return;
         }
-        self.free(&mut domains);
+        Open::free(&mut domains);
         drop(domains);
         // Only rsockets have used it, so nothing is left that its removal need wait for.
         if self.is_removed() && !self.lent.load(SeqCst) {

@@ -2,11 +2,11 @@
 
 #![allow(unsafe_code)]
 
+mod context;
 mod data_path;
 mod device;
 mod qp;
 mod registry;
-pub mod sys;
 
 pub use self::{
     device::{Listed, Verbs},

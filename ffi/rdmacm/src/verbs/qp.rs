@@ -3,10 +3,9 @@
 use std::ptr::NonNull;
 
 use ibvrs_abi::verbs::*;
+use ibvrs_bindings::{done, linked::*};
 use ibvrs_cm::{Ece, verbs::QueuePair};
 use ibvrs_core::{Errno, Result};
-
-use super::sys::*;
 
 /// A live QP that something else owns.
 pub struct Qp(NonNull<ibv_qp>);

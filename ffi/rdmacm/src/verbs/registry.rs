@@ -10,41 +10,16 @@ use std::{
 };
 
 use ibvrs_abi::verbs::ibv_device;
+use ibvrs_bindings::{DeviceList, linked::*};
 use ibvrs_cm::{Fabric, TransportKind, verbs::DeviceKey};
 use ibvrs_core::{Errno, Error, PerProcess, Result, lock, log};
 
-use super::{
-    device::{Listed, Open, Verbs},
-    sys::*,
-};
+use super::device::{Listed, Open, Verbs};
 
-/// A list from `ibv_get_device_list`, which keeps its devices at their addresses.
-struct List(NonNull<*mut ibv_device>, usize);
-
-impl List {
-    /// Fails if there is no device.
-    fn read() -> Result<Self> {
-        let mut count = 0;
-        // SAFETY: it only writes the count.
-        let list = NonNull::new(unsafe { ibv_get_device_list(&raw mut count) });
-        list.map(|list| Self(list, count as usize)).filter(|list| list.1 > 0).ok_or_else(no_device)
-    }
-
-    fn devices(&self) -> impl Iterator<Item = NonNull<ibv_device>> {
-        // SAFETY: the list has that many.
-        (0..self.1).filter_map(|at| NonNull::new(unsafe { self.0.add(at).read() }))
-    }
-}
-
-impl Drop for List {
-    fn drop(&mut self) {
-        // SAFETY: an open context keeps its own device.
-        unsafe { ibv_free_device_list(self.0.as_ptr()) };
-    }
-}
-
-fn no_device() -> Error {
-    Error::new(Errno::ENODEV, "there is no RDMA device; IBVRS_SHM=1 adds shm0")
+/// Fails if there is no device.
+fn read_list() -> Result<DeviceList> {
+    let list = device_list().ok().filter(|list| list.devices().next().is_some());
+    list.ok_or(Error::new(Errno::ENODEV, "there is no RDMA device; IBVRS_SHM=1 adds shm0"))
 }
 
 struct Entry {
@@ -95,7 +70,7 @@ struct Registry {
     transport_kind: TransportKind,
     /// The devices of that medium.
     entries: Vec<Entry>,
-    list: List,
+    list: DeviceList,
 }
 
 // SAFETY: devices and their lists belong to no thread.
@@ -108,7 +83,7 @@ impl Registry {
     }
 
     fn new() -> Result<Self> {
-        let list = List::read()?;
+        let list = read_list()?;
         let mut entries: Vec<_> = list.devices().map(Entry::new).collect();
         let shm = Fabric::from_env().ok().and_then(|fabric| {
             Some((
@@ -133,7 +108,7 @@ impl Registry {
     /// move to before it frees what it had on the last.
     fn refresh(&mut self) -> Result<()> {
         if matches!(self.transport_kind, TransportKind::Kernel) {
-            let (list, mut known) = (List::read()?, std::mem::take(&mut self.entries));
+            let (list, mut known) = (read_list()?, std::mem::take(&mut self.entries));
             for device in list.devices() {
                 let entry = known.extract_if(.., |entry| entry.device == device).next();
                 self.entries.push(entry.unwrap_or_else(|| Entry::new(device)));
