@@ -68,6 +68,7 @@ impl<T> fmt::Debug for Handle<T> {
 
 /// An object that this library made. Other threads may be using it, so it is never borrowed whole:
 /// `get!` and `set!` reach one field.
+#[repr(transparent)]
 pub struct Live<T>(NonNull<T>);
 
 impl<T> Live<T> {
@@ -95,7 +96,7 @@ impl<T> Live<T> {
     ///
     /// It was leaked as a `Whole`, and no copy of the pointer is used again.
     pub unsafe fn reclaim<Whole>(self) -> Box<Whole> {
-        // SAFETY: the caller's promise.
+        // SAFETY: by this function's contract, `leak` made the pointer from a box of this type.
         unsafe { Box::from_raw(self.as_ptr().cast()) }
     }
 
@@ -121,6 +122,12 @@ impl<T> Clone for Live<T> {
 }
 
 impl<T> Copy for Live<T> {}
+
+impl<T> fmt::Debug for Live<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
 
 /// Reads a field of a [`Live`] object.
 #[macro_export]
@@ -236,7 +243,7 @@ impl<T> Versioned<T> {
     /// There is room for them.
     pub unsafe fn zeroed(&self, size: usize) -> Result<*mut T> {
         let start = self.0.ok_or_else(null::<T>)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: by this function's contract there is room, and bytes need no alignment.
         unsafe { start.cast::<u8>().write_bytes(0, size) };
         Ok(start.as_ptr())
     }
@@ -278,7 +285,7 @@ pub unsafe fn array<'a, T>(start: *const T, count: usize) -> Option<&'a [T]> {
     match count {
         0 => Some(&[]),
         _ if start.is_null() => None,
-        // SAFETY: the caller's promise.
+        // SAFETY: it is not NULL, so by this function's contract it has `count` elements.
         _ => Some(unsafe { std::slice::from_raw_parts(start, count) }),
     }
 }

@@ -109,10 +109,17 @@ impl Call {
     #[cold]
     #[inline(never)]
     fn fail(self, error: &Error) -> Errno {
-        log::warn(format_args!("{}: {error}", self.0));
+        if !error.cause().is_empty() {
+            log::warn(format_args!("{}: {error}", self.0));
+        }
         error.errno().set();
         error.errno()
     }
+}
+
+/// The failure of an inner [`Call`], which has explained it. The outer one passes on the errno alone.
+pub fn already_explained(errno: Errno) -> Error {
+    Error::new(errno, "")
 }
 
 fn panicked() -> Error {

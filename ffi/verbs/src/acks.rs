@@ -41,7 +41,7 @@ pub trait HasEvents: Sized {
     fn async_acks(object: Live<Self>) -> Acks<Self>;
 
     /// Waits until the events that its destruction reported are acknowledged.
-    fn settle(object: Live<Self>, reported: EventCounts);
+    fn wait_for_acks(object: Live<Self>, reported: EventCounts);
 }
 
 macro_rules! has_events {
@@ -51,7 +51,7 @@ macro_rules! has_events {
                 acks!(object, events_completed, "ibv_ack_async_event")
             }
 
-            fn settle(object: Live<Self>, reported: EventCounts) {
+            fn wait_for_acks(object: Live<Self>, reported: EventCounts) {
                 let name = format_args!($name, has_events!(@ object $($number)?));
                 Self::async_acks(object).wait(reported.asynchronous, name, &mut false);
             }
@@ -72,7 +72,7 @@ impl HasEvents for ibv_cq {
         acks!(cq, async_events_completed, "ibv_ack_async_event")
     }
 
-    fn settle(cq: Live<Self>, reported: EventCounts) {
+    fn wait_for_acks(cq: Live<Self>, reported: EventCounts) {
         let (name, said) = (format_args!("the CQ at {:p}", cq.as_ptr()), &mut false);
         completion_acks(cq).wait(reported.completion, name, said);
         Self::async_acks(cq).wait(reported.asynchronous, name, said);

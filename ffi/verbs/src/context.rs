@@ -1,100 +1,151 @@
-//! `struct ibv_context`, and the way from any object to the provider behind it.
+//! `struct ibv_context`, what the library keeps for each, and the way there from any object.
 
 #![allow(unsafe_code)]
 
-use std::{mem::offset_of, sync::Arc};
+use std::{any::Any, ffi::c_void, mem::offset_of, ptr::NonNull};
 
 use ibvrs_abi::{private::*, verbs::*};
-use ibvrs_core::{Error, Queries, Result};
+use ibvrs_core::{Errno, Error, Queries, Result};
 
-use crate::{args::Live, hosted::Hosted, native::Backend};
+use crate::{
+    args::Live,
+    device::Device,
+    ops::Ops,
+    verbs::{COPIES, FEATURES},
+};
 
-/// The provider of an open device. The `private` field of its `verbs_context` points here.
-#[allow(clippy::large_enum_variant, reason = "each is boxed, and there is one for a context")]
-pub enum Driver {
-    /// Shared, since objects point at it too.
-    Native(Arc<dyn Backend>),
-    Hosted(Hosted),
+/// The library's part of a context. The `priv` field of its `verbs_context` points here.
+pub struct Private {
+    pub ops: Ops,
+    /// The structs that the provider was built with. A native provider has the newest.
+    pub layout: &'static Layout,
+    /// Whether registering pins pages for the device, which `fork` must then leave alone.
+    pub pins_pages: bool,
+    /// What the operations share: the native provider, or the library's side of a C provider.
+    pub provider: Box<dyn Any>,
+    pub device: Device,
 }
 
-/// The struct that a context ends. That of a hosted provider may lack the first fields.
-pub fn surrounding(context: *mut ibv_context) -> *mut verbs_context {
-    context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast()
+/// The struct that a context ends. That of a C provider may lack the first fields.
+pub fn extended(context: Live<ibv_context>) -> *mut verbs_context {
+    context.as_ptr().wrapping_byte_sub(offset_of!(verbs_context, context)).cast()
 }
 
-/// The field of `context` that points to its [`Driver`].
-pub fn driver_field(context: *mut ibv_context) -> *mut *mut Driver {
-    surrounding(context).wrapping_byte_add(offset_of!(verbs_context, private)).cast()
+fn private_field(context: Live<ibv_context>) -> *mut *mut Private {
+    extended(context).wrapping_byte_add(offset_of!(verbs_context, private)).cast()
 }
 
-/// A C struct that belongs to a context.
-pub trait Member: Sized {
-    fn context(object: Live<Self>) -> *mut ibv_context;
-}
+impl Private {
+    /// Gives this to a new context.
+    ///
+    /// # Safety
+    ///
+    /// The context ends a `verbs_context` of this layout, which no other thread has yet.
+    pub unsafe fn attach(self, context: Live<ibv_context>) {
+        set!(context.device = self.device.public().as_ptr());
+        // SAFETY: every layout has the field, and the context is still this thread's alone.
+        unsafe { private_field(context).write(Box::into_raw(Box::new(self))) };
+    }
 
-impl Member for ibv_context {
-    fn context(object: Live<Self>) -> *mut ibv_context {
-        object.as_ptr()
+    /// Frees the library's part of a context.
+    ///
+    /// # Safety
+    ///
+    /// Neither the context nor its objects are used again.
+    pub unsafe fn free(context: Live<ibv_context>) {
+        // SAFETY: `attach` leaked the box, and nothing reaches it after this.
+        drop(unsafe { Box::from_raw(private_field(context).read()) });
+    }
+
+    /// Takes each operation that `given` has, and keeps the others.
+    ///
+    /// # Safety
+    ///
+    /// `given` is a `verbs_context_ops` of the context's layout, and no verb is running on the
+    /// context.
+    pub unsafe fn set_ops(context: Live<ibv_context>, given: *const *const c_void) {
+        for (index, op) in context.private().layout.ops().enumerate() {
+            // SAFETY: each offset is that of a function pointer, and nothing else refers to the
+            // table now. A release that has an operation has its slot too, which `slots` tests.
+            unsafe {
+                let function = given.add(index).read();
+                if function.is_null() {
+                    continue;
+                }
+                let table = &raw mut (*private_field(context).read()).ops.verbs;
+                table.byte_add(op).cast::<*const c_void>().write(function);
+                for &(_, slot) in COPIES.iter().filter(|pair| pair.0 == op) {
+                    extended(context)
+                        .wrapping_byte_add(slot)
+                        .cast::<*const c_void>()
+                        .write(function);
+                }
+            }
+        }
+    }
+
+    /// The provider, for a function that works only on contexts of that type.
+    pub fn provider<P: 'static>(&self) -> Result<&P> {
+        self.provider.downcast_ref().ok_or_else(|| Error::unsupported("another provider's calls"))
+    }
+
+    /// The provider, as [`Ops::queries`] gives it.
+    pub fn queries_of<P: Queries + 'static>(&self) -> Result<&dyn Queries> {
+        Ok(self.provider::<P>()?)
+    }
+
+    /// The error for an operation that the provider has not set.
+    pub fn lacks(&self, op: usize) -> Error {
+        if !self.layout.ops().any(|known| known == op) {
+            let cause = "the verb is newer than the rdma-core that the device's provider is from";
+            return Error::new(Errno::EOPNOTSUPP, cause);
+        }
+        let feature = FEATURES.iter().find(|pair| pair.0 == op);
+        Error::unsupported(feature.map_or("this verb", |pair| pair.1))
     }
 }
 
-macro_rules! members {
+/// A C object that belongs to a context, or the context itself.
+pub trait InContext: Copy {
+    fn context(self) -> Live<ibv_context>;
+
+    fn private(&self) -> &Private {
+        // SAFETY: a context outlives its objects, and has its private part until it is closed.
+        unsafe { &**private_field(self.context()) }
+    }
+
+    /// What reads the device's GID and P_Key tables.
+    fn queries(&self) -> Result<&dyn Queries> {
+        (self.private().ops.queries)(self.private())
+    }
+
+    /// Checks that `other` is of the same context, and so of the same provider.
+    fn same_context<U: InContext>(self, other: U) -> Result<U> {
+        let same = self.context().as_ptr() == other.context().as_ptr();
+        same.then_some(other).ok_or(Error::invalid("the objects belong to different contexts"))
+    }
+}
+
+impl InContext for Live<ibv_context> {
+    fn context(self) -> Self {
+        self
+    }
+}
+
+macro_rules! in_context {
     ($($type:ident $(.$public:ident)?),*) => {$(
-        impl Member for $type {
-            fn context(object: Live<Self>) -> *mut ibv_context {
-                get!(object$(.$public)?.context)
+        impl InContext for Live<$type> {
+            fn context(self) -> Live<ibv_context> {
+                let object = self;
+                // SAFETY: the field is set when the object is made, to a context that outlives it.
+                unsafe { Live::at(NonNull::new_unchecked(get!(object$(.$public)?.context))) }
             }
         }
     )*};
 }
 
-members! {
+in_context! {
     ibv_pd, ibv_mr, ibv_mw, ibv_comp_channel, ibv_cq, ibv_qp, ibv_srq, ibv_ah, ibv_dm, ibv_dmah,
-    ibv_comp_cntr, ibv_wq, ibv_rwq_ind_table, ibv_flow, verbs_mr.ibv_mr, verbs_dm.dm,
+    ibv_xrcd, ibv_comp_cntr, ibv_wq, ibv_rwq_ind_table, ibv_flow, verbs_mr.ibv_mr, verbs_dm.dm,
     verbs_dmah.dmah, verbs_xrcd.xrcd, verbs_flow_action.action, verbs_counters.counters
-}
-
-/// What any object of a context can be asked.
-pub trait InContext {
-    /// The provider that made this object.
-    fn driver(&self) -> &Driver;
-
-    /// Checks that `other` is of the same context, and so of the same provider.
-    fn beside<U: Member>(self, other: Live<U>) -> Result<Live<U>>;
-
-    /// The provider, for a function that is only in the tables of native ones.
-    fn native(&self) -> Result<&dyn Backend> {
-        match self.driver() {
-            Driver::Native(native) => Ok(&**native),
-            Driver::Hosted(_) => Err(Error::invalid("the object is of another device")),
-        }
-    }
-
-    /// The provider, for a feature that no native one has.
-    fn hosted(&self, feature: &str) -> Result<&Hosted> {
-        match self.driver() {
-            Driver::Native(_) => Err(Error::unsupported(feature)),
-            Driver::Hosted(hosted) => Ok(hosted),
-        }
-    }
-
-    /// What answers questions about the device.
-    fn queries(&self) -> &dyn Queries {
-        match self.driver() {
-            Driver::Native(native) => &**native,
-            Driver::Hosted(hosted) => hosted,
-        }
-    }
-}
-
-impl<T: Member> InContext for Live<T> {
-    fn driver(&self) -> &Driver {
-        // SAFETY: a context outlives its objects, and owns its driver.
-        unsafe { &**driver_field(T::context(*self)) }
-    }
-
-    fn beside<U: Member>(self, other: Live<U>) -> Result<Live<U>> {
-        let same = T::context(self) == U::context(other);
-        same.then_some(other).ok_or(Error::invalid("the objects belong to different contexts"))
-    }
 }

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::c_void,
     os::unix::ffi::OsStrExt,
     ptr::NonNull,
     sync::atomic::{
@@ -14,17 +15,21 @@ use std::{
     },
 };
 
-use ibvrs_abi::{private::*, verbs::*};
-use ibvrs_core::c_text;
+use ibvrs_abi::{kernel::ioctl::IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS, private::*, verbs::*};
+use ibvrs_core::{Result, c_text};
 use ibvrs_devices::{Native, sysfs_root};
 use ibvrs_uverbs::Node;
 
-use crate::{args::Live, hosted::Provider};
+use crate::{
+    args::Live,
+    hosted::{self, CProvider},
+    native,
+};
 
 /// What a device is bound to.
 pub enum Binding {
     Native(Native),
-    Hosted(Node, Provider),
+    Hosted(Node, CProvider),
 }
 
 /// What the `sysfs` field of a listed device points to.
@@ -43,15 +48,12 @@ unsafe impl Send for Device {}
 
 impl Device {
     pub fn native(native: Native) -> Self {
+        // Native providers take the optional access flags on any kernel.
+        let core_support = IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS;
+        let device = Box::new(verbs_device { core_support, ..Default::default() });
         let record = Box::new(Record { c: Default::default(), binding: Binding::Native(native) });
         // SAFETY: both were just leaked, and without operations `drop` frees the device as a box.
-        unsafe {
-            Self::bind(
-                Box::leak(Box::<verbs_device>::default()).into(),
-                None,
-                Box::leak(record).into(),
-            )
-        }
+        unsafe { Self::bind(Box::leak(device).into(), None, Box::leak(record).into()) }
     }
 
     /// Fills in a new device, and owns it.
@@ -65,7 +67,7 @@ impl Device {
         ops: Option<&'static verbs_device_ops>,
         record: NonNull<Record>,
     ) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: both were just allocated, and last until the final reference is dropped.
         let (live, binding) = unsafe { (Live::at(device), &record.as_ref().binding) };
         set!(live {
             device: binding.describe(),
@@ -95,13 +97,28 @@ impl Device {
     ///
     /// C has one, and gives it up.
     pub unsafe fn from_raw(device: *mut ibv_device) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: a reference that C holds is to a live device, so it is not NULL.
         Self(unsafe { NonNull::new_unchecked(device.cast()) })
     }
 
     pub fn public(&self) -> Live<ibv_device> {
         // SAFETY: this reference keeps it.
         unsafe { Live::at(self.0.cast()) }
+    }
+
+    /// The struct that the public one starts.
+    pub fn whole(&self) -> Live<verbs_device> {
+        // SAFETY: this reference keeps it.
+        unsafe { Live::at(self.0) }
+    }
+
+    /// Has the device's provider make a context and fill its table. `request` is what a vendor's
+    /// library passes to its own C provider.
+    pub fn open(&self, request: *mut c_void) -> Result<Live<ibv_context>> {
+        match self.binding() {
+            Some(Binding::Native(provider)) => native::open(self, provider),
+            _ => hosted::open(self, request),
+        }
     }
 
     /// `None` for a device that its provider lists itself, as mlx5 does over VFIO.
@@ -165,6 +182,14 @@ impl Binding {
         match self {
             Self::Native(native) => native.device_name(),
             Self::Hosted(node, _) => &node.name,
+        }
+    }
+
+    /// The release of the provider, which is 0 for a native one, and its name.
+    pub fn provider(&self) -> (u32, String) {
+        match self {
+            Self::Native(native) => (0, native.name().to_owned()),
+            Self::Hosted(_, provider) => (provider.release(), provider.name()),
         }
     }
 

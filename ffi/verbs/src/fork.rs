@@ -90,9 +90,9 @@ pub fn release(start: usize, length: usize) -> Result<()> {
 
 /// The protection of one region's pages, if it has any, until this is dropped.
 #[derive(Default)]
-pub struct Pinned(Option<Range<usize>>);
+pub struct DontFork(Option<Range<usize>>);
 
-impl Pinned {
+impl DontFork {
     pub fn new(start: usize, length: usize) -> Result<Self> {
         protect(start, length)?;
         Ok(Self(PROTECTION.get().map(|_| start..start.wrapping_add(length))))
@@ -114,7 +114,7 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for DontFork {
     fn drop(&mut self) {
         if let Some(bytes) = &self.0 {
             // It fails only for a range that could not have been protected.

@@ -1,11 +1,11 @@
 //! `libibverbs.so.1`.
 //!
-//! - `exports` gives the functions their names and versions.
-//! - `entry` has the public ones. Each checks its pointers (`args`), calls the context's provider,
-//!   and maps the result to its C convention (`call`).
-//! - `native` turns a provider in Rust into C objects and tables of functions, the data path among
-//!   them.
-//! - `hosted` finds and loads providers in C, and has the private functions that they call.
+//! - `verbs` lists the verbs: their exports, versions and slots.
+//! - `entry` has the exported functions. Each checks its pointers (`args`), calls one operation of
+//!   the context's table (`ops`), and maps the result to its C convention (`call`).
+//! - `native` fills that table from a provider in Rust.
+//! - `hosted` finds and loads providers in C, which fill it themselves, and has the private
+//!   functions that they call.
 //!
 //! The manual pages of rdma-core describe each public function, and what its caller must guarantee.
 
@@ -13,14 +13,22 @@
 extern crate ibvrs_boundary;
 
 mod acks;
+mod attributes;
+mod buffers;
 mod context;
 mod device;
+mod device_list;
 mod entry;
+#[macro_use]
 mod exports;
 mod fork;
 mod hosted;
-mod list;
 mod native;
+mod ops;
+mod removal;
+#[macro_use]
+mod slots;
+mod verbs;
 
 use ibvrs_boundary::{args, call};
 

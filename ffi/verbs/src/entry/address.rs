@@ -6,12 +6,10 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{Queries, Result};
 use ibvrs_devices::{reply_address, resolve_ethernet};
 
-use super::removal::destroyed;
 use crate::{
     args::{Handle, In, Live, Out},
-    context::{Driver::*, InContext},
-    hosted::forward,
-    native::AnyObject,
+    context::InContext,
+    ops::op,
 };
 
 /// The header before a datagram. It is in the application's buffer, so it may be unaligned.
@@ -30,15 +28,10 @@ fn reply(
 }
 
 fn create(pd: Live<ibv_pd>, attr: &ibv_ah_attr) -> Result<Live<ibv_ah>> {
-    match pd.driver() {
-        Native(native) => native.create_ah(pd, attr),
-        Hosted(hosted) => {
-            let made = forward!(hosted.create_ah(pd, std::ptr::from_ref(attr).cast_mut()));
-            let ah = hosted.explain(made, |why, errno| why.no_address(errno, attr))?;
-            set!(ah { context: get!(pd.context), pd: pd.as_ptr() });
-            Ok(ah)
-        }
-    }
+    let given = std::ptr::from_ref(attr).cast_mut();
+    let ah = op!(pd.create_ah(given) else |why, errno| why.no_address(errno, attr))?;
+    set!(ah { context: get!(pd.context), pd: pd.as_ptr() });
+    Ok(ah)
 }
 
 pub extern "C" fn ibv_create_ah(pd: Handle<ibv_pd>, attr: In<'_, ibv_ah_attr>) -> *mut ibv_ah {
@@ -53,7 +46,7 @@ pub extern "C" fn ibv_init_ah_from_wc(
     attr: Out<'_, ibv_ah_attr>,
 ) -> c_int {
     call!(ibv_init_ah_from_wc(context, port, wc))
-        .or_minus_one(|| attr.fill(|| reply(context.get()?.queries(), port, &wc, &grh)))
+        .or_minus_one(|| attr.fill(|| reply(context.get()?.queries()?, port, &wc, &grh)))
 }
 
 pub extern "C" fn ibv_create_ah_from_wc(
@@ -64,7 +57,7 @@ pub extern "C" fn ibv_create_ah_from_wc(
 ) -> *mut ibv_ah {
     call!(ibv_create_ah_from_wc(pd, wc, port)).or_null(|| {
         let pd = pd.get()?;
-        create(pd, &reply(pd.queries(), port, &wc, &grh)?)
+        create(pd, &reply(pd.queries()?, port, &wc, &grh)?)
     })
 }
 
@@ -72,15 +65,7 @@ pub extern "C" fn ibv_create_ah_from_wc(
 ///
 /// The handle is not used again, if this succeeds.
 pub unsafe extern "C" fn ibv_destroy_ah(ah: Handle<ibv_ah>) -> c_int {
-    call!(ibv_destroy_ah(ah)).or_errno(|| {
-        let ah = ah.get()?;
-        match ah.driver() {
-            Hosted(hosted) => forward!(hosted.destroy_ah(ah)),
-            Native(native) => destroyed(native.destroy_ah(ah))
-                // SAFETY: the caller's promise.
-                .map(|()| unsafe { native.free(AnyObject::Ah(ah)) }),
-        }
-    })
+    call!(ibv_destroy_ah(ah)).or_errno(|| ah.get().and_then(|ah| op!(ah.destroy_ah())))
 }
 
 /// Fails with a negative errno. Without a VLAN, `vlan` is 0xffff.
@@ -94,7 +79,7 @@ pub extern "C" fn ibv_resolve_eth_l2_from_gid(
         |errno| -(errno as c_int),
         || {
             let mac = mac.get()?;
-            let found = resolve_ethernet(context.get()?.queries(), attr.get()?)?;
+            let found = resolve_ethernet(context.get()?.queries()?, attr.get()?)?;
             mac.write(found.0);
             vlan.offer(found.1.unwrap_or(u16::MAX));
             Ok(0)

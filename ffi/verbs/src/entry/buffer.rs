@@ -1,38 +1,21 @@
 //! Buffers that the library or a provider allocates, to be registered.
 
 use std::{
-    collections::BTreeMap,
     ffi::{c_int, c_void},
     ptr,
-    sync::Mutex,
 };
 
 use ibvrs_abi::{private::ibv_buf, verbs::*};
-use ibvrs_core::{Doing, Errno, Error, Result, lock};
+use ibvrs_core::{Doing, Errno, Error, Result};
 use memmap2::MmapMut;
 
 use super::region::register_described;
 use crate::{
     args::{Handle, Live, Out},
-    context::{Driver::Hosted, InContext},
-    hosted::forward,
+    buffers,
+    context::InContext,
+    ops::op,
 };
-
-/// The memory of the library's own buffers, by the address of their `ibv_buf`. Finding it here and
-/// not through the PD lets a buffer be freed after its PD.
-static PAGES: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
-
-/// Zeroed pages, and what frees them when it is dropped.
-fn allocate(size: usize, shareable: bool) -> Result<(*mut c_void, Box<dyn Send>)> {
-    if shareable {
-        let pages = ibvrs_shareable::Buffer::new(size)?;
-        return Ok((pages.as_ptr().cast(), Box::new(pages)));
-    }
-    let mut pages = MmapMut::map_anon(size)
-        .map_err(|_| Errno::ENOMEM)
-        .doing(format_args!("allocate {size} bytes"))?;
-    Ok((pages.as_mut_ptr().cast(), Box::new(pages)))
-}
 
 pub extern "C" fn ibv_alloc_buf(
     pd: Handle<ibv_pd>,
@@ -43,15 +26,14 @@ pub extern "C" fn ibv_alloc_buf(
         |_| ptr::null_mut(),
         || {
             let (pd, place) = (pd.get()?, buffer.get()?);
-            if let Hosted(hosted) = pd.driver()
-                && hosted.ops().alloc_buf.is_some()
-            {
-                return forward!(hosted.alloc_buf(pd, size, place)).map(Live::as_ptr);
+            if pd.private().ops.verbs.alloc_buf.is_some() {
+                return op!(pd.alloc_buf(size, place)).map(Live::as_ptr);
             }
-            let (addr, pages) =
-                allocate(size, pd.native().is_ok_and(|it| it.wants_shareable_buffers()))?;
-            let buffer = Box::new(ibv_buf { addr, size, pd: pd.as_ptr(), dmabuf_fd: -1 });
-            lock(&PAGES).insert(place.write(Box::into_raw(buffer)).addr(), pages);
+            let mut pages = MmapMut::map_anon(size)
+                .map_err(|_| Errno::ENOMEM)
+                .doing(format_args!("allocate {size} bytes"))?;
+            let addr = pages.as_mut_ptr().cast();
+            place.write(buffers::keep(pd, (addr, size), pages));
             Ok(addr)
         },
     )
@@ -63,16 +45,16 @@ pub extern "C" fn ibv_alloc_buf(
 pub unsafe extern "C" fn ibv_free_buf(buffer: Handle<ibv_buf>) {
     call!(ibv_free_buf(buffer)).or_nothing(|| {
         let buffer = buffer.get()?;
-        let pages = lock(&PAGES).remove(&buffer.as_ptr().addr());
-        if pages.is_some() {
-            // SAFETY: it was leaked as itself, and the caller gives it up.
-            drop(unsafe { buffer.reclaim::<ibv_buf>() });
+        // SAFETY: ibv_alloc_buf(3) forbids any use of a buffer after this call.
+        if unsafe { buffers::free(buffer) } {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: this is a provider's buffer, whose PD this function's contract keeps live.
         let pd = unsafe { Handle::new(get!(buffer.pd)) }.get()?;
-        let hosted = pd.hosted("this buffer")?;
-        forward!(hosted.free_buf(buffer))
+        let free = pd.private().ops.verbs.free_buf.ok_or(Error::unsupported("this buffer"))?;
+        // SAFETY: the operation is that of the provider which allocated the buffer.
+        unsafe { free(buffer.as_ptr()) };
+        Ok(())
     });
 }
 
@@ -117,7 +99,7 @@ pub unsafe extern "C" fn ibv_reg_buf_mr(
     let (comp_mask, buf) = (IBV_REG_MR_MASK_BUF | IBV_REG_MR_MASK_ADDR, buffer.as_ptr().cast());
     let attr = ibv_mr_init_attr { length, access, comp_mask, addr, buf, ..Default::default() };
     call!(ibv_reg_buf_mr(pd, buffer, addr, length, access))
-        // SAFETY: the caller's promise.
+        // SAFETY: `buffer` is NULL or live, and the application lends the device its memory.
         .or_null(|| unsafe { register_described(pd.get()?, attr) })
 }
 

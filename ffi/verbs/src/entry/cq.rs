@@ -6,16 +6,13 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, Error, Result};
+use ibvrs_core::{Errno, Error};
 use ibvrs_uverbs::refused;
 
-use super::removal::destroyed;
 use crate::{
-    acks::HasEvents,
     args::{Handle, In, Live},
-    context::{Driver::*, InContext},
-    hosted::forward,
-    native::{AnyObject, CqHead, CqRequest},
+    context::InContext,
+    ops::op,
 };
 
 /// How many CQs use the channel.
@@ -27,10 +24,7 @@ fn users(channel: &Live<ibv_comp_channel>) -> &AtomicI32 {
 pub extern "C" fn ibv_create_comp_channel(context: Handle<ibv_context>) -> *mut ibv_comp_channel {
     call!(ibv_create_comp_channel(context)).or_null(|| {
         let context = context.get()?;
-        match context.driver() {
-            Native(native) => native.create_channel(context),
-            Hosted(hosted) => hosted.create_channel(),
-        }
+        (context.private().ops.create_comp_channel)(context)
     })
 }
 
@@ -44,18 +38,15 @@ pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: Handle<ibv_comp_chann
         if cqs != 0 {
             return Err(Error::new(Errno::EBUSY, format!("{cqs} CQs still use the channel")));
         }
-        // SAFETY: the caller's promise.
-        unsafe {
-            match channel.driver() {
-                Native(native) => native.free(AnyObject::Channel(channel)),
-                Hosted(hosted) => hosted.destroy_channel(channel),
-            }
-        }
+        let destroy = channel.private().ops.destroy_comp_channel;
+        // SAFETY: the operation is of the channel's own context. No CQ uses the channel, and the
+        // application gives it up.
+        unsafe { destroy(channel) };
         Ok(())
     })
 }
 
-/// Completes a CQ that a C provider has made. Its own verbs that make one call this too.
+/// For the verbs of a vendor's library that make a CQ without passing through ours.
 pub extern "C" fn verbs_init_cq(
     cq: Handle<ibv_cq>,
     context: Handle<ibv_context>,
@@ -63,10 +54,11 @@ pub extern "C" fn verbs_init_cq(
     user: *mut c_void,
 ) {
     call!(verbs_init_cq(cq, context, channel))
-        .or_nothing(|| Ok(_ = adopt(cq.get()?, context.get()?, &channel, user)));
+        .or_nothing(|| Ok(_ = init(cq.get()?, context.get()?, &channel, user)));
 }
 
-fn adopt(
+/// Sets the fields that are the library's, in a CQ that a provider has made.
+fn init(
     cq: Live<ibv_cq>,
     context: Live<ibv_context>,
     channel: &Handle<ibv_comp_channel>,
@@ -87,17 +79,6 @@ fn adopt(
     cq
 }
 
-/// Makes a CQ of a native provider.
-fn create(request: CqRequest) -> Result<Live<ibv_cq>> {
-    let context = request.context;
-    let channel = request.channel.map(|channel| context.beside(channel)).transpose()?;
-    let cq = context.native()?.create_cq(request)?;
-    if let Some(channel) = channel {
-        users(&channel).fetch_add(1, SeqCst);
-    }
-    Ok(cq)
-}
-
 pub extern "C" fn ibv_create_cq(
     context: Handle<ibv_context>,
     cqe: c_int,
@@ -108,82 +89,37 @@ pub extern "C" fn ibv_create_cq(
     call!(ibv_create_cq(context, cqe, channel, vector)).or_null(|| {
         let (context, entries, vector) =
             (context.get()?, cqe.cast_unsigned(), vector.cast_unsigned());
-        let Hosted(hosted) = context.driver() else {
-            let (channel, flags) = (channel.optional(), Default::default());
-            return create(CqRequest {
-                context,
-                channel,
-                user,
-                entries,
-                vector,
-                flags,
-                timestamps: false,
-            });
-        };
         let vectors = get!(context.num_comp_vectors).cast_unsigned();
-        let made = forward!(hosted.create_cq(context, entries, &channel, vector));
-        let cq = hosted.explain(made, |why, errno| why.no_cq(errno, entries, vector, vectors))?;
-        Ok(adopt(cq, context, &channel, user))
+        let cq = op!(context.create_cq(entries, &channel, vector)
+            else |why, errno| why.no_cq(errno, entries, vector, vectors))?;
+        Ok(init(cq, context, &channel, user))
     })
 }
 
 /// # Safety
 ///
 /// `attr.channel` is NULL or live.
-pub unsafe extern "C" fn create_cq_ex(
+pub unsafe extern "C" fn ibv_create_cq_ex(
     context: Handle<ibv_context>,
     attr: In<'_, ibv_cq_init_attr_ex>,
 ) -> *mut ibv_cq {
     call!(ibv_create_cq_ex(context, attr)).or_null(|| {
         let (context, given, attr) = (context.get()?, attr.for_c()?, attr.get()?);
-        // SAFETY: the caller's promise.
-        let channel = unsafe { Handle::new(attr.channel) };
-        let offered = match context.driver() {
-            Native(_) => CqHead::FIELDS,
-            Hosted(_) => ibv_create_cq_wc_flags::all(),
-        };
-        let (fields, options) = (attr.wc_flags - offered, attr.comp_mask);
-        if !fields.is_empty() {
-            return Err(Error::unsupported(format_args!("{fields:?}")));
+        let unknown = attr.wc_flags - ibv_create_cq_wc_flags::all();
+        if !unknown.is_empty() {
+            return Err(Error::unsupported(format_args!("{unknown:?}")));
         }
-        if let Hosted(hosted) = context.driver() {
-            let cq = forward!(hosted.create_cq_ex(context, given))?;
-            return Ok(adopt(cq, context, &channel, attr.cq_context));
-        }
-        if !ibv_cq_init_attr_mask::all().contains(options) {
-            return Err(Error::unsupported(format_args!("a comp_mask of {options:?}")));
-        }
-        let has_flags = options.contains(IBV_CQ_INIT_ATTR_MASK_FLAGS);
-        create(CqRequest {
-            context,
-            channel: channel.optional(),
-            user: attr.cq_context,
-            timestamps: attr.wc_flags.intersects(CqHead::TIMES),
-            entries: attr.cqe,
-            vector: attr.comp_vector,
-            flags: if has_flags { attr.flags } else { Default::default() },
-        })
+        let cq = op!(context.create_cq_ex(given))?;
+        // SAFETY: this function's contract makes the channel NULL or live.
+        Ok(init(cq, context, &unsafe { Handle::new(attr.channel) }, attr.cq_context))
     })
 }
 
 pub extern "C" fn ibv_resize_cq(cq: Handle<ibv_cq>, cqe: c_int) -> c_int {
     call!(ibv_resize_cq(cq, cqe)).or_errno(|| {
         let (cq, entries) = (cq.get()?, cqe.cast_unsigned());
-        match cq.driver() {
-            Native(native) => {
-                native.resize_cq(cq, entries).map(|granted| set!(cq.cqe = granted.cast_signed()))
-            }
-            Hosted(hosted) => hosted
-                .explain(forward!(hosted.resize_cq(cq, entries)), |why, errno| {
-                    why.cq_not_resized(refused(errno), entries)
-                }),
-        }
+        op!(cq.resize_cq(entries) else |why, errno| why.cq_not_resized(refused(errno), entries))
     })
-}
-
-pub extern "C" fn modify_cq(cq: Handle<ibv_cq>, attr: In<'_, ibv_modify_cq_attr>) -> c_int {
-    call!(ibv_modify_cq(cq, attr))
-        .or_errno(|| cq.get().and_then(|cq| cq.native()?.modify_cq(cq, attr.get()?)))
 }
 
 /// # Safety
@@ -194,14 +130,7 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: Handle<ibv_cq>) -> c_int {
         let cq = cq.get()?;
         // SAFETY: a channel outlives its CQs.
         let channel = unsafe { Handle::new(get!(cq.channel)) };
-        match cq.driver() {
-            Hosted(hosted) => forward!(hosted.destroy_cq(cq))?,
-            Native(native) => {
-                destroyed(native.destroy_cq(cq).map(|events| ibv_cq::settle(cq, events)))?;
-                // SAFETY: the caller's promise.
-                unsafe { native.free(AnyObject::Cq(cq)) };
-            }
-        }
+        op!(cq.destroy_cq())?;
         if let Some(channel) = channel.optional() {
             users(&channel).fetch_sub(1, SeqCst);
         }

@@ -10,14 +10,13 @@ use std::{
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Doing, Errno, Error, Result, env_flag, lock, log};
 
-use super::{removal, sysfs::give_text};
+use super::sysfs::give_text;
 use crate::{
-    args::{Handle, In, InOut, Live, Out, Versioned},
-    context::{Driver::*, InContext},
-    device::{Binding, Device},
-    fork,
-    hosted::{self, forward},
-    list, native,
+    args::{Handle, Out},
+    device::Device,
+    device_list, fork, hosted,
+    ops::op,
+    removal,
 };
 
 /// Obeys the environment variables that rdma-core reads on first use.
@@ -40,7 +39,7 @@ pub extern "C" fn ibv_get_device_list(mut count: Out<'_, c_int>) -> *mut *mut ib
         || {
             count.offer(0);
             initialise();
-            let devices = list::devices()?;
+            let devices = device_list::devices()?;
             // Some programs release the list with `free`, so it is the C library's memory.
             // SAFETY: plain allocation. The zeros terminate the list.
             let list = unsafe { libc::calloc(devices.len() + 1, size_of::<usize>()) };
@@ -102,14 +101,9 @@ fn provider_of(name: &str) -> Result<(u32, String)> {
     let mut unasked = lock(&UNASKED);
     let missing = |reason: &str| Err(Error::new(Errno::ENODEV, reason.to_owned()));
     if !unasked.contains_key(name) {
-        let (devices, found) = list::scan()?;
-        let driven = devices.iter().filter_map(Device::binding).map(|binding| {
-            let provider = match binding {
-                Binding::Native(native) => (0, native.name().to_owned()),
-                Binding::Hosted(_, provider) => (provider.release(), provider.name()),
-            };
-            (binding.name().to_owned(), Ok(provider))
-        });
+        let (devices, found) = device_list::scan()?;
+        let bindings = devices.iter().filter_map(Device::binding);
+        let driven = bindings.map(|binding| (binding.name().to_owned(), Ok(binding.provider())));
         let unusable = found.unusable.iter().map(|it| (it.name().to_owned(), missing(it.reason())));
         *unasked = unusable.chain(driven).collect();
     }
@@ -127,7 +121,7 @@ pub unsafe extern "C" fn ibvrs_provider_of(
     text: *mut u8,
     size: usize,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: this function's contract makes `device` a C string.
     let name = unsafe { CStr::from_ptr(device) }.to_string_lossy();
     call!(ibvrs_provider_of(name)).or_negative(|| {
         let (number, words) = provider_of(&name).map_or_else(
@@ -135,29 +129,20 @@ pub unsafe extern "C" fn ibvrs_provider_of(
             |(n, it)| (n.cast_signed(), it),
         );
         let words = &words[..words.floor_char_boundary(size.saturating_sub(1))];
-        // SAFETY: the caller's promise.
+        // SAFETY: this function's contract gives `text` room for `size` bytes.
         unsafe { give_text(words.as_bytes(), text, size) }.map(|_| number)
     })
 }
 
-/// `request` is a provider's own, which it passes to itself.
-fn open(device: Live<ibv_device>, request: *mut c_void) -> Result<Live<ibv_context>> {
-    let device = Device::share(device);
-    match device.binding() {
-        Some(Binding::Native(native)) => native::open(&device, native),
-        _ => hosted::open(&device, request),
-    }
-}
-
 pub extern "C" fn ibv_open_device(device: Handle<ibv_device>) -> *mut ibv_context {
-    call!(ibv_open_device(device)).or_null(|| open(device.get()?, ptr::null_mut()))
+    call!(ibv_open_device(device)).or_null(|| Device::share(device.get()?).open(ptr::null_mut()))
 }
 
 pub extern "C" fn verbs_open_device(
     device: Handle<ibv_device>,
     request: *mut c_void,
 ) -> *mut ibv_context {
-    call!(verbs_open_device(device, request)).or_null(|| open(device.get()?, request))
+    call!(verbs_open_device(device, request)).or_null(|| Device::share(device.get()?).open(request))
 }
 
 /// # Safety
@@ -166,13 +151,7 @@ pub extern "C" fn verbs_open_device(
 pub unsafe extern "C" fn ibv_close_device(context: Handle<ibv_context>) -> c_int {
     call!(ibv_close_device(context)).or_minus_one(|| {
         let context = context.get()?;
-        // SAFETY: the caller's promise.
-        unsafe {
-            match context.driver() {
-                Native(_) => native::close(context),
-                Hosted(_) => hosted::close(context),
-            }
-        }
+        op!(context.free_context?());
         Ok(())
     })
 }
@@ -189,10 +168,10 @@ pub unsafe extern "C" fn ibv_import_device(cmd_fd: c_int) -> *mut ibv_context {
         let found = found.filter(|found| found.st_mode & libc::S_IFMT == libc::S_IFCHR);
         let number = found.ok_or(Error::invalid("the descriptor is no character device"))?.st_rdev;
         initialise();
-        let devices = list::devices().unwrap_or_default();
+        let devices = device_list::devices().unwrap_or_default();
         let device = devices.iter().find(|it| it.node().is_some_and(|node| node.number == number));
         let unknown = Error::new(Errno::ENODEV, "the descriptor is of no listed device");
-        // SAFETY: the caller's promise.
+        // SAFETY: the descriptor is of this device, and ibv_import_device(3) gives it to the context.
         unsafe { hosted::import(device.ok_or(unknown)?, cmd_fd) }
     })
 }
@@ -202,58 +181,8 @@ pub extern "C" fn ibv_query_device(
     attr: Out<'_, ibv_device_attr>,
 ) -> c_int {
     call!(ibv_query_device(context)).or_errno(|| {
-        let context = context.get()?;
-        match context.driver() {
-            Native(native) => attr.fill(|| Ok(native.query_device()?.orig_attr)),
-            Hosted(hosted) => {
-                let (start, size) = (attr.get()?.as_mut_ptr(), size_of::<ibv_device_attr>());
-                let start = start.cast::<ibv_device_attr_ex>();
-                forward!(hosted.query_device_ex(context, ptr::null::<c_void>(), start, size))
-            }
-        }
-    })
-}
-
-/// Checks the arguments of `ibv_query_device_ex`.
-pub fn check_device_query(input: &In<'_, ibv_query_device_ex_input>, size: usize) -> Result<()> {
-    if input.optional().is_some_and(|input| input.comp_mask != 0) {
-        Err(Error::invalid("the input's comp_mask must be 0"))
-    } else if size < size_of::<ibv_device_attr>() {
-        Err(Error::invalid("the attributes' size is less than that of ibv_device_attr"))
-    } else {
-        Ok(())
-    }
-}
-
-/// # Safety
-///
-/// `attr` has room for `size` bytes.
-pub unsafe extern "C" fn query_device_ex(
-    context: Handle<ibv_context>,
-    input: In<'_, ibv_query_device_ex_input>,
-    attr: Versioned<ibv_device_attr_ex>,
-    size: usize,
-) -> c_int {
-    call!(ibv_query_device_ex(context, input, size)).or_errno(|| {
-        check_device_query(&input, size)?;
-        // SAFETY: the caller's promise.
-        unsafe { attr.write(&[context.get()?.native()?.query_device()?], size) }
-    })
-}
-
-pub extern "C" fn query_rt_values(
-    context: Handle<ibv_context>,
-    values: InOut<'_, ibv_values_ex>,
-) -> c_int {
-    call!(ibv_query_rt_values_ex(context)).or_errno(|| {
-        let (now, values) = (context.get()?.native()?.clock()?, values.get()?);
-        if !ibv_values_mask::all().contains(values.comp_mask) {
-            return Err(Error::invalid(format!("comp_mask is {:?}", values.comp_mask)));
-        }
-        // As on adapters, the whole count is in the second field.
-        if !values.comp_mask.is_empty() {
-            (values.seconds, values.nanoseconds) = (0, now.cast_signed());
-        }
-        Ok(())
+        let (context, start) = (context.get()?, attr.get()?.as_mut_ptr());
+        let (start, size) = (start.cast::<ibv_device_attr_ex>(), size_of::<ibv_device_attr>());
+        op!(context.query_device_ex(ptr::null::<c_void>(), start, size))
     })
 }

@@ -11,8 +11,8 @@ use crate::{
     acks::{HasEvents, completion_acks},
     args::{Handle, In, Out, store},
     call::Call,
-    context::{Driver::*, InContext},
-    hosted::forward,
+    context::InContext,
+    ops::op,
 };
 
 pub extern "C" fn ibv_get_async_event(
@@ -21,19 +21,14 @@ pub extern "C" fn ibv_get_async_event(
 ) -> c_int {
     call!(ibv_get_async_event(context)).cancellable(|| {
         let (context, place) = (context.get()?, event.get()?);
-        let AsyncEvent { kind, element } = match context.driver() {
-            Native(native) => native.async_event()?,
-            Hosted(hosted) => hosted.async_event()?,
-        };
+        let AsyncEvent { kind, element } = (context.private().ops.get_async_event)(context)?;
         let event = store(place, ibv_async_event { event_type: kind, ..Default::default() });
         match Subject::of(kind) {
             Subject::Port => event.element.port_num = element as c_int,
             // The pointers all have the same place.
             _ => event.element.cq = element as *mut ibv_cq,
         }
-        if let Hosted(hosted) = context.driver() {
-            forward!(hosted.async_event?(context, event));
-        }
+        op!(context.async_event?(event));
         Ok(())
     })
 }
@@ -68,16 +63,12 @@ pub extern "C" fn ibv_get_cq_event(
     Call("ibv_get_cq_event").cancellable(|| {
         cq.fill(|| {
             let channel = channel.get()?;
-            let cookie = match channel.driver() {
-                Native(native) => native.cq_event(channel)?,
-                Hosted(hosted) => hosted.cq_event(channel)?,
-            };
+            // SAFETY: the operation is of the channel's own context.
+            let cookie = unsafe { (channel.private().ops.get_cq_event)(channel) }?;
             // SAFETY: a CQ's cookie is its address, and it waits for this event's acknowledgement.
             let cq = unsafe { Handle::new(cookie as *mut ibv_cq) }.get()?;
             user.offer(get!(cq.cq_context));
-            if let Hosted(hosted) = cq.driver() {
-                forward!(hosted.cq_event?(cq));
-            }
+            op!(cq.cq_event?());
             Ok(cq.as_ptr())
         })
     })

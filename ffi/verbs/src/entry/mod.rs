@@ -1,4 +1,5 @@
-//! The public functions outside the data path, a file for each kind of object.
+//! The exported functions, a file for each kind of object. Each is described by the manual page of
+//! its name, in section 3.
 //!
 //! Their argument types (`args`) carry what the caller guarantees, so most bodies are safe code.
 //! A function is `unsafe` where the types cannot say it all: it frees an object, or it takes an
@@ -6,22 +7,18 @@
 
 #![allow(unsafe_code)]
 
-pub mod adapter;
 pub mod address;
 pub mod buffer;
 pub mod cq;
 pub mod device;
 pub mod event;
-pub mod lacking;
+pub mod forwarded;
 pub mod marshal;
 pub mod memory;
 pub mod port;
 pub mod qp;
 pub mod rates;
 pub mod region;
-pub mod removal;
-pub mod slots;
 pub mod srq;
 pub mod strings;
 pub mod sysfs;
-pub mod xrc;

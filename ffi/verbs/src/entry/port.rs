@@ -7,14 +7,16 @@ use ibvrs_core::{Errno, Error, Result};
 
 use crate::{
     args::{Handle, Out, Versioned},
-    context::{Driver::*, InContext},
-    hosted::forward,
+    context::InContext,
+    ops::op,
 };
 
+/// What the inline `ibv_query_port` of `verbs.h` calls.
+///
 /// # Safety
 ///
 /// `attr` has room for `size` bytes.
-pub unsafe extern "C" fn query_port(
+pub unsafe extern "C" fn query_port_sized(
     context: Handle<ibv_context>,
     port: u8,
     attr: Versioned<ibv_port_attr>,
@@ -22,24 +24,18 @@ pub unsafe extern "C" fn query_port(
 ) -> c_int {
     call!(ibv_query_port(context, port)).or_errno(|| {
         let context = context.get()?;
-        let found = match context.driver() {
-            Native(native) => native.query_port(port)?,
-            Hosted(hosted) => {
-                let query = |attr: *mut ibv_port_attr| {
-                    let answer = forward!(hosted.query_port(context, port, attr));
-                    hosted.explain(answer, |why, errno| why.no_port(errno, port))
-                };
-                if size >= hosted.layout().port_attr {
-                    // SAFETY: the caller's promise.
-                    return query(unsafe { attr.zeroed(size) }?);
-                }
-                let mut whole = ibv_port_attr::default();
-                query(&raw mut whole)?;
-                whole
-            }
+        let query = |attr: *mut ibv_port_attr| {
+            op!(context.query_port(port, attr) else |why, errno| why.no_port(errno, port))
         };
-        // SAFETY: the caller's promise.
-        unsafe { attr.write(&[found], size) }
+        if size >= context.private().layout.port_attr {
+            // SAFETY: `verbs.h` passes the size of the struct that `attr` points to.
+            return query(unsafe { attr.zeroed(size) }?);
+        }
+        // The provider's struct is longer than the application's.
+        let mut whole = ibv_port_attr::default();
+        query(&raw mut whole)?;
+        // SAFETY: as above, `size` is that of the application's struct.
+        unsafe { attr.write(&[whole], size) }
     })
 }
 
@@ -53,8 +49,8 @@ pub unsafe extern "C" fn ibv_query_port(
     port: u8,
     attr: Versioned<ibv_port_attr>,
 ) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe { query_port(context, port, attr, offset_of!(ibv_port_attr, port_cap_flags2)) }
+    // SAFETY: every release's `ibv_port_attr` reaches at least to that field.
+    unsafe { query_port_sized(context, port, attr, offset_of!(ibv_port_attr, port_cap_flags2)) }
 }
 
 pub extern "C" fn ibv_query_port_speed(
@@ -64,16 +60,13 @@ pub extern "C" fn ibv_query_port_speed(
 ) -> c_int {
     call!(ibv_query_port_speed(context, port)).or_errno(|| {
         let context = context.get()?;
-        match context.driver() {
-            Native(native) => speed.fill(|| native.query_port_speed(port)),
-            Hosted(hosted) => forward!(hosted.query_port_speed(context, port, speed.get()?)),
-        }
+        op!(context.query_port_speed(port, speed.get()?))
     })
 }
 
 /// A hole reads as the zero GID, of the first type.
 fn entry_or_zero(context: &Handle<ibv_context>, port: u8, index: u32) -> Result<ibv_gid_entry> {
-    Ok(context.get()?.queries().query_gid(port.into(), index)?.unwrap_or_default())
+    Ok(context.get()?.queries()?.query_gid(port.into(), index)?.unwrap_or_default())
 }
 
 pub extern "C" fn ibv_query_gid(
@@ -123,11 +116,11 @@ pub unsafe extern "C" fn _ibv_query_gid_ex(
         || {
             check_gid_query(flags, size)?;
             // A hole is an answer, and no fault to explain.
-            let Some(found) = context.get()?.queries().query_gid(port, index)? else {
+            let Some(found) = context.get()?.queries()?.query_gid(port, index)? else {
                 Errno::ENODATA.set();
                 return Ok(Errno::ENODATA as c_int);
             };
-            // SAFETY: the caller's promise.
+            // SAFETY: `verbs.h` passes the size of the struct that `entry` points to.
             unsafe { entry.write(&[found], size) }.map(|()| 0)
         },
     )
@@ -147,12 +140,12 @@ pub unsafe extern "C" fn _ibv_query_gid_table(
         |errno| -(errno as isize),
         || {
             check_gid_query(flags, size)?;
-            let found = context.get()?.queries().query_gids()?;
+            let found = context.get()?.queries()?.query_gids()?;
             if room < found.len().max(1) {
                 let count = found.len();
                 return Err(Error::invalid(format!("there are {count} GIDs, and room for {room}")));
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: there is room for `room` entries of that size, and no more were found.
             unsafe { entries.write(&found, size) }.map(|()| found.len() as isize)
         },
     )
@@ -165,7 +158,7 @@ pub extern "C" fn ibv_query_pkey(
     pkey: Out<'_, u16>,
 ) -> c_int {
     call!(ibv_query_pkey(context, port, index)).or_minus_one(|| {
-        pkey.fill(|| Ok(context.get()?.queries().query_pkey(port, index)?.to_be()))
+        pkey.fill(|| Ok(context.get()?.queries()?.query_pkey(port, index)?.to_be()))
     })
 }
 
@@ -184,7 +177,7 @@ pub extern "C" fn ibv_get_pkey_index(context: Handle<ibv_context>, port: u8, pke
             };
             let mut index = 0;
             // The search ends with the error of the first index past the table.
-            while context.queries().query_pkey(port, index).map_err(missing)? != pkey {
+            while context.queries()?.query_pkey(port, index).map_err(missing)? != pkey {
                 index += 1;
             }
             Ok(index.cast_signed())

@@ -10,21 +10,25 @@ use std::{
     os::fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd},
     ptr::NonNull,
     sync::{
-        Mutex, PoisonError, RwLock,
+        Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
-use ibvrs_abi::{kernel::ioctl::rdma_driver_id, private::*, verbs::*};
+use ibvrs_abi::{kernel::ioctl::rdma_driver_id, verbs::*};
 use ibvrs_core::{Doing, Errno, Error, Result, lock};
 use ibvrs_uverbs::{EventFile, Uverbs, refused};
 
-use super::{Outcome, Provider};
+use super::{
+    CProvider,
+    ops::{kernel_ops, refusal},
+};
 use crate::{
     args::{Handle, Live},
-    context::{Driver, InContext, driver_field},
+    context::{InContext, Private},
     device::Device,
-    entry::slots::hosted_slots,
+    ops::{Outcome, op},
+    slots,
 };
 
 /// Where the `verbs_context` of some release starts. Its fields are at fixed distances from its end.
@@ -47,24 +51,13 @@ impl Extended {
 /// What the library keeps for a context of a C provider.
 pub struct Hosted {
     pub(super) context: Live<ibv_context>,
-    pub(super) provider: Provider,
-    device: Device,
-    /// In the layout of the newest release.
-    pub(super) ops: RwLock<verbs_context_ops>,
+    pub(super) provider: CProvider,
     /// `None` where the provider drives the hardware without the kernel.
     uverbs: Option<Uverbs>,
     imported: AtomicBool,
 }
 
 impl Hosted {
-    pub fn layout(&self) -> &'static Layout {
-        self.provider.layout()
-    }
-
-    pub fn ops(&self) -> impl std::ops::Deref<Target = verbs_context_ops> {
-        self.ops.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(super) fn uverbs(&self) -> Result<&Uverbs> {
         self.uverbs.as_ref().ok_or_else(|| Error::unsupported("the kernel's commands"))
     }
@@ -73,15 +66,10 @@ impl Hosted {
         let context = self.context;
         EventFile { fd: get!(context.async_fd), is_later: self.imported.load(Relaxed) }
     }
-
-    pub(super) fn device(&self) -> Live<verbs_device> {
-        // SAFETY: every device starts one.
-        unsafe { self.device.public().cast() }
-    }
 }
 
-fn provider_of(device: &Device) -> Result<Provider> {
-    Provider::with(device.ops().ok_or(Error::unsupported("what only a C provider does"))?)
+fn provider_of(device: &Device) -> Result<CProvider> {
+    CProvider::with(device.ops().ok_or(Error::unsupported("what only a C provider does"))?)
 }
 
 pub fn open(device: &Device, request: *mut c_void) -> Result<Live<ibv_context>> {
@@ -100,34 +88,24 @@ pub fn open(device: &Device, request: *mut c_void) -> Result<Live<ibv_context>> 
 pub unsafe fn import(device: &Device, fd: RawFd) -> Result<Live<ibv_context>> {
     let make = device.ops().and_then(|ops| ops.import_context);
     let make = make.ok_or(Error::unsupported("importing a context"))?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the provider made the device, and this function's contract gives it the descriptor.
     complete(provider_of(device)?, unsafe { make(device.public().as_ptr(), fd) }, true)
 }
 
 fn complete(
-    provider: Provider,
+    provider: CProvider,
     made: *mut verbs_context,
     imported: bool,
 ) -> Result<Live<ibv_context>> {
-    let context = Extended(made.outcome(provider)?.as_ptr().cast()).context()?;
-    let hosted = context.hosted("a C provider's context")?;
+    let made = made.outcome().map_err(|errno| refusal(provider, errno))?;
+    let context = Extended(made.as_ptr().cast()).context()?;
+    let hosted = context.private().provider::<Hosted>()?;
     hosted.imported.store(imported, Relaxed);
     if let Some(uverbs) = hosted.uverbs.as_ref().filter(|_| get!(context.async_fd) == -1) {
-        // SAFETY: nobody else has the context yet.
-        let file = uverbs.alloc_async_fd().inspect_err(|_| unsafe { close(context) });
+        let file = uverbs.alloc_async_fd().inspect_err(|_| _ = op!(context.free_context?()));
         set!(context.async_fd = file.map_err(refused)?.into_raw_fd());
     }
     Ok(context)
-}
-
-/// # Safety
-///
-/// Neither the context nor its objects are used again.
-pub unsafe fn close(context: Live<ibv_context>) {
-    // No reference to the driver may outlast the call, which frees it.
-    let free = context.hosted("closing").ok().and_then(|hosted| hosted.ops().free_context);
-    // SAFETY: the caller's promise.
-    free.inspect(|free| unsafe { free(context.as_ptr()) });
 }
 
 /// Allocates `size` bytes with a `verbs_context` at `offset`.
@@ -142,12 +120,13 @@ pub unsafe extern "C" fn _verbs_init_and_alloc_context(
     offset: usize,
     driver: rdma_driver_id,
 ) -> *mut c_void {
-    // SAFETY: the caller's promise.
+    // SAFETY: `open` or `import` gave the provider this descriptor, and it hands that on.
     let file = (fd >= 0).then(|| unsafe { File::from_raw_fd(fd) });
     call!(_verbs_init_and_alloc_context(device, fd, size, driver)).or_null(|| {
         let device = Device::share(device.get()?);
         let provider = provider_of(&device)?;
-        let length = provider.layout().context;
+        let layout = provider.layout();
+        let length = layout.context;
         if offset.checked_add(length).is_none_or(|end| end > size) {
             let (name, release) = (provider.name(), provider.release());
             return Err(Error::invalid(format!(
@@ -155,9 +134,7 @@ pub unsafe extern "C" fn _verbs_init_and_alloc_context(
             )));
         }
         let uverbs = file.zip(device.node()).map(|(file, node)| Uverbs::adopt(file, node, driver));
-        let mut slots = hosted_slots();
-        slots.sz = length;
-        slots.context.device = device.public().as_ptr();
+        let mut slots = slots::with_defaults(layout);
         slots.context.cmd_fd = uverbs.as_ref().map_or(-1, |it| it.as_fd().as_raw_fd());
         slots.context.async_fd = -1;
 
@@ -168,13 +145,24 @@ pub unsafe extern "C" fn _verbs_init_and_alloc_context(
             let start = block.byte_add(offset).cast::<u8>();
             start.as_ptr().copy_from((&raw const slots).add(1).cast::<u8>().sub(length), length);
             let context = Live::<ibv_context>::at(start.add(length).cast().sub(1));
-            let (ops, imported) = Default::default();
-            let hosted = Hosted { context, provider, device, ops, uverbs, imported };
-            *driver_field(context.as_ptr()) = Box::into_raw(Box::new(Driver::Hosted(hosted)));
+            let provider = Box::new(Hosted { context, provider, uverbs, imported: false.into() });
+            Private { ops: kernel_ops(), layout, pins_pages: true, provider, device }
+                .attach(context);
             lock(&CONTEXTS).insert(start.addr().get(), context.as_ptr().addr());
             Ok(Live::at(block))
         }
     })
+}
+
+/// Takes each operation that `given` has, and keeps the others.
+///
+/// # Safety
+///
+/// `given` is a table of the provider's release, and no other thread uses the context yet.
+pub unsafe extern "C" fn verbs_set_ops(extended: Extended, given: *const *const c_void) {
+    call!(verbs_set_ops(extended, given))
+        // SAFETY: the context's layout is that of the release which its provider was identified as.
+        .or_nothing(|| extended.context().map(|it| unsafe { Private::set_ops(it, given) }));
 }
 
 /// Releases all of a context but its block.
@@ -188,11 +176,11 @@ pub unsafe extern "C" fn verbs_uninit_context(extended: Extended) {
     call!(verbs_uninit_context(extended)).or_nothing(|| {
         let context = extended.context()?;
         lock(&CONTEXTS).remove(&extended.0.addr());
-        // SAFETY: the context owns its driver and its event file, and the caller gives it up.
+        // SAFETY: the context owns its private part and its event file, and its provider is closing it.
         unsafe {
             let events = get!(context.async_fd);
             drop((events != -1).then(|| OwnedFd::from_raw_fd(events)));
-            drop(Box::from_raw(*driver_field(context.as_ptr())));
+            Private::free(context);
         }
         Ok(())
     });

@@ -17,7 +17,7 @@ use ibvrs_uverbs::{Node, read_attribute};
 
 use super::{
     loading::load_more,
-    registry::{Provider, Registration, Unfit},
+    registry::{CProvider, Registration, Unfit},
 };
 use crate::device::{Binding, Device, Record};
 
@@ -115,7 +115,7 @@ impl<'a> Candidate<'a> {
     /// `sysfs` is what [`describe`](Self::describe) gave for this provider.
     unsafe fn ask(
         &mut self,
-        provider: Provider,
+        provider: CProvider,
         sysfs: *mut verbs_sysfs_dev,
     ) -> Option<NonNull<verbs_device>> {
         let (ops, Node { abi, .. }) = (provider.ops, self.node);
@@ -138,7 +138,7 @@ impl<'a> Candidate<'a> {
         None
     }
 
-    fn describe(&self, provider: Provider, entry: Option<&verbs_match_ent>) -> verbs_sysfs_dev {
+    fn describe(&self, provider: CProvider, entry: Option<&verbs_match_ent>) -> verbs_sysfs_dev {
         let node = self.node;
         let created = node.created.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         let created = created.unwrap_or_default();

@@ -16,7 +16,8 @@ use ibvrs_abi::{
 };
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 
-use super::{loading::keep_loaded, slots::DIRECT};
+use super::loading::keep_loaded;
+use crate::verbs::COPIES;
 
 const WORD: usize = size_of::<usize>();
 /// The length of each buffer, in words.
@@ -60,7 +61,7 @@ impl Measurements {
     pub fn fit(&self, row: &Layout) -> bool {
         let (ops, lacking) = (Vec::from_iter(row.ops()), size_of::<verbs_context>() - row.context);
         let is_in_place = |&(slot, index): &(usize, usize)| {
-            ops.get(index).is_some_and(|&op| DIRECT.contains(&(op, lacking + slot)))
+            ops.get(index).is_some_and(|&op| COPIES.contains(&(op, lacking + slot)))
         };
         self.ops == ops.len()
             && !self.slots.is_empty()

@@ -58,25 +58,25 @@ impl Registration {
     }
 
     /// Looks at the files on first use, which a program that only links a provider never makes.
-    pub fn identify(&self) -> Result<Provider, String> {
+    pub fn identify(&self) -> Result<CProvider, String> {
         let release = self.release.get_or_init(|| {
             // SAFETY: registering has made its library stay.
             let image = unsafe { Image::holding(std::ptr::from_ref(self.ops).cast()) };
             Release::of(&self.file, &image, self.abi)
         });
         let release = release.clone().map_err(|why| format!("{REFUSED}: {why}"))?;
-        Ok(Provider { ops: self.ops, release })
+        Ok(CProvider { ops: self.ops, release })
     }
 }
 
 /// A provider whose layouts are known.
 #[derive(Clone, Copy)]
-pub struct Provider {
+pub struct CProvider {
     pub ops: &'static verbs_device_ops,
     release: Release,
 }
 
-impl Provider {
+impl CProvider {
     /// The provider that has these operations. Those of a device that it lists itself were never
     /// registered, but are in the same file as some that were.
     pub fn with(ops: &'static verbs_device_ops) -> Result<Self> {

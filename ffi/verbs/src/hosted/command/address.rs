@@ -8,7 +8,7 @@ use ibvrs_core::{Cookie, Pd, Result};
 use super::{ask, buffers::*};
 use crate::{
     args::{Handle, In},
-    entry::removal::destroyed,
+    removal::destroyed,
 };
 
 pub extern "C" fn ibv_cmd_create_ah(

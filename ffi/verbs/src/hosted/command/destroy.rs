@@ -6,17 +6,17 @@ use ibvrs_abi::{private::*, verbs::*};
 use ibvrs_core::Pd;
 
 use super::ask;
-use crate::{acks::HasEvents, args::Handle, entry::removal::destroyed};
+use crate::{acks::HasEvents, args::Handle, removal::destroyed};
 
 /// Each line has the type, the command, and the way to its argument.
 macro_rules! destructors {
-    ($($name:ident($type:ty) = $command:ident($($field:ident).+ $(as $wrap:ident)?) $(then $settle:ident)?;)*) => {$(
+    ($($name:ident($type:ty) = $command:ident($($field:ident).+ $(as $wrap:ident)?) $(then $wait_for_acks:ident)?;)*) => {$(
         pub extern "C" fn $name(object: Handle<$type>) -> c_int {
             call!($name(object)).or_errno(|| {
                 let object = object.get()?;
                 let handle = $($wrap)?(get!(object.$($field).+));
                 let outcome = ask(object, |uverbs| uverbs.$command(handle));
-                destroyed(outcome$(.map(|events| HasEvents::$settle(object, events)))?)
+                destroyed(outcome$(.map(|events| HasEvents::$wait_for_acks(object, events)))?)
             })
         }
     )*};
@@ -35,8 +35,8 @@ destructors! {
     ibv_cmd_destroy_counters(verbs_counters) = destroy_counters(handle);
     ibv_cmd_destroy_comp_cntr(ibv_comp_cntr) = destroy_comp_cntr(handle);
     ibv_cmd_destroy_rwq_ind_table(ibv_rwq_ind_table) = destroy_table(ind_tbl_handle);
-    ibv_cmd_destroy_cq(ibv_cq) = destroy_cq(handle) then settle;
-    ibv_cmd_destroy_qp(ibv_qp) = destroy_qp(handle) then settle;
-    ibv_cmd_destroy_srq(ibv_srq) = destroy_srq(handle) then settle;
-    ibv_cmd_destroy_wq(ibv_wq) = destroy_wq(handle) then settle;
+    ibv_cmd_destroy_cq(ibv_cq) = destroy_cq(handle) then wait_for_acks;
+    ibv_cmd_destroy_qp(ibv_qp) = destroy_qp(handle) then wait_for_acks;
+    ibv_cmd_destroy_srq(ibv_srq) = destroy_srq(handle) then wait_for_acks;
+    ibv_cmd_destroy_wq(ibv_wq) = destroy_wq(handle) then wait_for_acks;
 }

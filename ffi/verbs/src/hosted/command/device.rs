@@ -7,10 +7,11 @@ use ibvrs_core::{Error, Result};
 use ibvrs_uverbs::{ContextGrant, Udata};
 use zerocopy::IntoBytes;
 
-use super::{ask, buffers::*, host, method::Chain};
+use super::{ask, buffers::*, method::Chain};
 use crate::{
     args::{Handle, In, InOut, Live, Out, Versioned, array},
-    entry::device::check_device_query,
+    attributes::check_device_query,
+    context::InContext,
     hosted::context::Extended as ExtendedContext,
 };
 
@@ -18,7 +19,7 @@ type Request = Classic<ib_uverbs_get_context>;
 type Reply = ib_uverbs_get_context_resp;
 
 fn accept(context: Live<ibv_context>, grant: ContextGrant) -> Result<()> {
-    let device = host(&context)?.device();
+    let device = context.private().device.whole();
     set!(context.num_comp_vectors = grant.vectors.cast_signed());
     match grant.async_fd {
         Some(file) => set!(context.async_fd = file.into_raw_fd()),
@@ -103,7 +104,7 @@ pub unsafe extern "C" fn ibv_cmd_query_port(
         let context = context.get()?;
         let found = ask(context, |uverbs| uverbs.query_port(port))?;
         // SAFETY: the struct is as long as the provider's release has it.
-        unsafe { attr.write(&[found], host(&context)?.layout().port_attr) }
+        unsafe { attr.write(&[found], context.private().layout.port_attr) }
     })
 }
 

@@ -8,10 +8,11 @@ use std::{
 use ibvrs_abi::{kernel::write::*, private::*, verbs::*};
 use ibvrs_core::{Error, Keys, Pd, Region, Result};
 
-use super::{ask, buffers::*, host, method::Chain, needs};
+use super::{ask, buffers::*, method::Chain, needs};
 use crate::{
     args::{Handle, In, Live, array},
-    entry::region::{check_place, described_region, named_fields},
+    attributes::{check_place, described_region, named_fields},
+    context::InContext,
 };
 
 fn domain(pd: Live<ibv_pd>) -> Pd {
@@ -152,7 +153,7 @@ pub extern "C" fn ibv_cmd_reg_dmabuf_mr(
     call!(ibv_cmd_reg_dmabuf_mr(pd, fd, region)).or_errno(|| {
         let (pd, mr) = (pd.get()?, mr.get()?);
         // SAFETY: the provider's release passes it.
-        let chain = host(&pd)?.layout().dmabuf_chain.then(|| unsafe { chain.assume_init() });
+        let chain = pd.private().layout.dmabuf_chain.then(|| unsafe { chain.assume_init() });
         let keys = ask(pd, |uverbs| {
             chain
                 .unwrap_or_default()
@@ -222,7 +223,7 @@ pub extern "C" fn ibv_cmd_alloc_dm(
         let (context, attr, dm) = (context.get()?, attr.get()?, dm.get()?);
         let handle = ask(context, |uverbs| chain.alone(|udata| uverbs.alloc_dm(attr, udata)))?;
         set!(dm { dm.context: context.as_ptr(), handle: handle });
-        if host(&context)?.layout().has_dm_handle {
+        if context.private().layout.has_dm_handle {
             set!(dm { dm.comp_mask: IBV_DM_MASK_HANDLE, dm.handle: handle });
         }
         Ok(())

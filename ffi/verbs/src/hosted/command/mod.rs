@@ -10,7 +10,7 @@
 
 #![allow(clippy::missing_safety_doc, clippy::too_many_arguments)]
 
-/// The object that a field of a [`Live`] struct points to, or the private struct that starts with it.
+/// The object that a field of a live struct points to, or the private struct that starts with it.
 macro_rules! follow {
     ($object:ident.$($field:ident).+ $(as $whole:ty)?) => {{
         let pointer = get!($object.$($field).+)$(.cast::<$whole>())?;
@@ -47,23 +47,17 @@ use ibvrs_core::{Errno, Error, Result};
 use ibvrs_uverbs::{Uverbs, refused};
 
 use super::Hosted;
-use crate::{
-    args::Live,
-    context::{InContext, Member},
-};
+use crate::context::InContext;
 
 /// Runs a command on the device that `object` belongs to.
-fn ask<T>(
-    object: Live<impl Member>,
-    command: impl FnOnce(&Uverbs) -> Result<T, Errno>,
-) -> Result<T> {
+fn ask<T>(object: impl InContext, command: impl FnOnce(&Uverbs) -> Result<T, Errno>) -> Result<T> {
     // Providers tell a kernel that lacks a method by the errno, so that stays as it is.
     command(host(&object)?.uverbs()?)
         .map_err(|errno| Error::new(errno, refused(errno).cause().to_owned()))
 }
 
-fn host(object: &Live<impl Member>) -> Result<&Hosted> {
-    object.hosted("a C provider's commands")
+fn host(object: &impl InContext) -> Result<&Hosted> {
+    object.private().provider()
 }
 
 /// Refuses the bits of `mask` outside `known` with `errno`.

@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 
 use super::{ask, host};
 use crate::{
-    args::{Handle, Live, Out},
+    args::{Handle, Out},
     call::Call,
-    context::Member,
+    context::InContext,
     native::{Linked, sges},
 };
 
@@ -37,7 +37,7 @@ pub unsafe extern "C" fn ibv_cmd_poll_cq(
 
 /// Posts a list with one command. `encode` gives a request's SGEs and its form for the kernel.
 unsafe fn post<'a, Request: Linked + 'a, Encoded>(
-    queue: Live<impl Member>,
+    queue: impl InContext,
     first: *mut Request,
     mut bad: Out<'_, *mut Request>,
     encode: impl Fn(&'a Request) -> Result<(Encoded, &'a [ibv_sge])>,

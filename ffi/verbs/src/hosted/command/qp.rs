@@ -3,13 +3,15 @@
 use std::{ffi::c_int, mem::offset_of, ptr::NonNull};
 
 use ibvrs_abi::{kernel::write::*, private::*, verbs::*};
-use ibvrs_core::{Cookie, Errno, Error, Pd, Result, convert, rules::merge_attributes};
+use ibvrs_core::{Cookie, Errno, Error, Pd, Result, convert};
 use ibvrs_uverbs::{QpOwner, QpRequest, Udata};
 
 use super::{ask, buffers::*, host, method::Chain, needs, within};
 use crate::{
     args::{Handle, In, InOut, Live, Out},
-    entry::qp::initial_attributes,
+    attributes::{initial_attributes, masked},
+    context::InContext,
+    entry::qp::qp_tail,
 };
 
 type Request = Extended<ib_uverbs_ex_create_qp>;
@@ -121,12 +123,11 @@ fn fill(qp: Live<ibv_qp>, handle: u32, from: &ibv_qp) {
 }
 
 /// Fills in the rest of a `verbs_qp`.
-unsafe fn fill_tail(qp: Live<ibv_qp>, xrcd: Option<*mut ibv_xrcd>) -> Result<()> {
+unsafe fn fill_tail(qp: Live<ibv_qp>, xrcd: Option<*mut ibv_xrcd>) {
     // SAFETY: the caller has a `verbs_qp`.
-    let tail = unsafe { host(&qp)?.tail(qp) };
+    let tail = unsafe { qp_tail(qp) };
     set!(tail.comp_mask = xrcd.map_or(0, |_| VERBS_QP_XRCD));
     xrcd.inspect(|&xrcd| set!(tail.xrcd = xrcd));
-    Ok(())
 }
 
 pub unsafe extern "C" fn ibv_cmd_create_qp(
@@ -169,7 +170,8 @@ unsafe fn create_extended(
     let owns = get!(attr.qp_type) == IBV_QPT_XRC_RECV;
     let xrcd = || if owns { get!(attr.xrcd) } else { std::ptr::null_mut() };
     // SAFETY: as the module requires.
-    unsafe { fill_tail(qp, mask.contains(IBV_QP_INIT_ATTR_XRCD).then(xrcd)) }
+    unsafe { fill_tail(qp, mask.contains(IBV_QP_INIT_ATTR_XRCD).then(xrcd)) };
+    Ok(())
 }
 
 pub unsafe extern "C" fn ibv_cmd_create_qp_ex(
@@ -270,9 +272,10 @@ pub unsafe extern "C" fn ibv_cmd_open_qp(
         let state = IBV_QPS_UNKNOWN;
         fill(qp, handle, &ibv_qp { qp_context, qp_num, qp_type, state, ..Default::default() });
         let has_room =
-            length as usize > host(&qp)?.layout().qp_ex + offset_of!(verbs_qp_tail, xrcd);
+            length as usize > qp.private().layout.qp_ex + offset_of!(verbs_qp_tail, xrcd);
         // SAFETY: as the module requires.
-        unsafe { fill_tail(qp, has_room.then(|| get!(attr.xrcd))) }
+        unsafe { fill_tail(qp, has_room.then(|| get!(attr.xrcd))) };
+        Ok(())
     })
 }
 
@@ -292,11 +295,6 @@ pub extern "C" fn ibv_cmd_query_qp(
     })
 }
 
-/// Callers leave the attributes outside the mask uninitialised.
-fn named(attr: &In<'_, ibv_qp_attr>, mask: ibv_qp_attr_mask) -> Result<ibv_qp_attr> {
-    Ok(merge_attributes(ibv_qp_attr::default(), attr.get()?, mask))
-}
-
 pub extern "C" fn ibv_cmd_modify_qp(
     qp: Handle<ibv_qp>,
     attr: In<'_, ibv_qp_attr>,
@@ -305,7 +303,7 @@ pub extern "C" fn ibv_cmd_modify_qp(
     size: Size<Classic<ib_uverbs_modify_qp>>,
 ) -> c_int {
     call!(ibv_cmd_modify_qp(qp, mask)).or_errno(|| {
-        let (qp, attr) = (qp.get()?, named(&attr, mask)?);
+        let (qp, attr) = (qp.get()?, masked(&attr, mask)?);
         ask(qp, |uverbs| uverbs.modify_qp(get!(qp.handle), &attr, mask, cmd.alone(size)))
     })
 }
@@ -320,7 +318,7 @@ pub extern "C" fn ibv_cmd_modify_qp_ex(
     room: Size<ib_uverbs_ex_modify_qp_resp>,
 ) -> c_int {
     call!(ibv_cmd_modify_qp_ex(qp, mask)).or_errno(|| {
-        let (qp, attr, udata) = (qp.get()?, named(&attr, mask)?, cmd.fixed(size, reply, room));
+        let (qp, attr, udata) = (qp.get()?, masked(&attr, mask)?, cmd.fixed(size, reply, room));
         ask(qp, |uverbs| uverbs.modify_qp_ex(get!(qp.handle), &attr, mask, udata))
     })
 }

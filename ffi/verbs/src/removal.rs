@@ -1,5 +1,7 @@
 //! Destroying the objects of a device that is gone.
 
+#![allow(unsafe_code)]
+
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ibvrs_core::{Errno, Result, env_flag};
@@ -9,7 +11,7 @@ unsafe extern "C" {
     safe static ibvrs_allow_disassociate_destroy: AtomicBool;
 }
 
-pub(super) fn read_environment() {
+pub fn read_environment() {
     let allowed = env_flag("RDMAV_ALLOW_DISASSOC_DESTROY") || env_flag("MLX4_DEVICE_FATAL_CLEANUP");
     ibvrs_allow_disassociate_destroy.store(allowed, Relaxed);
 }
