@@ -12,12 +12,14 @@ mod native;
 mod route;
 mod tables;
 
+#[cfg(feature = "ethernet")]
+pub use self::route::resolve_ethernet;
 pub use self::{
     discovery::{
         Choice, Found, Unusable, copies_on_fork, is_omni_path, read_node_type, search,
         shm_is_asked_for, sysfs_root,
     },
     native::{Native, Opener},
-    route::{reply_address, resolve_ethernet},
+    route::reply_address,
     tables::{PKey, PKeyTable, Tables, interface_name},
 };

@@ -2,31 +2,39 @@
 
 use std::net::IpAddr;
 
-use ibvrs_uverbs::netlink::{Attributes, Netlink};
-use libc::*;
+use ibvrs_uverbs::netlink::Netlink;
+use libc::{RTM_DELLINK, RTM_GETADDR, RTM_GETLINK, RTM_NEWLINK};
+use netlink_packet_core::{
+    Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NlasIterator, Parseable,
+    ParseableParametrized,
+};
+use netlink_packet_route::{
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
+    link::{
+        InfoData, InfoIpoib, InfoKind, IpoibMode, LinkAttribute, LinkFlags, LinkHeader, LinkInfo,
+        LinkMessage,
+    },
+};
 use nix::{errno::Errno, sys::socket::SockProtocol};
 use serde::Serialize;
 
 use crate::{Error, Result, hardware::HardwareAddress, partition::Partition};
 
-// From <linux/if_link.h>. Each value is a `u16`.
-const IFLA_IPOIB_PKEY: u16 = 1;
-const IFLA_IPOIB_MODE: u16 = 2;
-const IFLA_IPOIB_UMCAST: u16 = 3;
-
-const KIND: &str = "ipoib";
-/// The sizes of `struct ifinfomsg` and `struct ifaddrmsg`. Both have the index at byte 4.
-const LINK_HEAD: usize = 16;
-const ADDRESS_HEAD: usize = 8;
+/// The value of the first of a list of attributes that is this variant.
+macro_rules! find {
+    ($attributes:expr, $variant:path) => {
+        $attributes.iter().find_map(|it| if let $variant(value) = it { Some(value) } else { None })
+    };
+}
 
 /// How an interface sends to a single peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// Over one UD QP, with the fabric's MTU
-    Datagram = 0,
+    Datagram,
     /// Over an RC QP for each peer, with an MTU of up to 65520
-    Connected = 1,
+    Connected,
 }
 
 serde_plain::derive_display_from_serialize!(Mode);
@@ -86,36 +94,42 @@ impl Ipoib {
 impl Link {
     /// Reads the body of an `RTM_NEWLINK` or `RTM_DELLINK`.
     pub fn parse(body: &[u8]) -> Option<Self> {
-        let attributes = Attributes(body.get(LINK_HEAD..)?);
-        let info = Attributes(attributes.bytes(IFLA_LINKINFO).unwrap_or_default());
-        let (index, flags, kind) = (word(body, 4), word(body, 8), info.text(IFLA_INFO_KIND));
+        let header = LinkHeader::parse(body).ok()?;
+        // One by one, so that an attribute that a later kernel has changed hides no interface.
+        let parse = |nla| LinkAttribute::parse_with_param(&nla, header.interface_family).ok();
+        let attributes = NlasIterator::new(&body[header.buffer_len()..]).map_while(Result::ok);
+        let attributes = Vec::from_iter(attributes.filter_map(parse));
+        let info = find!(attributes, LinkAttribute::LinkInfo).map_or(&[][..], Vec::as_slice);
         let ipoib = || {
-            let data = Attributes(info.bytes(IFLA_INFO_DATA)?);
-            let is_set = |kind| data.get::<u16>(kind).map(|value| value != 0);
+            let InfoData::Ipoib(data) = find!(info, LinkInfo::Data)? else { return None };
+            let hardware = |bytes: &Vec<u8>| bytes[..].try_into().ok().map(HardwareAddress);
             Some(Ipoib {
-                parent: match attributes.get(IFLA_LINK) {
-                    _ if attributes.bytes(IFLA_LINK_NETNSID).is_some() => {
+                parent: match find!(attributes, LinkAttribute::Link) {
+                    _ if find!(attributes, LinkAttribute::LinkNetNsId).is_some() => {
                         Parent::InAnotherNamespace
                     }
-                    Some(parent) if parent != index => Parent::Index(parent),
+                    Some(&parent) if parent != header.index => Parent::Index(parent),
                     _ => Parent::None,
                 },
-                pkey: data.get(IFLA_IPOIB_PKEY)?,
-                mode: if is_set(IFLA_IPOIB_MODE)? { Mode::Connected } else { Mode::Datagram },
-                umcast: is_set(IFLA_IPOIB_UMCAST)?,
-                address: HardwareAddress(attributes.get(IFLA_ADDRESS)?),
-                broadcast: HardwareAddress(attributes.get(IFLA_BROADCAST)?),
+                pkey: *find!(data, InfoIpoib::Pkey)?,
+                mode: match find!(data, InfoIpoib::Mode)? {
+                    IpoibMode::Datagram => Mode::Datagram,
+                    _ => Mode::Connected,
+                },
+                umcast: *find!(data, InfoIpoib::UmCast)? != 0,
+                address: hardware(find!(attributes, LinkAttribute::Address)?)?,
+                broadcast: hardware(find!(attributes, LinkAttribute::Broadcast)?)?,
             })
         };
         Some(Self {
-            index,
-            name: attributes.text(IFLA_IFNAME)?,
-            up: flags & IFF_UP as u32 != 0,
-            carrier: flags & IFF_LOWER_UP as u32 != 0,
-            mtu: attributes.get(IFLA_MTU)?,
-            master: attributes.get(IFLA_MASTER),
-            ipoib: if kind.as_deref() == Some(KIND) { ipoib() } else { None },
-            kind,
+            index: header.index,
+            name: find!(attributes, LinkAttribute::IfName)?.clone(),
+            kind: find!(info, LinkInfo::Kind).map(InfoKind::to_string),
+            up: header.flags.contains(LinkFlags::Up),
+            carrier: header.flags.contains(LinkFlags::LowerUp),
+            mtu: *find!(attributes, LinkAttribute::Mtu)?,
+            master: find!(attributes, LinkAttribute::Controller).copied(),
+            ipoib: ipoib(),
         })
     }
 
@@ -126,26 +140,21 @@ impl Link {
 
 impl Address {
     fn parse(body: &[u8]) -> Option<Self> {
-        let attributes = Attributes(body.get(ADDRESS_HEAD..)?);
+        let AddressMessage { header, attributes, .. } = AddressMessage::parse(body).ok()?;
         // Where both are there, IFA_ADDRESS may be the other end's.
-        let ip = [IFA_LOCAL, IFA_ADDRESS].into_iter().find_map(|kind| match body[0].into() {
-            AF_INET => attributes.get::<[u8; 4]>(kind).map(IpAddr::from),
-            AF_INET6 => attributes.get::<[u8; 16]>(kind).map(IpAddr::from),
-            _ => None,
-        })?;
-        let has = |flag: u32| u32::from(body[2]) & flag != 0;
-        let (tentative, contested) = (has(IFA_F_TENTATIVE), has(IFA_F_DADFAILED));
-        Some(Self { link: word(body, 4), ip, tentative, contested })
+        let local = find!(attributes, AddressAttribute::Local);
+        Some(Self {
+            link: header.index,
+            ip: *local.or(find!(attributes, AddressAttribute::Address))?,
+            tentative: header.flags.contains(AddressHeaderFlags::Tentative),
+            contested: header.flags.contains(AddressHeaderFlags::Dadfailed),
+        })
     }
 
     /// Such an address means something only together with its interface.
     pub fn is_link_local(&self) -> bool {
         matches!(self.ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
     }
-}
-
-fn word(head: &[u8], at: usize) -> u32 {
-    u32::from_ne_bytes([head[at], head[at + 1], head[at + 2], head[at + 3]])
 }
 
 /// A socket for questions and changes.
@@ -158,22 +167,23 @@ impl Rtnetlink {
 
     /// Every interface, oldest first.
     pub fn links(&mut self) -> Result<Vec<Link>> {
-        let bodies =
-            self.dump(RTM_GETLINK, &[0; LINK_HEAD]).map_err(Error::of("list interfaces"))?;
+        let bodies = self
+            .dump(RTM_GETLINK, &LinkMessage::default())
+            .map_err(Error::of("list interfaces"))?;
         let mut links: Vec<Link> = bodies.iter().filter_map(|body| Link::parse(body)).collect();
         links.sort_by_key(|link| link.index);
         Ok(links)
     }
 
     pub fn addresses(&mut self) -> Result<Vec<Address>> {
-        let bodies = self.dump(RTM_GETADDR, &[0; ADDRESS_HEAD]);
+        let bodies = self.dump(RTM_GETADDR, &AddressMessage::default());
         let bodies = bodies.map_err(Error::of("list IP addresses"))?;
         Ok(bodies.iter().filter_map(|body| Address::parse(body)).collect())
     }
 
     /// The IPoIB interface with this name, as it is now.
     pub fn read(&mut self, name: &str) -> Result<(Link, Ipoib)> {
-        let answers = self.0.ask(RTM_GETLINK, 0, &[0; LINK_HEAD], &[(IFLA_IFNAME, &text(name))]);
+        let answers = self.0.ask(RTM_GETLINK, 0, &message(0, [LinkAttribute::IfName(name.into())]));
         let answers = answers.map_err(Error::of(format!("read {name}")))?;
         let link = answers.first().and_then(|body| Link::parse(body));
         let found = link.and_then(|link| link.ipoib.map(|ipoib| (link, ipoib)));
@@ -181,54 +191,50 @@ impl Rtnetlink {
     }
 
     pub fn create(&mut self, name: &str, parent: &Link, partition: Partition) -> Result<()> {
-        let mut create = || {
-            let info = link_info(IFLA_IPOIB_PKEY, partition.key())?;
-            let (name, parent) = (text(name), parent.index.to_ne_bytes());
-            let attributes = [(IFLA_IFNAME, &*name), (IFLA_LINK, &parent), (IFLA_LINKINFO, &info)];
-            self.change(RTM_NEWLINK, NLM_F_CREATE | NLM_F_EXCL, 0, &attributes)
-        };
-        create().map_err(Error::of(format!("create {name}")))
+        let attributes = [
+            LinkAttribute::IfName(name.into()),
+            LinkAttribute::Link(parent.index),
+            ipoib_info(InfoIpoib::Pkey(partition.key())),
+        ];
+        let created = self.change(RTM_NEWLINK, NLM_F_CREATE | NLM_F_EXCL, message(0, attributes));
+        created.map_err(Error::of(format!("create {name}")))
     }
 
     pub fn delete(&mut self, name: &str) -> Result<()> {
-        let deleted = self.change(RTM_DELLINK, 0, 0, &[(IFLA_IFNAME, &text(name))]);
+        let deleted = self.change(RTM_DELLINK, 0, message(0, [LinkAttribute::IfName(name.into())]));
         deleted.map_err(Error::of(format!("delete {name}")))
     }
 
     pub fn set_mode(&mut self, link: &Link, mode: Mode) -> Result<()> {
-        let set = self.set_ipoib(link, IFLA_IPOIB_MODE, mode as u16);
+        let mode = match mode {
+            Mode::Datagram => IpoibMode::Datagram,
+            Mode::Connected => IpoibMode::Connected,
+        };
+        let set = self.set(link, ipoib_info(InfoIpoib::Mode(mode)));
         set.map_err(Error::of(format!("set the mode of {}", link.name)))
     }
 
     pub fn set_umcast(&mut self, link: &Link, umcast: bool) -> Result<()> {
-        let set = self.set_ipoib(link, IFLA_IPOIB_UMCAST, umcast.into());
+        let set = self.set(link, ipoib_info(InfoIpoib::UmCast(umcast.into())));
         set.map_err(Error::of(format!("set umcast on {}", link.name)))
     }
 
     pub fn set_mtu(&mut self, link: &Link, mtu: u32) -> Result<()> {
-        let set = self.change(RTM_NEWLINK, 0, link.index, &[(IFLA_MTU, &mtu.to_ne_bytes())]);
+        let set = self.set(link, LinkAttribute::Mtu(mtu));
         set.map_err(Error::of(format!("set the MTU of {}", link.name)))
     }
 
-    fn set_ipoib(&mut self, link: &Link, kind: u16, value: u16) -> Result<(), Errno> {
-        self.change(RTM_NEWLINK, 0, link.index, &[(IFLA_LINKINFO, &link_info(kind, value)?)])
+    fn set(&mut self, link: &Link, attribute: LinkAttribute) -> Result<(), Errno> {
+        self.change(RTM_NEWLINK, 0, message(link.index, [attribute]))
     }
 
-    fn change(
-        &mut self,
-        kind: u16,
-        flags: c_int,
-        index: u32,
-        attributes: &[(u16, &[u8])],
-    ) -> Result<(), Errno> {
-        let mut head = [0; LINK_HEAD];
-        head[4..8].copy_from_slice(&index.to_ne_bytes());
-        self.0.ask(kind, (flags | NLM_F_ACK) as u16, &head, attributes).map(drop)
+    fn change(&mut self, kind: u16, flags: u16, message: LinkMessage) -> Result<(), Errno> {
+        self.0.ask(kind, flags | NLM_F_ACK, &message).map(drop)
     }
 
-    fn dump(&mut self, kind: u16, head: &[u8]) -> Result<Vec<Vec<u8>>, Errno> {
+    fn dump(&mut self, kind: u16, question: &dyn Emitable) -> Result<Vec<Vec<u8>>, Errno> {
         loop {
-            match self.0.ask(kind, NLM_F_DUMP as u16, head, &[]) {
+            match self.0.ask(kind, NLM_F_DUMP, question) {
                 Err(Errno::EINTR) => {}
                 answers => return answers,
             }
@@ -236,11 +242,14 @@ impl Rtnetlink {
     }
 }
 
-fn text(name: &str) -> Vec<u8> {
-    [name.as_bytes(), &[0]].concat()
+/// A message about the interface with this index, or with 0, about the one that it names.
+fn message(index: u32, attributes: impl Into<Vec<LinkAttribute>>) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    (message.header.index, message.attributes) = (index, attributes.into());
+    message
 }
 
-fn link_info(kind: u16, value: u16) -> Result<Vec<u8>, Errno> {
-    let data = Attributes::encode(&[(kind, &value.to_ne_bytes())])?;
-    Attributes::encode(&[(IFLA_INFO_KIND, &text(KIND)), (IFLA_INFO_DATA, &data)])
+fn ipoib_info(setting: InfoIpoib) -> LinkAttribute {
+    let data = InfoData::Ipoib(vec![setting]);
+    LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Ipoib), LinkInfo::Data(data)])
 }

@@ -5,8 +5,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use ibvrs_abi::kernel::netlink::*;
 use ibvrs_core::{Errno, errno_of};
 use netlink_packet_core::{
-    DefaultMessage, DefaultNla, Emitable, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_MULTIPART,
-    NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla, NlasIterator,
+    DecodeError, DefaultNla, Emitable, NLA_HEADER_SIZE, NLM_F_DUMP, NLM_F_DUMP_INTR,
+    NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
+    NetlinkPayload, NlasIterator,
 };
 use nix::sys::socket::{
     self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
@@ -42,20 +43,20 @@ impl Netlink {
         Ok(netlink)
     }
 
-    /// Sends a message made of `head` and `attributes`, and returns the bodies of the answers.
-    /// `EINTR` means that a list changed while it was being dumped.
+    /// Sends a message, and returns the bodies of the answers. `EINTR` means that a list changed
+    /// while it was being dumped.
     pub fn ask(
         &mut self,
         kind: u16,
         flags: u16,
-        head: &[u8],
-        attributes: &[(u16, &[u8])],
+        body: &dyn Emitable,
     ) -> Result<Vec<Vec<u8>>, Errno> {
-        let body = [head, &Attributes::encode(attributes)?].concat();
-        let (mut question, mut bytes) =
-            (NetlinkMessage::from(DefaultMessage::new(kind, body)), Vec::new());
-        question.header.flags = NLM_F_REQUEST | flags;
-        question.emit(&mut bytes).map_err(|_| Errno::EINVAL)?;
+        let mut header = NetlinkHeader::default();
+        let mut bytes = vec![0; header.buffer_len() + body.buffer_len()];
+        (header.message_type, header.flags) = (kind, NLM_F_REQUEST | flags);
+        header.length = bytes.len() as u32;
+        header.emit(&mut bytes);
+        body.emit(&mut bytes[header.buffer_len()..]);
         socket::send(self.socket.as_raw_fd(), &bytes, MsgFlags::empty())?;
 
         let (mut answers, mut interrupted) = (Vec::new(), false);
@@ -64,8 +65,8 @@ impl Netlink {
             for (header, payload) in self.receive()?.into_iter().map(NetlinkMessage::into_parts) {
                 interrupted |= header.flags & NLM_F_DUMP_INTR != 0;
                 match payload {
-                    NetlinkPayload::InnerMessage(inner) => answers.push(inner.payload().to_vec()),
-                    NetlinkPayload::Error(error) if !error.is_ack() => {
+                    NetlinkPayload::InnerMessage(Body(body)) => answers.push(body),
+                    NetlinkPayload::Error(error) if error.code.is_some() => {
                         return Err(error.to_io().raw_os_error().map_or(Errno::EBADMSG, errno_of));
                     }
                     _ if interrupted => return Err(Errno::EINTR),
@@ -83,15 +84,13 @@ impl Netlink {
     pub fn news(&mut self) -> Result<Vec<(u16, Vec<u8>)>, Errno> {
         let messages = self.receive()?.into_iter().map(NetlinkMessage::into_parts);
         let news = messages.filter_map(|(header, payload)| match payload {
-            NetlinkPayload::InnerMessage(inner) => {
-                Some((header.message_type, inner.payload().to_vec()))
-            }
+            NetlinkPayload::InnerMessage(Body(body)) => Some((header.message_type, body)),
             _ => None,
         });
         Ok(news.collect())
     }
 
-    fn receive(&mut self) -> Result<Vec<NetlinkMessage<DefaultMessage>>, Errno> {
+    fn receive(&mut self) -> Result<Vec<NetlinkMessage<Body>>, Errno> {
         let length =
             socket::recv(self.socket.as_raw_fd(), &mut self.buffer, MsgFlags::MSG_DONTWAIT)?;
         let (mut rest, mut messages) = (&self.buffer[..length], Vec::new());
@@ -101,6 +100,17 @@ impl Netlink {
             messages.push(message);
         }
         Ok(messages)
+    }
+}
+
+/// A message's body, left for whoever knows its protocol to parse.
+struct Body(Vec<u8>);
+
+impl NetlinkDeserializable for Body {
+    type Error = DecodeError;
+
+    fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
+        Ok(Self(payload.to_vec()))
     }
 }
 
@@ -131,7 +141,9 @@ impl Nldev {
     }
 
     fn ask(&mut self, command: u16, flags: u16, of: &[(u16, &[u8])]) -> Option<Vec<Vec<u8>>> {
-        self.0.ask(RDMA_NL_NLDEV << 10 | command, flags, &[], of).ok()
+        let of =
+            Vec::from_iter(of.iter().map(|&(kind, value)| DefaultNla::new(kind, value.into())));
+        self.0.ask(RDMA_NL_NLDEV << 10 | command, flags, &of.as_slice()).ok()
     }
 }
 
@@ -140,19 +152,12 @@ impl Nldev {
 pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
-    /// Lays a list out, which may then be the value of another attribute.
-    pub fn encode(attributes: &[(u16, &[u8])]) -> Result<Vec<u8>, Errno> {
-        let mut bytes = Vec::new();
-        for &(kind, value) in attributes {
-            DefaultNla::new(kind, value.to_vec()).emit(&mut bytes).map_err(|_| Errno::EINVAL)?;
-        }
-        Ok(bytes)
-    }
-
     /// The value of the first attribute of a kind.
     pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {
-        let found = NlasIterator::new(self.0).ok()?.find(|nla| nla.kind_bare() == kind);
-        found.map(|nla| nla.value())
+        let found =
+            NlasIterator::new(self.0).map_while(Result::ok).find(|nla| nla.kind() == kind)?;
+        let end = found.length().into();
+        found.into_inner().get(NLA_HEADER_SIZE..end)
     }
 
     /// That value as a `T`, if it has the size of one.

@@ -10,17 +10,21 @@ use ibvrs_abi::verbs::ibv_ah_attr;
 use ibvrs_core::{Doing, Errno, Error, Queries, Result};
 use ibvrs_uverbs::netlink::{Attributes, Netlink};
 use libc::{
-    IFLA_ADDRESS, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO, NDA_DST, NDA_LLADDR, RTA_DST,
-    RTA_GATEWAY, RTA_OIF, RTA_SRC, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTN_LOCAL,
+    IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO, RTM_GETLINK,
+    RTM_GETNEIGH, RTM_GETROUTE,
+};
+use netlink_packet_core::{Emitable, Parseable};
+use netlink_packet_route::{
+    AddressFamily,
+    link::LinkHeader,
+    neighbour::{NeighbourAttribute, NeighbourMessage},
+    route::{RouteAddress, RouteAttribute, RouteMessage, RouteType},
 };
 use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
 
 /// How long a neighbour has to answer.
 const TIMEOUT: Duration = Duration::from_secs(3);
 const IFLA_VLAN_ID: u16 = 1;
-/// The sizes of `ifinfomsg`, and of `rtmsg` and `ndmsg`, which the attributes follow.
-const LINK_HEAD: usize = 16;
-const ROUTE_HEAD: usize = 12;
 
 type Mac = [u8; 6];
 
@@ -50,13 +54,6 @@ fn ip(mut gid: [u8; 16]) -> IpAddr {
     Ipv6Addr::from(gid).to_canonical()
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
-    }
-}
-
 /// RFC 1112 and RFC 2464.
 fn group_mac(group: IpAddr) -> Mac {
     match group {
@@ -80,8 +77,11 @@ struct Path {
 
 impl Path {
     fn resolve(mut self) -> Result<(Mac, Option<u16>), Errno> {
-        let link = self.ask(RTM_GETLINK, &self.head::<LINK_HEAD>(), &[])?;
-        let link = Attributes(&link[LINK_HEAD..]);
+        // Parsing a whole `LinkMessage` would add the parsers of every kind of interface to the
+        // library, which are 350 KB.
+        let header = LinkHeader { index: self.interface, ..Default::default() };
+        let link = self.netlink.ask(RTM_GETLINK, 0, &header)?.pop().unwrap_or_default();
+        let link = Attributes(link.get(header.buffer_len()..).ok_or(Errno::EBADMSG)?);
         let info = Attributes(link.bytes(IFLA_LINKINFO).unwrap_or_default());
         let vlan = (info.text(IFLA_INFO_KIND).as_deref() == Some("vlan"))
             .then(|| Attributes(info.bytes(IFLA_INFO_DATA)?).get(IFLA_VLAN_ID))
@@ -89,27 +89,48 @@ impl Path {
         if self.to.is_multicast() {
             return Ok((group_mac(self.to), vlan));
         }
+        let mac = match self.next_hop()? {
+            None => link.get(IFLA_ADDRESS).ok_or(Errno::ENXIO)?,
+            Some(next_hop) => self.neighbour(next_hop, link.text(IFLA_IFNAME))?,
+        };
+        Ok((mac, vlan))
+    }
 
-        let (from, to, interface) = (octets(self.from), octets(self.to), self.interface);
-        let mut head = [0; ROUTE_HEAD];
-        head[..3].copy_from_slice(&[self.family(), to.len() as u8 * 8, from.len() as u8 * 8]);
-        let question = [(RTA_DST, &*to), (RTA_SRC, &*from), (RTA_OIF, &interface.to_ne_bytes())];
-        let route = self.ask(RTM_GETROUTE, &head, &question)?;
-        let rtm_type = route[7];
-        if rtm_type == RTN_LOCAL {
-            return Ok((link.get(IFLA_ADDRESS).ok_or(Errno::ENXIO)?, vlan));
-        }
-        let next_hop = Attributes(&route[ROUTE_HEAD..]).bytes(RTA_GATEWAY).unwrap_or(&to);
-        Ok((self.neighbour(next_hop, link.text(libc::IFLA_IFNAME))?, vlan))
+    /// The gateway, or the destination itself if there is none. `None` if that is this host.
+    fn next_hop(&mut self) -> Result<Option<IpAddr>, Errno> {
+        let (mut question, bits) =
+            (RouteMessage::default(), if self.to.is_ipv4() { 32 } else { 128 });
+        question.header.address_family = self.family();
+        question.header.destination_prefix_length = bits;
+        question.header.source_prefix_length = bits;
+        question.attributes = vec![
+            RouteAttribute::Destination(self.to.into()),
+            RouteAttribute::Source(self.from.into()),
+            RouteAttribute::Oif(self.interface),
+        ];
+        let route = self.ask(RTM_GETROUTE, &question)?;
+        let gateway = route.attributes.iter().find_map(|attribute| match *attribute {
+            RouteAttribute::Gateway(RouteAddress::Inet(gateway)) => Some(gateway.into()),
+            RouteAttribute::Gateway(RouteAddress::Inet6(gateway)) => Some(gateway.into()),
+            _ => None,
+        });
+        Ok((route.header.kind != RouteType::Local).then(|| gateway.unwrap_or(self.to)))
     }
 
     /// Looks `next_hop` up, and if it is unknown, makes the kernel ask for it.
-    fn neighbour(&mut self, next_hop: &[u8], name: Option<String>) -> Result<Mac, Errno> {
+    fn neighbour(&mut self, next_hop: IpAddr, name: Option<String>) -> Result<Mac, Errno> {
+        let mut question = NeighbourMessage::default();
+        (question.header.family, question.header.ifindex) = (self.family(), self.interface);
+        question.attributes = vec![NeighbourAttribute::Destination(next_hop.into())];
+        let mac_in = |attribute: &_| match attribute {
+            NeighbourAttribute::LinkLayerAddress(address) => Mac::try_from(&address[..]).ok(),
+            _ => None,
+        };
         let (start, mut pause) = (Instant::now(), Duration::ZERO);
         while start.elapsed() < TIMEOUT {
-            match self.ask(RTM_GETNEIGH, &self.head::<ROUTE_HEAD>(), &[(NDA_DST, next_hop)]) {
+            match self.ask(RTM_GETNEIGH, &question) {
                 // The kernel leaves the address out unless it is valid.
-                Ok(entry) if let Some(mac) = Attributes(&entry[ROUTE_HEAD..]).get(NDA_LLADDR) => {
+                Ok(entry) if let Some(mac) = entry.attributes.iter().find_map(mac_in) => {
                     return Ok(mac);
                 }
                 Ok(_) | Err(Errno::ENOENT) => {}
@@ -137,28 +158,28 @@ impl Path {
         socket.send_to(&[], at(self.to, 9)).map(drop)
     }
 
-    fn family(&self) -> u8 {
-        (if self.to.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }) as u8
+    fn family(&self) -> AddressFamily {
+        if self.to.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
     }
 
-    /// An `ifinfomsg` or an `ndmsg`: both hold the family, and the interface in their second word.
-    fn head<const N: usize>(&self) -> [u8; N] {
-        let mut head = [0; N];
-        head[0] = self.family();
-        head[4..8].copy_from_slice(&self.interface.to_ne_bytes());
-        head
-    }
-
-    /// The one answer to a question, with a head as long as the question's.
-    fn ask(&mut self, kind: u16, head: &[u8], of: &[(u16, &[u8])]) -> Result<Vec<u8>, Errno> {
-        let answer = self.netlink.ask(kind, 0, head, of)?.pop();
-        answer.filter(|answer| answer.len() >= head.len()).ok_or(Errno::EBADMSG)
+    /// The one answer to a question.
+    fn ask<M: Emitable + Parseable<[u8]>>(&mut self, kind: u16, question: &M) -> Result<M, Errno> {
+        let answer = self.netlink.ask(kind, 0, question)?.pop();
+        answer.and_then(|answer| M::parse(&answer).ok()).ok_or(Errno::EBADMSG)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_address_of_this_host_has_its_own_interfaces_mac() {
+        let netlink = Netlink::open(SockProtocol::NetlinkRoute).unwrap();
+        let (interface, own) =
+            (nix::net::if_::if_nametoindex("lo").unwrap(), [127, 0, 0, 1].into());
+        assert_eq!(Path { netlink, interface, from: own, to: own }.resolve(), Ok(([0; 6], None)));
+    }
 
     #[test]
     fn groups_map_to_their_ethernet_addresses() {

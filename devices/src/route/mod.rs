@@ -1,6 +1,9 @@
 //! Working out how to reach a peer.
 
+#[cfg(feature = "ethernet")]
 mod ethernet;
 mod reply;
 
-pub use self::{ethernet::resolve_ethernet, reply::reply_address};
+#[cfg(feature = "ethernet")]
+pub use self::ethernet::resolve_ethernet;
+pub use self::reply::reply_address;
