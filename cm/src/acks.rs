@@ -2,6 +2,7 @@
 //!
 //! In C an event points to its id, so whatever ends an id, a membership or a stay on a channel must
 //! wait until the application has acknowledged as many events as the transport says it handed out.
+//! See rdma_destroy_id(3) and rdma_migrate_id(3).
 
 use std::{
     fmt::Display,

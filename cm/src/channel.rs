@@ -47,20 +47,20 @@ impl<F: PublicId> Channel<F> {
     pub async fn next_event(self: &Arc<Self>) -> Result<Event<F>> {
         loop {
             if let Some(event) =
-                self.digest(&cancellation_point(|| self.transport.next_event()).await?)?
+                self.process_event(&cancellation_point(|| self.transport.next_event()).await?)?
             {
                 return Ok(event);
             }
         }
     }
 
-    fn digest(self: &Arc<Self>, raw: &rdma_ucm_event_resp) -> Result<Option<Event<F>>> {
+    fn process_event(self: &Arc<Self>, raw: &rdma_ucm_event_resp) -> Result<Option<Event<F>>> {
         let id = lock(&self.ids).get(&raw.uid).and_then(Weak::upgrade);
         if id.is_none() && rdma_cm_event_type(raw.event) == RDMA_CM_EVENT_CONNECT_REQUEST {
             // The listener is gone, and this rejects the request.
             let _ = self.transport.destroy(raw.id);
         }
-        id.map_or(Ok(None), |id| id.digest(self, raw))
+        id.map_or(Ok(None), |id| id.process_event(self, raw))
     }
 
     /// Ends the ids that are still on the channel, as closing its descriptor would.

@@ -28,7 +28,7 @@ pub struct Event<F: PublicId> {
 /// The contents of an [`Event`].
 #[derive(Clone, Debug)]
 pub enum Detail {
-    /// The peer's terms, with the two depths as this end needs them.
+    /// The peer's parameters, with the two depths as this end needs them.
     Connection(Params),
     /// How to send to a UD service or a multicast group.
     Datagram {

@@ -7,7 +7,8 @@ use ibvrs_core::{Error, Result, convert};
 /// The application's own bytes in a request, a reply or a rejection.
 pub type PrivateData = ArrayVec<u8, 255>;
 
-/// The terms that one end offers.
+/// The parameters that one end offers: `struct rdma_conn_param` of rdma_connect(3).
+#[doc(alias = "rdma_conn_param")]
 #[derive(Clone, Debug, PartialEq)]
 pub struct Params {
     /// On InfiniBand and RoCE it arrives padded with zeros to the size of its message.
@@ -76,10 +77,11 @@ pub fn pack(data: &PrivateData) -> [u8; 256] {
 /// Enhanced connection establishment: a vendor, and options that only its adapters understand.
 pub type Ece = rdma_ucm_ece;
 
-/// Why a request was rejected, by InfiniBand's numbers. They are an event's status.
+/// Why a request was rejected: the Reason field of a REJ (InfiniBand specification, volume 1,
+/// chapter 12). It is an event's status.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reject {
-    /// Nothing listens there.
+    /// Nothing listens there: "invalid service ID".
     NoListener = 8,
     /// The application did not want it.
     Consumer = 28,
@@ -87,17 +89,19 @@ pub enum Reject {
     VendorOption = 35,
 }
 
-/// The messages of InfiniBand's manager that carry private data.
+/// The CM messages that carry the application's private data: REQ, REP and REJ, or for a UD service
+/// SIDR_REQ and SIDR_REP.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Carrier {
+pub enum MessageKind {
     Request,
     Reply,
     Rejection,
 }
 
-impl Carrier {
-    /// How many bytes it has for the application. A request to an IP address spends 36 on that.
-    pub fn room(self, datagram: bool, over_ip: bool) -> usize {
+impl MessageKind {
+    /// How many bytes it has for the application, by the tables of message contents in the InfiniBand
+    /// specification, volume 1, chapter 12. A request to an IP address spends 36 on its IP header.
+    pub fn capacity(self, datagram: bool, over_ip: bool) -> usize {
         let addresses = if over_ip { 36 } else { 0 };
         match (self, datagram) {
             (Self::Request, false) => 92 - addresses,
@@ -109,7 +113,7 @@ impl Carrier {
     }
 
     pub fn check(self, length: usize, datagram: bool, over_ip: bool) -> Result<()> {
-        let room = self.room(datagram, over_ip);
+        let room = self.capacity(datagram, over_ip);
         let name = match self {
             Self::Request => "request",
             Self::Reply => "reply",

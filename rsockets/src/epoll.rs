@@ -16,17 +16,17 @@ use libc::{EPOLLET, EPOLLONESHOT, c_int, pollfd};
 use nix::sys::epoll::{EpollFlags, EpollOp};
 
 use super::{
-    Descriptor, Object, Patience, Sockets,
-    monitor::{Bell, Sleepers, Spin, readable},
+    Descriptor, Object, Sockets, Timeout,
+    monitor::{Spin, WaitQueue, Wakeup, readable},
     new_epoll,
-    poll::Round,
-    status::Status,
+    poll::PollSet,
+    readiness::Readiness,
 };
 use crate::verbs::DataPath;
 
 /// C's `struct epoll_event`.
 #[derive(Clone, Copy, Debug)]
-pub struct Interest {
+pub struct EpollEvent {
     /// `EPOLL*` flags, of which the low ones are `poll`'s.
     pub events: u32,
     /// The caller's word.
@@ -37,8 +37,8 @@ pub struct Interest {
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub enum Change {
-    Add(Interest),
-    Modify(Interest),
+    Add(EpollEvent),
+    Modify(EpollEvent),
     Delete,
 }
 
@@ -48,22 +48,22 @@ struct Set<D: DataPath> {
     sockets: BTreeMap<RawFd, Member<D>>,
     /// Where the next wait starts, so that a caller with little room starves no descriptor.
     next: RawFd,
-    sleepers: Sleepers,
+    waiters: WaitQueue,
 }
 
 struct Member<D: DataPath> {
-    interest: Interest,
+    interest: EpollEvent,
     /// It is `EPOLLONESHOT`, and has been reported.
     spent: bool,
     /// What was last reported, if it is `EPOLLET`.
-    reported: Status,
+    reported: Readiness,
     socket: Weak<Descriptor<D>>,
 }
 
 impl<D: DataPath> Member<D> {
     /// Another thread may have reported the same, or changed the interest, since the look.
-    fn report(&mut self, found: Status) -> Option<Interest> {
-        let Interest { events, data } = self.interest;
+    fn report(&mut self, found: Readiness) -> Option<EpollEvent> {
+        let EpollEvent { events, data } = self.interest;
         let answer = found.answer_since(self.reported, events as i16);
         if answer == 0 || self.spent || !self.is_open() {
             return None;
@@ -72,7 +72,7 @@ impl<D: DataPath> Member<D> {
         if events & EPOLLET as u32 != 0 {
             self.reported = found;
         }
-        Some(Interest { events: answer.cast_unsigned().into(), data })
+        Some(EpollEvent { events: answer.cast_unsigned().into(), data })
     }
 
     /// A closed one has left the set, and its word may point to freed memory.
@@ -82,7 +82,7 @@ impl<D: DataPath> Member<D> {
 }
 
 impl<D: DataPath> Set<D> {
-    fn queries(&mut self, kernels: &OwnedFd) -> Vec<pollfd> {
+    fn queries(&mut self, kernel_set: &OwnedFd) -> Vec<pollfd> {
         self.sockets.retain(|_, member| member.is_open());
         let wanted = self.sockets.iter().filter(|(_, member)| !member.spent);
         let query = |(&fd, member): (_, &Member<D>)| pollfd {
@@ -90,30 +90,37 @@ impl<D: DataPath> Set<D> {
             events: member.interest.events as i16,
             revents: 0,
         };
-        let mut queries: Vec<_> = wanted.map(query).chain([readable(kernels.as_fd())]).collect();
+        let mut queries: Vec<_> = wanted.map(query).chain([readable(kernel_set.as_fd())]).collect();
         queries.sort_by_key(|query| (query.fd < self.next, query.fd));
         queries
     }
 
-    fn round<'a>(
+    fn poll_set<'a>(
         &mut self,
         all: &Sockets<D>,
-        kernels: &OwnedFd,
+        kernel_set: &OwnedFd,
         room: &'a mut Vec<pollfd>,
-    ) -> Round<'a, D> {
-        *room = self.queries(kernels);
-        Round::new(all, room, |fd| self.sockets.get(&fd).map_or(Status::NOTHING, |it| it.reported))
+    ) -> PollSet<'a, D> {
+        *room = self.queries(kernel_set);
+        PollSet::new(all, room, |fd| {
+            self.sockets.get(&fd).map_or(Readiness::NOTHING, |it| it.reported)
+        })
     }
 
-    fn report(&mut self, kernels: &OwnedFd, round: &Round<'_, D>, most: usize) -> Vec<Interest> {
+    fn report(
+        &mut self,
+        kernel_set: &OwnedFd,
+        poll_set: &PollSet<'_, D>,
+        most: usize,
+    ) -> Vec<EpollEvent> {
         let mut ready = Vec::new();
-        for (fd, found) in round.answers() {
+        for (fd, found) in poll_set.answers() {
             if ready.len() == most {
                 break;
-            } else if fd == kernels.as_raw_fd() {
-                let events = epoll_wait(kernels, most - ready.len(), Some(Duration::ZERO));
+            } else if fd == kernel_set.as_raw_fd() {
+                let events = epoll_wait(kernel_set, most - ready.len(), Some(Duration::ZERO));
                 ready.extend(
-                    events.iter().map(|event| Interest { events: event.events, data: event.u64 }),
+                    events.iter().map(|event| EpollEvent { events: event.events, data: event.u64 }),
                 );
             } else if let Some((member, found)) = self.sockets.get_mut(&fd).zip(found) {
                 ready.extend(member.report(found));
@@ -124,16 +131,16 @@ impl<D: DataPath> Set<D> {
     }
 }
 
-fn change_kernels(kernels: &OwnedFd, fd: RawFd, change: Change) -> Result<()> {
+fn change_kernel_set(kernel_set: &OwnedFd, fd: RawFd, change: Change) -> Result<()> {
     if fd < 0 {
         return Err(super::not_ours(fd));
     }
-    let (operation, Interest { events, data }) = match change {
+    let (operation, EpollEvent { events, data }) = match change {
         Change::Add(interest) => (EpollOp::EpollCtlAdd, interest),
         Change::Modify(interest) => (EpollOp::EpollCtlMod, interest),
-        Change::Delete => (EpollOp::EpollCtlDel, Interest { events: 0, data: 0 }),
+        Change::Delete => (EpollOp::EpollCtlDel, EpollEvent { events: 0, data: 0 }),
     };
-    epoll_ctl(kernels, operation, fd, EpollFlags::from_bits_retain(events.cast_signed()), data)
+    epoll_ctl(kernel_set, operation, fd, EpollFlags::from_bits_retain(events.cast_signed()), data)
         .doing(format_args!("change descriptor {fd} in the set"))
 }
 
@@ -149,15 +156,15 @@ impl<D: DataPath> Descriptor<D> {
 impl<D: DataPath> Sockets<D> {
     /// `epoll_create1`.
     pub fn create_set(&self, flags: c_int) -> Result<RawFd> {
-        let set = Set { sockets: BTreeMap::new(), next: 0, sleepers: Sleepers::default() };
-        let kernels = new_epoll()?;
-        Ok(self.insert(kernels, Object::Epoll(Epoll(set.into())), flags))
+        let set = Set { sockets: BTreeMap::new(), next: 0, waiters: WaitQueue::default() };
+        let kernel_set = new_epoll()?;
+        Ok(self.insert(kernel_set, Object::Epoll(Epoll(set.into())), flags))
     }
 
     /// `epoll_ctl`.
     pub fn change_set(&self, set: &Descriptor<D>, fd: RawFd, change: Change) -> Result<()> {
         let members = set.set()?;
-        let Some(socket) = self.find(fd) else { return change_kernels(&set.fd, fd, change) };
+        let Some(socket) = self.find(fd) else { return change_kernel_set(&set.fd, fd, change) };
         if socket.set().is_ok() {
             return Err(Error::invalid("a repoll set cannot be a member of one"));
         }
@@ -175,12 +182,12 @@ impl<D: DataPath> Sockets<D> {
                 Member {
                     interest,
                     spent: false,
-                    reported: Status::NOTHING,
+                    reported: Readiness::NOTHING,
                     socket: Arc::downgrade(&socket),
                 },
             ),
         };
-        set.sleepers.wake();
+        set.waiters.wake();
         Ok(())
     }
 
@@ -189,23 +196,23 @@ impl<D: DataPath> Sockets<D> {
         &self,
         set: &Descriptor<D>,
         most: usize,
-        patience: Patience,
-    ) -> Result<Vec<Interest>> {
-        let (set, kernels, mut spin) = (set.set()?, &set.fd, Spin::default());
+        timeout: Timeout,
+    ) -> Result<Vec<EpollEvent>> {
+        let (set, kernel_set, mut spin) = (set.set()?, &set.fd, Spin::default());
         let mut queries = Vec::new();
         loop {
-            let mut round = lock(set).round(self, kernels, &mut queries);
-            if round.look().await? == 0 && !patience.is_over() && !spin.goes_on() {
-                let bell = Bell::take()?;
-                // A change after the first of these rings the bell.
-                lock(set).sleepers.add(&bell);
-                round = lock(set).round(self, kernels, &mut queries);
-                let slept = round.sleep(&bell, patience).await;
-                lock(set).sleepers.remove(&bell);
-                bell.give_back().and(slept)?;
+            let mut poll_set = lock(set).poll_set(self, kernel_set, &mut queries);
+            if poll_set.look().await? == 0 && !timeout.has_expired() && !spin.goes_on() {
+                let wakeup = Wakeup::take()?;
+                // A change after the first of these signals the wakeup.
+                lock(set).waiters.add(&wakeup);
+                poll_set = lock(set).poll_set(self, kernel_set, &mut queries);
+                let slept = poll_set.sleep(&wakeup, timeout).await;
+                lock(set).waiters.remove(&wakeup);
+                wakeup.give_back().and(slept)?;
             }
-            let ready = lock(set).report(kernels, &round, most);
-            if !ready.is_empty() || patience.is_over() {
+            let ready = lock(set).report(kernel_set, &poll_set, most);
+            if !ready.is_empty() || timeout.has_expired() {
                 return Ok(ready);
             }
         }

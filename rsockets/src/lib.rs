@@ -8,7 +8,7 @@
 //!
 //! - `stream`, `datagram`: the two protocols.
 //! - `monitor`: a socket's lock, and sleeping until the socket changes. `poll`, `epoll`: many at once.
-//! - `status`: what a socket is ready for.
+//! - `readiness`: what a socket is ready for.
 //! - `buffer`: registered memory. `options`: what `setsockopt` sets.
 //!
 //! A socket's lock is taken before its id's. No thread has two sockets' locks.
@@ -21,8 +21,8 @@ pub mod fuzzing;
 mod monitor;
 mod options;
 mod poll;
+mod readiness;
 mod service;
-mod status;
 mod stream;
 pub mod verbs;
 
@@ -43,9 +43,9 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 pub use self::{
     datagram::Datagram,
-    epoll::{Change, Interest},
-    monitor::Patience,
-    stream::{Reading, Stream},
+    epoll::{Change, EpollEvent},
+    monitor::Timeout,
+    stream::{ReceiveMode, Stream},
 };
 use self::{epoll::Epoll, service::Service, verbs::DataPath};
 
@@ -100,10 +100,10 @@ impl<D: DataPath> Descriptor<D> {
     }
 
     /// How long a call with these `MSG_*` flags waits.
-    pub fn patience(&self, flags: c_int) -> Patience {
+    pub fn timeout(&self, flags: c_int) -> Timeout {
         let waits = flags & libc::MSG_DONTWAIT == 0
             && self.status_flags.load(Relaxed) & libc::O_NONBLOCK == 0;
-        if waits { Patience::Endless } else { Patience::None }
+        if waits { Timeout::Never } else { Timeout::Zero }
     }
 }
 
@@ -135,7 +135,7 @@ impl<D: DataPath> Sockets<D> {
 
     /// `accept`. The new socket blocks, whatever the listener does.
     pub async fn accept(&self, listener: &Descriptor<D>) -> Result<(RawFd, Option<Address>)> {
-        let (stream, number) = listener.stream()?.accept(listener.patience(0)).await?;
+        let (stream, number) = listener.stream()?.accept(listener.timeout(0)).await?;
         let peer = stream.peer_address().ok();
         Ok((self.insert(number, Object::Socket(Socket::Stream(stream)), 0), peer))
     }

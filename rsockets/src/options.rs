@@ -11,9 +11,9 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::stream::wire::TableSize;
 
 /// Queue depths travel in 16 bits.
-const DEEPEST: u32 = 0xfffe;
+const MAX_DEPTH: u32 = 0xfffe;
 /// Lengths travel in 29.
-const LARGEST: u32 = 1 << 28;
+const MAX_BUFFER: u32 = 1 << 28;
 /// The least room for which a socket counts as writable, and the size of a datagram with its header.
 pub const LOW_WATER: usize = 2048;
 
@@ -30,9 +30,9 @@ pub static SPIN: LazyLock<Duration> =
     LazyLock::new(|| Duration::from_micros(configured("polling_time").unwrap_or(10).into()));
 
 static DEFAULTS: LazyLock<Options> = LazyLock::new(|| Options {
-    send_depth: configured("sqsize_default").unwrap_or(384).min(DEEPEST),
-    receive_depth: configured("rqsize_default").unwrap_or(384).min(DEEPEST),
-    inline: configured("inline_default").unwrap_or(64).min(DEEPEST),
+    send_depth: configured("sqsize_default").unwrap_or(384).min(MAX_DEPTH),
+    receive_depth: configured("rqsize_default").unwrap_or(384).min(MAX_DEPTH),
+    inline: configured("inline_default").unwrap_or(64).min(MAX_DEPTH),
     send_buffer: send_buffer(configured("wmem_default").unwrap_or(128 << 10)),
     receive_buffer: receive_buffer(configured("mem_default").unwrap_or(128 << 10)),
     mappings: TableSize::near(configured("iomap_size").unwrap_or(0)),
@@ -41,12 +41,12 @@ static DEFAULTS: LazyLock<Options> = LazyLock::new(|| Options {
 });
 
 fn send_buffer(bytes: u32) -> u32 {
-    bytes.clamp(2 * LOW_WATER as u32, LARGEST)
+    bytes.clamp(2 * LOW_WATER as u32, MAX_BUFFER)
 }
 
 /// It is handed to the peer in halves.
 fn receive_buffer(bytes: u32) -> u32 {
-    bytes.clamp(2, LARGEST) & !1
+    bytes.clamp(2, MAX_BUFFER) & !1
 }
 
 #[derive(Clone, Default)]
@@ -100,9 +100,9 @@ impl Options {
             (SOL_RDMA, _) if fixed => {
                 return Err(Error::invalid("the rsocket's queues exist already"));
             }
-            (SOL_RDMA, RDMA_SQSIZE) => self.send_depth = number()?.min(DEEPEST),
-            (SOL_RDMA, RDMA_RQSIZE) => self.receive_depth = number()?.min(DEEPEST),
-            (SOL_RDMA, RDMA_INLINE) => self.inline = number()?.min(DEEPEST),
+            (SOL_RDMA, RDMA_SQSIZE) => self.send_depth = number()?.min(MAX_DEPTH),
+            (SOL_RDMA, RDMA_RQSIZE) => self.receive_depth = number()?.min(MAX_DEPTH),
+            (SOL_RDMA, RDMA_INLINE) => self.inline = number()?.min(MAX_DEPTH),
             (SOL_RDMA, RDMA_IOMAPSIZE) => self.mappings = TableSize::near(number()?),
             (SOL_RDMA, RDMA_ROUTE) => self.route = parse_paths(value)?,
             (SOL_SOCKET, SO_SNDBUF | SO_RCVBUF) if fixed => {}

@@ -24,28 +24,28 @@ use nix::{
 use super::{Datagram, Stream, new_epoll};
 use crate::verbs::{DataPath, Queues};
 
-pub type Id<D> = ibvrs_cm::Id<Owner<D>>;
-pub type Event<D> = ibvrs_cm::Event<Owner<D>>;
+pub type Id<D> = ibvrs_cm::Id<SocketId<D>>;
+pub type Event<D> = ibvrs_cm::Event<SocketId<D>>;
 
 /// Whose an id is.
-pub struct Owner<D: DataPath> {
-    pub party: OnceLock<Party<D>>,
+pub struct SocketId<D: DataPath> {
+    pub owner: OnceLock<Owner<D>>,
     pub queues: OnceLock<Arc<D::Queues>>,
 }
 
-pub enum Party<D: DataPath> {
+pub enum Owner<D: DataPath> {
     Stream(Weak<Stream<D>>),
     /// The id is that of the port with this address, or finds the path to the peer with it.
     Datagram(Weak<Datagram<D>>, SocketAddr),
 }
 
-impl<D: DataPath> Default for Owner<D> {
+impl<D: DataPath> Default for SocketId<D> {
     fn default() -> Self {
-        Self { party: OnceLock::new(), queues: OnceLock::new() }
+        Self { owner: OnceLock::new(), queues: OnceLock::new() }
     }
 }
 
-impl<D: DataPath> PublicId for Owner<D> {
+impl<D: DataPath> PublicId for SocketId<D> {
     type Device = D;
 
     fn qp(&self) -> Option<impl QueuePair> {
@@ -64,10 +64,10 @@ struct Probes<D: DataPath> {
 }
 
 pub struct Service<D: DataPath> {
-    channel: Arc<Channel<Owner<D>>>,
+    channel: Arc<Channel<SocketId<D>>>,
     epoll: OwnedFd,
     /// Says that the first of `probes` is sooner than it was.
-    nudge: EventFd,
+    probes_changed: EventFd,
     /// By the descriptors of their UDP sockets.
     datagrams: Mutex<BTreeMap<RawFd, Weak<Datagram<D>>>>,
     probes: Mutex<Probes<D>>,
@@ -78,14 +78,14 @@ impl<D: DataPath> Service<D> {
         let service = Arc::new(Self {
             channel: Channel::open()?,
             epoll: new_epoll()?,
-            nudge: EventFd::new().doing("make a descriptor to sleep on")?,
+            probes_changed: EventFd::new().doing("make a descriptor to sleep on")?,
             datagrams: Mutex::default(),
             probes: Mutex::new(Probes { times: BTreeMap::new(), queue: BTreeMap::new() }),
         });
         fcntl(&service.channel, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
             .doing("make a channel non-blocking")?;
         service.watch(&service.channel)?;
-        service.watch(&service.nudge)?;
+        service.watch(&service.probes_changed)?;
         // The thread ends only if the descriptors' numbers have become the program's, so it keeps them
         // from ever being closed.
         let shared = service.clone();
@@ -95,11 +95,11 @@ impl<D: DataPath> Service<D> {
     /// Fails once the program has closed the descriptors that it did not know of, as daemons do.
     pub fn check(&self) -> Result<()> {
         let cause = "the program has closed descriptors that this rsocket depends on";
-        self.nudge.is_open().then_some(()).ok_or(Error::new(Errno::EBADF, cause))
+        self.probes_changed.is_open().then_some(()).ok_or(Error::new(Errno::EBADF, cause))
     }
 
     pub fn new_id(&self, space: rdma_port_space, kind: ibv_qp_type) -> Result<Arc<Id<D>>> {
-        Id::new(Some(self.channel.clone()), Owner::default(), space, kind)
+        Id::new(Some(self.channel.clone()), SocketId::default(), space, kind)
     }
 
     pub fn add_datagram(&self, udp: &OwnedFd, datagram: &Arc<Datagram<D>>) -> Result<()> {
@@ -119,7 +119,7 @@ impl<D: DataPath> Service<D> {
         times.remove(&key).and_then(|due| queue.remove(&(due, key)));
         if let Some(due) = after.map(|after| Instant::now() + after) {
             if queue.first_key_value().is_none_or(|(&(first, _), _)| due < first) {
-                self.nudge.set(false);
+                self.probes_changed.set(false);
             }
             times.insert(key, due);
             queue.insert((due, key), Arc::downgrade(stream));
@@ -141,8 +141,8 @@ impl<D: DataPath> Service<D> {
             let ready = self.check().map(|()| epoll_wait(&self.epoll, 16, left));
             let Ok(ready) = ready else { return };
             for fd in ready.iter().map(|event| event.u64 as RawFd) {
-                if fd == self.nudge.as_fd().as_raw_fd() {
-                    self.nudge.clear();
+                if fd == self.probes_changed.as_fd().as_raw_fd() {
+                    self.probes_changed.clear();
                 } else if fd == self.channel.as_fd().as_raw_fd() {
                     block_on(self.channel.next_event()).into_iter().for_each(dispatch);
                 } else {
@@ -172,12 +172,12 @@ impl<D: DataPath> Service<D> {
 }
 
 fn dispatch<D: DataPath>(event: Event<D>) {
-    match event.listener.as_ref().unwrap_or(&event.id).public_id().party.get() {
-        Some(Party::Stream(stream)) => {
-            stream.upgrade().iter().for_each(|stream| stream.hear(&event))
+    match event.listener.as_ref().unwrap_or(&event.id).public_id().owner.get() {
+        Some(Owner::Stream(stream)) => {
+            stream.upgrade().iter().for_each(|stream| stream.handle_event(&event))
         }
-        Some(Party::Datagram(datagram, peer)) => {
-            datagram.upgrade().iter().for_each(|datagram| datagram.hear(&event, *peer))
+        Some(Owner::Datagram(datagram, peer)) => {
+            datagram.upgrade().iter().for_each(|datagram| datagram.handle_event(&event, *peer))
         }
         None => {}
     }

@@ -54,8 +54,8 @@ pub trait Queues: AsFd + Send + Sync + 'static {
     /// Posts one or two requests, with one doorbell.
     fn send(
         &self,
-        first: Work<'_, Self::AddressHandle>,
-        second: Option<Work<'_, Self::AddressHandle>>,
+        first: SendWr<'_, Self::AddressHandle>,
+        second: Option<SendWr<'_, Self::AddressHandle>>,
     ) -> Result<()>;
     /// Posts a receive. An SGE of length 0 stands for none.
     fn receive(&self, id: u64, into: ibv_sge) -> Result<()>;
@@ -68,7 +68,7 @@ pub trait Queues: AsFd + Send + Sync + 'static {
 }
 
 /// A request for a send queue.
-pub struct Work<'a, A> {
+pub struct SendWr<'a, A> {
     /// The id of its completion. Without one it completes only if it fails.
     pub id: Option<u64>,
     /// What it carries.
@@ -77,7 +77,7 @@ pub struct Work<'a, A> {
     pub operation: Operation<'a, A>,
 }
 
-/// The data of a [`Work`].
+/// The data of a [`SendWr`].
 pub enum Payload<'a> {
     /// Copied while it is posted.
     Inline(&'a [u8]),
@@ -85,7 +85,7 @@ pub enum Payload<'a> {
     Registered([ibv_sge; 2]),
 }
 
-/// The kind of a [`Work`].
+/// The kind of a [`SendWr`].
 #[allow(missing_docs, reason = "the fields are those of `ibv_send_wr`")]
 pub enum Operation<'a, A> {
     /// An RDMA write. The immediate data is in host byte order.

@@ -21,15 +21,15 @@ use crate::shm;
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 /// A shm0 fabric that no other program is on. Its files go when it is dropped or we are
-/// interrupted, as members that are killed or never close their device leave theirs.
+/// interrupted, as processes that are killed or never close their device leave theirs.
 pub struct Fabric {
     /// The fabric is a folder in this one, so that no straggler can create it again.
-    home: TempDir,
+    folder: TempDir,
     libdir: Libdir,
 }
 
 /// A running child. Dropping it kills the process.
-pub struct Member {
+pub struct ChildProcess {
     child: Child,
     deadline: Instant,
     /// Unnamed files, which unlike pipes never make the child wait for us.
@@ -43,16 +43,16 @@ impl Fabric {
         let interruptions = Signal::SIGHUP | Signal::SIGINT | Signal::SIGTERM;
         // Children inherit the mask, which leaves their end to `die_with`.
         interruptions.thread_block()?;
-        let home =
+        let folder =
             TempDir::with_prefix_in("ibvrs-demo-", "/dev/shm").context("shm0 needs /dev/shm")?;
-        let path = home.path().to_owned();
+        let path = folder.path().to_owned();
         thread::spawn(move || {
             let signal = interruptions.wait().expect("the set holds valid signals");
             let _ = fs::remove_dir_all(path);
             // Die of the signal itself, so that a calling shell stops too.
             let _ = interruptions.thread_unblock().and_then(|()| raise(signal));
         });
-        Ok(Self { home, libdir })
+        Ok(Self { folder, libdir })
     }
 
     /// Starts this program again, in the [`Role`](super::Role) that the words `role` name.
@@ -60,15 +60,15 @@ impl Fabric {
         &self,
         role: impl IntoIterator<Item = S>,
         stdin: Stdio,
-    ) -> Result<Member> {
+    ) -> Result<ChildProcess> {
         let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
         let mut command = Command::new(env::current_exe()?);
         command.args(["demo-child", &process::id().to_string()]).args(role);
-        command.env(shm::VARIABLE, "1").env("IBVRS_FABRIC", self.home.path().join("fabric"));
+        command.env(shm::VARIABLE, "1").env("IBVRS_FABRIC", self.folder.path().join("fabric"));
         command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
         self.libdir.apply_to(&mut command, true);
         let child = command.spawn().context("cannot start a process")?;
-        Ok(Member { child, deadline: Instant::now() + TIME_LIMIT, stdout, stderr })
+        Ok(ChildProcess { child, deadline: Instant::now() + TIME_LIMIT, stdout, stderr })
     }
 }
 
@@ -80,7 +80,7 @@ pub fn die_with(parent: i32) -> Result<()> {
     Ok(())
 }
 
-impl Member {
+impl ChildProcess {
     /// Whether the process is alive and has time left.
     pub fn is_running(&mut self) -> Result<bool> {
         Ok(self.child.try_wait()?.is_none() && Instant::now() < self.deadline)
@@ -97,7 +97,7 @@ impl Member {
     }
 }
 
-impl Drop for Member {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         // Both do nothing once the child has been waited for.
         let _ = self.child.kill();

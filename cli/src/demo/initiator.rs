@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::protocol::{
-    self, BLOCK_BYTES, BULK, Channel, INBOX, LAST, OUTBOX, Request, WINDOW, blocks, expect,
+    self, BLOCK_BYTES, BULK, Channel, INCOMING, LAST, OUTGOING, Request, WINDOW, blocks, expect,
     pattern, word,
 };
 use super::verbs::{Endpoint, Operation};
@@ -61,9 +61,9 @@ impl Initiator {
     fn send_word(&mut self) -> Result<Duration> {
         self.ask(Request::EchoSends)?;
         self.ping_pong(|endpoint, _| {
-            endpoint.post_receive(word(INBOX))?;
+            endpoint.post_receive(word(INCOMING))?;
             timed(|| {
-                endpoint.execute(Operation::Send, word(OUTBOX))?;
+                endpoint.execute(Operation::Send, word(OUTGOING))?;
                 endpoint.await_receives(1)
             })
         })
@@ -73,20 +73,20 @@ impl Initiator {
         self.ask(Request::EchoWrites)?;
         self.ping_pong(|endpoint, value| {
             timed(|| {
-                endpoint.execute(Operation::Write { to: INBOX }, word(OUTBOX))?;
-                endpoint.await_word(INBOX, |found| found == value).map(drop)
+                endpoint.execute(Operation::Write { to: INCOMING }, word(OUTGOING))?;
+                endpoint.await_word(INCOMING, |found| found == value).map(drop)
             })
         })
     }
 
-    /// `round_trip` takes a value from our outbox to the target and back to our inbox.
+    /// `round_trip` takes a value from our `OUTGOING` word to the target, and back to `INCOMING`.
     fn ping_pong(&self, round_trip: fn(&Endpoint, u64) -> Result<Duration>) -> Result<Duration> {
         let memory = self.endpoint.memory();
-        memory[INBOX].store(0, Relaxed);
+        memory[INCOMING].store(0, Relaxed);
         let exchange = |value| {
-            memory[OUTBOX].store(value, Relaxed);
+            memory[OUTGOING].store(value, Relaxed);
             let time = round_trip(&self.endpoint, value)?;
-            expect(memory[INBOX].load(Relaxed), value).map(|()| time)
+            expect(memory[INCOMING].load(Relaxed), value).map(|()| time)
         };
         let time = median(|round| exchange(round + 1))?;
         exchange(LAST)?;
@@ -108,8 +108,8 @@ impl Initiator {
     }
 
     fn fetch(&self, operation: Operation, wanted: u64) -> Result<Duration> {
-        let time = timed(|| self.endpoint.execute(operation, word(INBOX)))?;
-        expect(self.endpoint.memory()[INBOX].load(Relaxed), wanted).map(|()| time)
+        let time = timed(|| self.endpoint.execute(operation, word(INCOMING)))?;
+        expect(self.endpoint.memory()[INCOMING].load(Relaxed), wanted).map(|()| time)
     }
 
     fn send_window(&mut self) -> Result<Duration> {

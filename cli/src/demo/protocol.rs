@@ -21,10 +21,10 @@ pub const WINDOW: usize = 8;
 // Each side's registered memory, as indices of words.
 const BLOCK_WORDS: usize = BLOCK_BYTES / WORD_BYTES;
 pub const BULK: Range<usize> = 0..WINDOW * BLOCK_WORDS;
-pub const INBOX: usize = BULK.end;
-pub const OUTBOX: usize = INBOX + 16; // on another cache line
+pub const INCOMING: usize = BULK.end;
+pub const OUTGOING: usize = INCOMING + 16; // on another cache line
 /// shm0 shares only whole pages, so the last one that is used ends inside the region.
-const MEMORY_WORDS: usize = OUTBOX + BLOCK_WORDS;
+const MEMORY_WORDS: usize = OUTGOING + BLOCK_WORDS;
 
 /// The word that ends an echo.
 pub const LAST: u64 = u64::MAX;
@@ -34,7 +34,7 @@ pub const LAST: u64 = u64::MAX;
 pub enum Request {
     /// Answer, then return each word that is sent, up to [`LAST`].
     EchoSends,
-    /// Answer, then write back each word that is written to [`INBOX`], up to [`LAST`].
+    /// Answer, then write back each word that is written to [`INCOMING`], up to [`LAST`].
     EchoWrites,
     /// Post a receive for each block.
     PostReceives,

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
-use super::protocol::{self, Channel, INBOX, LAST, OUTBOX, Request, WINDOW, blocks, word};
+use super::protocol::{self, Channel, INCOMING, LAST, OUTGOING, Request, WINDOW, blocks, word};
 use super::verbs::{Endpoint, Operation};
 
 /// Does as the initiator asks until it has finished.
@@ -13,8 +13,8 @@ pub fn serve(mut channel: Channel) -> Result<()> {
     loop {
         let request = channel.receive()?;
         match request {
-            Request::EchoSends => endpoint.post_receive(word(INBOX))?,
-            Request::EchoWrites => endpoint.memory()[INBOX].store(0, Relaxed),
+            Request::EchoSends => endpoint.post_receive(word(INCOMING))?,
+            Request::EchoWrites => endpoint.memory()[INCOMING].store(0, Relaxed),
             Request::PostReceives => blocks().try_for_each(|block| endpoint.post_receive(block))?,
             Request::AwaitReceives => endpoint.await_receives(WINDOW)?,
             Request::Fill(seed) => protocol::fill(endpoint.memory(), seed),
@@ -35,9 +35,9 @@ fn echo_sends(endpoint: &Endpoint) -> Result<()> {
     let mut value = 0;
     while value != LAST {
         endpoint.await_receives(1)?;
-        value = endpoint.memory()[INBOX].load(Relaxed);
+        value = endpoint.memory()[INCOMING].load(Relaxed);
         if value != LAST {
-            endpoint.post_receive(word(INBOX))?;
+            endpoint.post_receive(word(INCOMING))?;
         }
         reply(endpoint, Operation::Send, value)?;
     }
@@ -49,13 +49,13 @@ fn echo_writes(endpoint: &Endpoint) -> Result<()> {
     while value != LAST {
         // A write may land a byte at a time, so only a whole expected value counts.
         let next = value + 1;
-        value = endpoint.await_word(INBOX, |found| found == next || found == LAST)?;
-        reply(endpoint, Operation::Write { to: INBOX }, value)?;
+        value = endpoint.await_word(INCOMING, |found| found == next || found == LAST)?;
+        reply(endpoint, Operation::Write { to: INCOMING }, value)?;
     }
     Ok(())
 }
 
 fn reply(endpoint: &Endpoint, operation: Operation, value: u64) -> Result<()> {
-    endpoint.memory()[OUTBOX].store(value, Relaxed);
-    endpoint.execute(operation, word(OUTBOX))
+    endpoint.memory()[OUTGOING].store(value, Relaxed);
+    endpoint.execute(operation, word(OUTGOING))
 }

@@ -1,4 +1,4 @@
-//! shm0's messages, and the connection that hears them.
+//! shm0's messages, and the connection that receives them.
 
 use ibvrs_abi::rdmacm::*;
 use zerocopy::IntoBytes;
@@ -7,30 +7,33 @@ use super::Input;
 use crate::{
     Address, Ece, Params, PrivateData, Reject,
     transport::shm::{
-        connection::{Connection, Stage},
-        message::{Message, Terms},
+        connection::{CmState, Connection},
+        message::{ConnInfo, Message},
     },
 };
 
 /// Returns whether a connection was established.
 pub fn shm(bytes: &[u8]) -> bool {
     let mut input = Input(bytes);
-    let (datagram, calls) = (input.take::<u8>() % 4 == 3, input.take::<u8>() % 2 == 0);
+    let (datagram, is_active) = (input.take::<u8>() % 4 == 3, input.take::<u8>() % 2 == 0);
     let (params, end) = (Params::default(), Address::Ip(([127, 0, 0, 1], 7).into()));
-    let (caller, request) =
+    let (active_id, request) =
         Connection::request(&params, Ece::default(), datagram, [end; 2]).expect("a valid request");
-    let mut connection =
-        if calls { caller } else { Connection::requested(Terms::default(), datagram, true).0 };
+    let mut connection = if is_active {
+        active_id
+    } else {
+        Connection::requested(ConnInfo::default(), datagram, true).0
+    };
     let valid = [
         request,
-        Message::Reply(Terms::default()),
-        Message::Ready,
+        Message::Reply(ConnInfo::default()),
+        Message::ReadyToUse,
         Message::Rejection(Reject::Consumer, PrivateData::new()),
     ];
 
     let (mut established, mut ends) = (false, 0);
     while let Some(step) = input.step() {
-        let before = connection.stage;
+        let before = connection.state;
         let event = match step % 16 {
             0..=3 => connection
                 .accept(&params, Ece::default())
@@ -38,9 +41,9 @@ pub fn shm(bytes: &[u8]) -> bool {
                 .ok()
                 .and(None),
             4 => connection.assume_ready().ok(),
-            5 => connection.hear_end(),
+            5 => connection.peer_ended(),
             6 => connection.reject(Reject::Consumer, &PrivateData::new()).ok().and(None),
-            7 => connection.stage.limit().map(|_| connection.time_out()),
+            7 => connection.state.limit().map(|_| connection.time_out()),
             8 => {
                 connection.disconnect();
                 None
@@ -55,17 +58,17 @@ pub fn shm(bytes: &[u8]) -> bool {
                     Message::parse(message.encode().as_bytes(), datagram).as_ref(),
                     Ok(&message)
                 );
-                connection.hear(message).unwrap_or_else(|_| connection.hear_end())
+                connection.receive(message).unwrap_or_else(|_| connection.peer_ended())
             }
         };
-        assert!(before != Stage::Ended || connection.stage == Stage::Ended && event.is_none());
+        assert!(before != CmState::Idle || connection.state == CmState::Idle && event.is_none());
         let kind = event.map(|event| rdma_cm_event_type(event.event));
         ends += u32::from(matches!(
             kind,
             Some(RDMA_CM_EVENT_REJECTED | RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_DISCONNECTED)
         ));
         assert!(ends <= 1, "a connection ends once");
-        established |= connection.stage == Stage::Established;
+        established |= connection.state == CmState::Established;
         if let Ok(attributes) = connection.attributes(None) {
             assert!(
                 (attributes.dest_qp_num | attributes.rq_psn) >> 24 == 0

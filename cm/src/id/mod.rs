@@ -1,7 +1,7 @@
 //! Ids: their lives, and the state that the other files here act on.
 
 mod connect;
-mod digest;
+mod events;
 mod multicast;
 mod qp;
 mod resolve;
@@ -14,7 +14,7 @@ use std::sync::{
 use ibvrs_abi::{rdmacm::*, verbs::*};
 use ibvrs_core::{Cookie, Errno, Error, Result, lock};
 
-use self::{multicast::Group, resolve::Lookup};
+use self::{multicast::Group, resolve::AddrInfoState};
 use crate::{
     Channel, Ece, Outstanding, Route, Setting,
     acks::Acks,
@@ -54,20 +54,20 @@ pub struct Id<F: PublicId> {
 
 struct State<F: PublicId> {
     /// `None` once the id has ended, when its handle may be another's.
-    home: Option<Home<F>>,
+    transport_id: Option<TransportId<F>>,
     device: Option<F::Device>,
     route: Route,
     /// The depths that a request asked for.
-    asked: (u8, u8),
+    requested_depths: (u8, u8),
     local_ece: Ece,
     remote_ece: Ece,
     /// The connection failed here, and the application has been told.
     failed: bool,
     groups: Vec<Group>,
-    lookup: Lookup,
+    lookup: AddrInfoState,
 }
 
-struct Home<F: PublicId> {
+struct TransportId<F: PublicId> {
     channel: Arc<Channel<F>>,
     /// The channel is this id's alone, and its calls are synchronous.
     private: bool,
@@ -75,12 +75,13 @@ struct Home<F: PublicId> {
 }
 
 impl<F: PublicId> State<F> {
-    fn home(&self) -> Result<&Home<F>> {
-        self.home.as_ref().ok_or(Error::invalid("the id has been destroyed"))
+    fn transport_id(&self) -> Result<&TransportId<F>> {
+        self.transport_id.as_ref().ok_or(Error::invalid("the id has been destroyed"))
     }
 
     fn transport(&self) -> Result<(&dyn Transport, Handle)> {
-        self.home().map(|home| (&*home.channel.transport, home.handle))
+        self.transport_id()
+            .map(|transport_id| (&*transport_id.channel.transport, transport_id.handle))
     }
 
     fn device(&self) -> Result<&F::Device> {
@@ -105,27 +106,27 @@ impl<F: PublicId> Id<F> {
         let (private, cookie) = (channel.is_none(), new_cookie());
         let channel = channel.map_or_else(Channel::open, Ok)?;
         let handle = channel.transport.create(cookie, space, qp_type)?;
-        Ok(Self::at(Home { channel, private, handle }, cookie, public_id, space, qp_type))
+        Ok(Self::at(TransportId { channel, private, handle }, cookie, public_id, space, qp_type))
     }
 
     fn at(
-        home: Home<F>,
+        transport_id: TransportId<F>,
         cookie: Cookie,
         public_id: F,
         space: rdma_port_space,
         qp_type: ibv_qp_type,
     ) -> Arc<Self> {
-        let channel = home.channel.clone();
+        let channel = transport_id.channel.clone();
         let state = Mutex::new(State {
-            home: Some(home),
+            transport_id: Some(transport_id),
             device: None,
             route: Route::default(),
-            asked: (0, 0),
+            requested_depths: (0, 0),
             local_ece: Ece::default(),
             remote_ece: Ece::default(),
             failed: false,
             groups: Vec::new(),
-            lookup: Lookup::None,
+            lookup: AddrInfoState::None,
         });
         public_id.set_channel(&channel);
         let id = Arc::new(Self { public_id, cookie, space, qp_type, acks: Arc::default(), state });
@@ -155,7 +156,11 @@ impl<F: PublicId> Id<F> {
 
     /// The channel of a synchronous id, on which the outcome of each call arrives.
     pub fn private_channel(&self) -> Option<Arc<Channel<F>>> {
-        self.state().home.as_ref().filter(|home| home.private).map(|home| home.channel.clone())
+        self.state()
+            .transport_id
+            .as_ref()
+            .filter(|transport_id| transport_id.private)
+            .map(|transport_id| transport_id.channel.clone())
     }
 
     /// Its device. It has none until it is bound to one, or has resolved an address.
@@ -188,7 +193,7 @@ impl<F: PublicId> Id<F> {
         wait: impl FnOnce(Outstanding),
     ) -> Result<()> {
         let mut state = self.state();
-        let (old, private) = (state.home()?, channel.is_none());
+        let (old, private) = (state.transport_id()?, channel.is_none());
         if private && old.private {
             return Err(Error::invalid("the id is synchronous already"));
         }
@@ -200,7 +205,7 @@ impl<F: PublicId> Id<F> {
         let left = if adopted.is_ok() { &old } else { &channel };
         if adopted.is_ok() {
             self.public_id.set_channel(&channel);
-            state.home = Some(Home { channel: channel.clone(), private, handle });
+            state.transport_id = Some(TransportId { channel: channel.clone(), private, handle });
         }
         drop(state);
         // A thread that has just read an event from the old channel must still find the id there.
@@ -219,7 +224,9 @@ impl<F: PublicId> Id<F> {
     /// those that were read.
     pub fn end_and(&self, wait: impl FnOnce(Outstanding)) -> Result<()> {
         let mut state = self.state();
-        let Some(Home { channel, handle, .. }) = state.home.take() else { return Ok(()) };
+        let Some(TransportId { channel, handle, .. }) = state.transport_id.take() else {
+            return Ok(());
+        };
         let (destroyed, cookies) = (channel.transport.destroy(handle), self.cookies(&state));
         drop(state);
         let outcome = match destroyed.map(|reported| wait(self.acks.of(reported))) {

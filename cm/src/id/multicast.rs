@@ -42,10 +42,11 @@ impl<F: PublicId> Id<F> {
         tag: usize,
     ) -> Result<()> {
         let mut state = self.state();
-        let (home, cookie) = (state.home()?, new_cookie());
-        home.channel.register(cookie, self);
-        let joined = home.channel.transport.join(home.handle, cookie, address, role);
-        let handle = Some(joined.inspect_err(|_| home.channel.unregister(cookie))?);
+        let (transport_id, cookie) = (state.transport_id()?, new_cookie());
+        transport_id.channel.register(cookie, self);
+        let joined =
+            transport_id.channel.transport.join(transport_id.handle, cookie, address, role);
+        let handle = Some(joined.inspect_err(|_| transport_id.channel.unregister(cookie))?);
         let (address, acks) = (*address, Arc::default());
         state.groups.push(Group { cookie, tag, acks, address, handle, role, attached: None });
         Ok(())
@@ -54,7 +55,7 @@ impl<F: PublicId> Id<F> {
     /// Leaves a group. `wait` is given its events that were read.
     pub fn leave(&self, address: &Address, wait: impl FnOnce(Outstanding)) -> Result<()> {
         let mut state = self.state();
-        let channel = state.home()?.channel.clone();
+        let channel = state.transport_id()?.channel.clone();
         let mut groups = state.groups.iter_mut().rev().filter(|group| group.address == *address);
         let (handle, group) =
             groups.find_map(|group| Some((group.handle.take()?, group))).ok_or_else(|| {

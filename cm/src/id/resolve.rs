@@ -8,7 +8,7 @@ use super::{Id, PublicId, State};
 use crate::{Address, addrinfo::AddrInfo, verbs::Device};
 
 /// How far the lookup of a name has come.
-pub enum Lookup {
+pub enum AddrInfoState {
     None,
     Pending,
     Found(Vec<AddrInfo>),
@@ -19,7 +19,7 @@ impl<F: PublicId> Id<F> {
     pub fn bind(&self, address: &Address) -> Result<()> {
         let state = &mut *self.state();
         state.transport().and_then(|(transport, id)| transport.bind(id, address))?;
-        self.locate(state)
+        self.query_addresses(state)
     }
 
     /// Starts to accept requests.
@@ -27,7 +27,7 @@ impl<F: PublicId> Id<F> {
         let state = &mut *self.state();
         state.transport().and_then(|(transport, id)| transport.listen(id, backlog))?;
         // An id that was not bound has just been given a port.
-        if state.route.source.is_none() { self.locate(state) } else { Ok(()) }
+        if state.route.source.is_none() { self.query_addresses(state) } else { Ok(()) }
     }
 
     /// Starts to find the device that reaches `to`, taking at most `ms` milliseconds.
@@ -53,7 +53,7 @@ impl<F: PublicId> Id<F> {
         let state = &mut *self.state();
         state.lookup.check_idle()?;
         state.transport().and_then(|(transport, id)| transport.resolve_service(id, service))?;
-        state.lookup = Lookup::Pending;
+        state.lookup = AddrInfoState::Pending;
         Ok(())
     }
 
@@ -69,26 +69,26 @@ impl<F: PublicId> Id<F> {
             0,
             RDMA_CM_EVENT_ADDRINFO_RESOLVED.0.into(),
         )?;
-        state.lookup = Lookup::Found(vec![found]);
+        state.lookup = AddrInfoState::Found(vec![found]);
         Ok(())
     }
 
     /// Takes the result of either lookup.
     pub fn take_lookup(&self) -> Result<Vec<AddrInfo>> {
         let lookup = &mut self.state().lookup;
-        let Lookup::Found(found) = lookup else {
+        let AddrInfoState::Found(found) = lookup else {
             return Err(Error::new(Errno::ENOENT, "no lookup has finished on this id"));
         };
         let found = std::mem::take(found);
-        *lookup = Lookup::None;
+        *lookup = AddrInfoState::None;
         Ok(found)
     }
 
     /// Learns the addresses, and the device and the GIDs once there is one.
-    pub(super) fn locate(&self, state: &mut State<F>) -> Result<()> {
-        let found = state.transport().and_then(|(transport, id)| transport.location(id))?;
+    pub(super) fn query_addresses(&self, state: &mut State<F>) -> Result<()> {
+        let found = state.transport().and_then(|(transport, id)| transport.addresses(id))?;
         if let (None, Some(key)) = (&state.device, found.device) {
-            let device = F::Device::find(&state.home()?.channel.registry, key)?;
+            let device = F::Device::find(&state.transport_id()?.channel.registry, key)?;
             self.public_id.set_device(state.device.insert(device));
             (state.route.port, state.route.pkey) = (found.port, found.pkey);
         }
@@ -104,7 +104,7 @@ impl<F: PublicId> Id<F> {
         Ok(())
     }
 
-    pub(super) fn learn_paths(&self, state: &mut State<F>) -> Result<()> {
+    pub(super) fn query_paths(&self, state: &mut State<F>) -> Result<()> {
         if !state.device()?.attributes().is_iwarp() {
             state.route.paths =
                 state.transport().and_then(|(transport, id)| transport.paths(id))?;
@@ -113,13 +113,13 @@ impl<F: PublicId> Id<F> {
         Ok(())
     }
 
-    pub(super) fn learn_services(&self, state: &mut State<F>) -> Result<()> {
-        state.lookup = Lookup::None;
+    pub(super) fn query_services(&self, state: &mut State<F>) -> Result<()> {
+        state.lookup = AddrInfoState::None;
         let services = state.transport().and_then(|(transport, id)| transport.services(id))?;
         if services.is_empty() {
             return Err(Error::new(Errno::ENOENT, "the subnet knows no such service"));
         }
-        self.locate(state)?;
+        self.query_addresses(state)?;
         let found = services.iter().map(|service| AddrInfo {
             flags: RAI_SA,
             family: AF_IB,
@@ -132,12 +132,12 @@ impl<F: PublicId> Id<F> {
             })),
             ..Default::default()
         });
-        state.lookup = Lookup::Found(found.collect());
+        state.lookup = AddrInfoState::Found(found.collect());
         Ok(())
     }
 }
 
-impl Lookup {
+impl AddrInfoState {
     fn check_idle(&self) -> Result<()> {
         let busy =
             Error::new(Errno::EBUSY, "the result of the id's last lookup has not been taken");

@@ -16,7 +16,7 @@ use ibvrs_core::{
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Handle, Location, Setting, Transport, event_param};
+use super::{Handle, IdAddresses, Setting, Transport, event_param};
 use crate::{Address, Ece, Params, PrivateData, Reject, params::pack, verbs::DeviceKey};
 
 pub struct Kernel(File);
@@ -41,20 +41,20 @@ impl Kernel {
         ibvrs_uverbs::cdev::open_rdma_cm().map(Self)
     }
 
-    fn tell<T: IntoBytes + Immutable>(&self, cmd: u32, body: T) -> std::io::Result<()> {
-        self.ask_into(cmd, &mut [], |_| body)
+    fn execute<T: IntoBytes + Immutable>(&self, cmd: u32, body: T) -> std::io::Result<()> {
+        self.execute_into(cmd, &mut [], |_| body)
     }
 
-    fn ask<T: IntoBytes + Immutable, R: FromBytes + IntoBytes>(
+    fn execute_with_response<T: IntoBytes + Immutable, R: FromBytes + IntoBytes>(
         &self,
         cmd: u32,
         body: impl FnOnce(u64) -> T,
     ) -> std::io::Result<R> {
         let mut answer = R::new_zeroed();
-        self.ask_into(cmd, answer.as_mut_bytes(), body).map(|()| answer)
+        self.execute_into(cmd, answer.as_mut_bytes(), body).map(|()| answer)
     }
 
-    fn ask_into<T: IntoBytes + Immutable>(
+    fn execute_into<T: IntoBytes + Immutable>(
         &self,
         cmd: u32,
         answer: &mut [u8],
@@ -66,7 +66,7 @@ impl Kernel {
 
     fn query(&self, id: Handle, option: u32, answer: &mut [u8]) -> Result<()> {
         let query = |response| rdma_ucm_query { response, id, option };
-        self.ask_into(RDMA_USER_CM_CMD_QUERY, answer, query).doing("query the id")
+        self.execute_into(RDMA_USER_CM_CMD_QUERY, answer, query).doing("query the id")
     }
 
     fn query_address(&self, id: Handle, option: u32) -> Result<rdma_ucm_query_addr_resp> {
@@ -96,18 +96,19 @@ impl Transport for Kernel {
     fn create(&self, uid: Cookie, space: rdma_port_space, kind: ibv_qp_type) -> Result<Handle> {
         let (ps, qp_type) = (space.0 as u16, kind.0 as u8);
         let create = |response| rdma_ucm_create_id { uid, response, ps, qp_type, reserved: [0; 5] };
-        self.ask(RDMA_USER_CM_CMD_CREATE_ID, create)
+        self.execute_with_response(RDMA_USER_CM_CMD_CREATE_ID, create)
             .doing(format_args!("create an id in {space:?}"))
     }
 
     fn destroy(&self, id: Handle) -> Result<u32> {
         let destroy = |response| rdma_ucm_destroy_id { response, id, reserved: 0 };
-        self.ask(RDMA_USER_CM_CMD_DESTROY_ID, destroy).doing("destroy the id")
+        self.execute_with_response(RDMA_USER_CM_CMD_DESTROY_ID, destroy).doing("destroy the id")
     }
 
     fn adopt(&self, id: Handle, from: &dyn Transport) -> Result<u32> {
         let migrate = |response| rdma_ucm_migrate_id { response, id, fd: from.as_fd().as_raw_fd() };
-        self.ask(RDMA_USER_CM_CMD_MIGRATE_ID, migrate).doing("move the id to another channel")
+        self.execute_with_response(RDMA_USER_CM_CMD_MIGRATE_ID, migrate)
+            .doing("move the id to another channel")
     }
 
     fn set(&self, id: Handle, setting: Setting<'_>) -> Result<()> {
@@ -121,12 +122,12 @@ impl Transport for Kernel {
         };
         let (optval, optlen) = (value.as_ptr().expose_provenance() as u64, value.len() as u32);
         let set = rdma_ucm_set_option { optval, id, level, optname, optlen };
-        self.tell(RDMA_USER_CM_CMD_SET_OPTION, set).doing(format_args!("set {setting:?} now"))
+        self.execute(RDMA_USER_CM_CMD_SET_OPTION, set).doing(format_args!("set {setting:?} now"))
     }
 
     fn bind(&self, id: Handle, address: &Address) -> Result<()> {
         let (addr, addr_size) = (address.storage(), address.size() as u16);
-        self.tell(RDMA_USER_CM_CMD_BIND, rdma_ucm_bind { id, addr_size, reserved: 0, addr })
+        self.execute(RDMA_USER_CM_CMD_BIND, rdma_ucm_bind { id, addr_size, reserved: 0, addr })
             .doing(format_args!("bind to {address}"))
             .map_err(|error| match error.errno() {
                 errno @ Errno::ENODEV => Error::new(errno, format!("no RDMA device has {address}")),
@@ -150,11 +151,11 @@ impl Transport for Kernel {
             src_addr: from.map(Address::storage).unwrap_or_default(),
             dst_addr: to.storage(),
         };
-        self.tell(RDMA_USER_CM_CMD_RESOLVE_ADDR, resolve).doing(format_args!("resolve {to}"))
+        self.execute(RDMA_USER_CM_CMD_RESOLVE_ADDR, resolve).doing(format_args!("resolve {to}"))
     }
 
     fn resolve_route(&self, id: Handle, ms: u32) -> Result<()> {
-        self.tell(RDMA_USER_CM_CMD_RESOLVE_ROUTE, rdma_ucm_resolve_route { id, timeout_ms: ms })
+        self.execute(RDMA_USER_CM_CMD_RESOLVE_ROUTE, rdma_ucm_resolve_route { id, timeout_ms: ms })
             .doing("resolve the route")
     }
 
@@ -174,14 +175,14 @@ impl Transport for Kernel {
             }
             Err(_) => return Err(Error::invalid("the name of a service has 63 bytes at most")),
         }
-        self.tell(RDMA_USER_CM_CMD_RESOLVE_IB_SERVICE, resolve)
+        self.execute(RDMA_USER_CM_CMD_RESOLVE_IB_SERVICE, resolve)
             .doing(format_args!("look up the service {service:?}, which needs Linux 6.18"))
     }
 
-    fn location(&self, id: Handle) -> Result<Location> {
+    fn addresses(&self, id: Handle) -> Result<IdAddresses> {
         let found = self.query_address(id, RDMA_USER_CM_QUERY_ADDR)?;
         let index = Some(found.ibdev_index).filter(|&index| index != u32::MAX);
-        Ok(Location {
+        Ok(IdAddresses {
             source: Address::parse(found.src_addr.as_bytes()),
             destination: Address::parse(found.dst_addr.as_bytes()),
             device: (found.node_guid != 0).then_some(DeviceKey { guid: found.node_guid, index }),
@@ -212,9 +213,9 @@ impl Transport for Kernel {
         id: Handle,
         state: ibv_qp_state,
     ) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)> {
-        let ask = |response| rdma_ucm_init_qp_attr { response, id, qp_state: state.0 };
+        let body = |response| rdma_ucm_init_qp_attr { response, id, qp_state: state.0 };
         let found: ib_uverbs_qp_attr = self
-            .ask(RDMA_USER_CM_CMD_INIT_QP_ATTR, ask)
+            .execute_with_response(RDMA_USER_CM_CMD_INIT_QP_ATTR, body)
             .doing(format_args!("get the attributes for {state:?} at this stage"))?;
         // Bits 21 to 24 are the kernel's own, and `ibv_modify_qp` refuses them.
         let mask = ibv_qp_attr_mask::from_bits_truncate(found.qp_attr_mask);
@@ -222,17 +223,17 @@ impl Transport for Kernel {
     }
 
     fn listen(&self, id: Handle, backlog: i32) -> Result<()> {
-        self.tell(RDMA_USER_CM_CMD_LISTEN, rdma_ucm_listen { id, backlog }).doing("listen")
+        self.execute(RDMA_USER_CM_CMD_LISTEN, rdma_ucm_listen { id, backlog }).doing("listen")
     }
 
     fn connect(&self, id: Handle, params: &Params, ece: Ece) -> Result<()> {
         let connect = rdma_ucm_connect { conn_param: params.to_kernel(), id, reserved: 0, ece };
-        self.tell(RDMA_USER_CM_CMD_CONNECT, connect).doing("connect")
+        self.execute(RDMA_USER_CM_CMD_CONNECT, connect).doing("connect")
     }
 
     fn accept(&self, id: Handle, uid: Cookie, params: &Params, ece: Ece) -> Result<()> {
         let accept = rdma_ucm_accept { uid, conn_param: params.to_kernel(), id, reserved: 0, ece };
-        self.tell(RDMA_USER_CM_CMD_ACCEPT, accept).doing("accept the request")
+        self.execute(RDMA_USER_CM_CMD_ACCEPT, accept).doing("accept the request")
     }
 
     fn reject(&self, id: Handle, reason: Reject, data: &PrivateData) -> Result<()> {
@@ -243,21 +244,21 @@ impl Transport for Kernel {
             reserved: [0; 2],
             private_data: pack(data),
         };
-        self.tell(RDMA_USER_CM_CMD_REJECT, reject).doing("reject the request")
+        self.execute(RDMA_USER_CM_CMD_REJECT, reject).doing("reject the request")
     }
 
     fn establish(&self, id: Handle) -> Result<()> {
-        self.tell(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept { id, ..Default::default() })
+        self.execute(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept { id, ..Default::default() })
             .doing("establish the connection")
     }
 
     fn notify(&self, id: Handle, event: ibv_event_type) -> Result<()> {
-        self.tell(RDMA_USER_CM_CMD_NOTIFY, rdma_ucm_notify { id, event: event.0 })
+        self.execute(RDMA_USER_CM_CMD_NOTIFY, rdma_ucm_notify { id, event: event.0 })
             .doing(format_args!("pass on {event:?}"))
     }
 
     fn disconnect(&self, id: Handle) -> Result<()> {
-        self.tell(RDMA_USER_CM_CMD_DISCONNECT, rdma_ucm_disconnect { id }).doing("disconnect")
+        self.execute(RDMA_USER_CM_CMD_DISCONNECT, rdma_ucm_disconnect { id }).doing("disconnect")
     }
 
     fn join(
@@ -270,12 +271,13 @@ impl Transport for Kernel {
         let (addr, addr_size, join_flags) = (group.storage(), group.size() as u16, role.0 as u16);
         let join =
             |response| rdma_ucm_join_mcast { response, uid, id, addr_size, join_flags, addr };
-        self.ask(RDMA_USER_CM_CMD_JOIN_MCAST, join).doing(format_args!("join {group}"))
+        self.execute_with_response(RDMA_USER_CM_CMD_JOIN_MCAST, join)
+            .doing(format_args!("join {group}"))
     }
 
     fn leave(&self, group: Handle) -> Result<u32> {
         let leave = |response| rdma_ucm_destroy_id { response, id: group, reserved: 0 };
-        self.ask(RDMA_USER_CM_CMD_LEAVE_MCAST, leave).doing("leave the group")
+        self.execute_with_response(RDMA_USER_CM_CMD_LEAVE_MCAST, leave).doing("leave the group")
     }
 
     fn post_event(
@@ -287,7 +289,7 @@ impl Transport for Kernel {
     ) -> Result<()> {
         let param = event_param(value.as_bytes());
         let post = rdma_ucm_write_cm_event { id, reserved: 0, event: kind.0, status, param };
-        self.tell(RDMA_USER_CM_CMD_WRITE_CM_EVENT, post)
+        self.execute(RDMA_USER_CM_CMD_WRITE_CM_EVENT, post)
             .doing("post an event, which needs Linux 6.18")
     }
 

@@ -57,7 +57,7 @@ pub enum Setting<'a> {
 pub type Handle = u32;
 
 /// Where an id is.
-pub struct Location {
+pub struct IdAddresses {
     pub source: Option<Address>,
     pub destination: Option<Address>,
     pub device: Option<DeviceKey>,
@@ -85,7 +85,7 @@ pub trait Transport: AsFd + Send + Sync {
     /// Asks the subnet for the providers of a service, by name or by number.
     fn resolve_service(&self, id: Handle, service: &str) -> Result<()>;
 
-    fn location(&self, id: Handle) -> Result<Location>;
+    fn addresses(&self, id: Handle) -> Result<IdAddresses>;
     /// This end's GID, and the other's.
     fn gids(&self, id: Handle) -> Result<[ibv_gid; 2]>;
     fn paths(&self, id: Handle) -> Result<Vec<ibv_path_data>>;

@@ -26,12 +26,12 @@ pub struct CId {
     c: UnsafeCell<rdma_cm_id>,
     /// What `route.path_rec` points to.
     paths: Mutex<Vec<ibv_sa_path_rec>>,
-    pub endpoint: Mutex<Endpoint>,
+    pub endpoint: Mutex<EndpointDefaults>,
 }
 
 /// What `rdma_create_ep` leaves for later calls.
 #[derive(Default)]
-pub struct Endpoint {
+pub struct EndpointDefaults {
     /// For the QP of each request to a listener.
     pub qp: Option<ibv_qp_init_attr>,
     /// To go before the caller's private data in a request.
@@ -138,7 +138,8 @@ pub unsafe trait Shared: Sized {
     ///
     /// C does not use it again.
     unsafe fn reclaim(handle: &Handle<Self>) -> Result<Arc<Self::Whole>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointer is from `lend`, by the trait's contract, and this function's contract
+        // ends C's use of that reference.
         Ok(unsafe { Arc::from_raw(handle.get()?.as_ptr().cast_const().cast()) })
     }
 }

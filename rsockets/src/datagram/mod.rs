@@ -1,7 +1,7 @@
 //! Datagram sockets. `wire` says how they work.
 
 mod peers;
-mod port;
+mod qp;
 mod udp;
 pub mod wire;
 
@@ -19,17 +19,17 @@ use nix::sys::epoll::EpollFlags;
 
 use self::{
     peers::{Path, Peer},
-    port::Port,
+    qp::UdQp,
     udp::Udp,
 };
 use super::{
-    Patience,
+    Timeout,
     buffer::{Gather, Scatter},
     closed,
-    monitor::{Alarm, Monitor, Waitable},
+    monitor::{CqNotifier, Monitor, Waitable},
     options::{LOW_WATER, Options},
+    readiness::Readiness,
     service::Service,
-    status::Status,
 };
 use crate::verbs::DataPath;
 
@@ -45,14 +45,14 @@ pub(super) struct State<D: DataPath> {
     options: Options,
     connected: Option<SocketAddr>,
     /// What has come by UDP.
-    inbox: VecDeque<(SocketAddr, Vec<u8>)>,
-    ports: Vec<Port<D>>,
-    /// The port that is read first next time, so that a busy one starves no other.
+    udp_queue: VecDeque<(SocketAddr, Vec<u8>)>,
+    qps: Vec<UdQp<D>>,
+    /// The QP that is read first next time, so that a busy one starves no other.
     turn: usize,
-    /// As in [`Status`].
+    /// As in [`Readiness`].
     arrivals: u64,
     stalls: u64,
-    /// After the ports, so that no send is left when an address handle is destroyed.
+    /// After the QPs, so that no send is left when an address handle is destroyed.
     peers: HashMap<SocketAddr, Peer<D>>,
 }
 
@@ -61,22 +61,22 @@ impl<D: DataPath> Waitable for State<D> {
     const ONLY_COMPLETIONS: bool = false;
 
     fn progress(&mut self) {
-        self.arrivals += self.ports.iter_mut().map(Port::progress).sum::<u64>();
+        self.arrivals += self.qps.iter_mut().map(UdQp::progress).sum::<u64>();
     }
 
-    fn status(&self) -> Status {
+    fn readiness(&self) -> Readiness {
         let mut flags = EpollFlags::empty();
         flags.set(
             EpollFlags::EPOLLIN,
-            !self.inbox.is_empty() || self.ports.iter().any(|port| !port.arrivals.is_empty()),
+            !self.udp_queue.is_empty() || self.qps.iter().any(|qp| !qp.arrivals.is_empty()),
         );
-        flags.set(EpollFlags::EPOLLOUT, self.ports.iter().all(Port::has_room));
+        flags.set(EpollFlags::EPOLLOUT, self.qps.iter().all(UdQp::has_room));
         flags.set(EpollFlags::EPOLLHUP, self.udp.is_none());
-        Status { flags, arrivals: self.arrivals, stalls: self.stalls }
+        Readiness { flags, arrivals: self.arrivals, stalls: self.stalls }
     }
 
-    fn alarms(&mut self) -> impl Iterator<Item = &mut Alarm<D::Queues>> {
-        self.ports.iter_mut().map(|port| &mut port.alarm)
+    fn notifiers(&mut self) -> impl Iterator<Item = &mut CqNotifier<D::Queues>> {
+        self.qps.iter_mut().map(|qp| &mut qp.notifier)
     }
 }
 
@@ -101,8 +101,8 @@ impl<D: DataPath> Datagram<D> {
             udp: Some(Udp::new(ip(&any)?)?),
             options: Options::configured(),
             connected: None,
-            inbox: VecDeque::new(),
-            ports: Vec::new(),
+            udp_queue: VecDeque::new(),
+            qps: Vec::new(),
             turn: 0,
             arrivals: 0,
             stalls: 0,
@@ -125,7 +125,7 @@ impl<D: DataPath> Datagram<D> {
         let to = ip(to)?;
         self.monitor.change(|state| {
             state.udp()?.connect(to)?;
-            self.port_for(state, to).map(|_| state.connected = Some(to))
+            self.qp_for(state, to).map(|_| state.connected = Some(to))
         })
     }
 
@@ -145,7 +145,7 @@ impl<D: DataPath> Datagram<D> {
         self: &Arc<Self>,
         pieces: &[&[u8]],
         to: Option<&Address>,
-        patience: Patience,
+        timeout: Timeout,
     ) -> Result<usize> {
         let (mut data, to) = (Gather::new(pieces), to.map(ip).transpose()?);
         let (to, is_new) = self.monitor.with(|state| {
@@ -154,29 +154,29 @@ impl<D: DataPath> Datagram<D> {
                 .ok_or(Error::new(Errno::EDESTADDRREQ, "the datagram has no address"))
         })?;
         if is_new {
-            // A new port is one more thing for sleepers to watch.
-            self.monitor.change(|state| self.port_for(state, to))?;
+            // A new QP is one more thing for waiters to watch.
+            self.monitor.change(|state| self.qp_for(state, to))?;
         }
         let length = data.left();
         let attempt = |state: &mut State<D>| {
-            let port = self.port_for(state, to)?;
-            let via = &mut state.ports[port];
+            let qp = self.qp_for(state, to)?;
+            let via = &mut state.qps[qp];
             let most = via.capacity(LOW_WATER);
             match state.peers.get(&to) {
                 _ if length > most => {
                     Err(Error::new(Errno::EMSGSIZE, format!("a datagram holds {most} bytes")))
                 }
-                Some(Peer { qp_num, path: Path::Known { address, mtu }, .. })
+                Some(Peer { qp_num, path: Path::Resolved { address, mtu }, .. })
                     if length <= via.capacity(*mtu) =>
                 {
                     let sent = via.send(&mut data, address, *qp_num)?;
                     state.stalls += u64::from(sent.is_none());
                     Ok(sent)
                 }
-                _ => state.send_udp(port, Some(pieces), to).map(Some),
+                _ => state.send_udp(qp, Some(pieces), to).map(Some),
             }
         };
-        self.monitor.wait(patience, attempt).await.map(|()| length)
+        self.monitor.wait(timeout, attempt).await.map(|()| length)
     }
 
     /// `recvmsg`. Returns the datagram's whole length, and its sender.
@@ -184,24 +184,24 @@ impl<D: DataPath> Datagram<D> {
         &self,
         pieces: &mut [&mut [u8]],
         peek: bool,
-        patience: Patience,
+        timeout: Timeout,
     ) -> Result<(usize, Address)> {
         let mut room = Scatter::new(pieces);
         self.monitor
-            .wait(patience, |state| {
+            .wait(timeout, |state| {
                 state.udp()?;
-                if let Some((from, data)) = state.inbox.front() {
+                if let Some((from, data)) = state.udp_queue.front() {
                     let found = (data.len(), Address::Ip(*from));
                     room.fill(data.len(), |at, piece| {
                         piece.copy_from_slice(&data[at..][..piece.len()])
                     });
-                    state.inbox.pop_front_if(|_| !peek);
+                    state.udp_queue.pop_front_if(|_| !peek);
                     return Ok(Some(found));
                 }
-                let count = state.ports.len();
-                Ok((state.turn..state.turn + count).map(|turn| turn % count).find_map(|port| {
-                    let arrival = state.ports[port].read(&mut room, peek)?;
-                    state.turn = port + usize::from(!peek);
+                let count = state.qps.len();
+                Ok((state.turn..state.turn + count).map(|turn| turn % count).find_map(|qp| {
+                    let arrival = state.qps[qp].read(&mut room, peek)?;
+                    state.turn = qp + usize::from(!peek);
                     Some((arrival.length, Address::Ip(arrival.from)))
                 }))
             })
@@ -211,7 +211,7 @@ impl<D: DataPath> Datagram<D> {
     /// `setsockopt`. What is not about RDMA is the UDP socket's to take or refuse.
     pub fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
         self.monitor.with(|state| {
-            let fixed = !state.ports.is_empty();
+            let fixed = !state.qps.is_empty();
             if level == SOL_RDMA {
                 return state.options.set(level, name, value, fixed);
             }
@@ -231,11 +231,11 @@ impl<D: DataPath> Datagram<D> {
     }
 
     pub(super) fn close(&self) {
-        let patience = Patience::of(self.monitor.with(|state| state.options.linger()));
+        let timeout = Timeout::of(self.monitor.with(|state| state.options.linger()));
         // What is still queued after that is lost, as a datagram may be.
         let _ = block_on(
             self.monitor
-                .wait(patience, |state| Ok(state.ports.iter().all(Port::is_idle).then_some(()))),
+                .wait(timeout, |state| Ok(state.qps.iter().all(UdQp::is_idle).then_some(()))),
         );
         self.monitor.change(|state| {
             state.udp.take().iter().for_each(|udp| self.service.remove_datagram(&udp.fd))

@@ -1,4 +1,4 @@
-//! Learning how to reach a peer by UD: from which port, at which QP, and along which path.
+//! Learning how to reach a peer by UD: from which QP, to which QP, and along which path.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -8,21 +8,21 @@ use ibvrs_core::{Error, Result, log};
 
 use super::{
     Datagram, State,
-    port::Port,
+    qp::UdQp,
     wire::{parse_udp, udp_header},
 };
 use crate::{
     options::LOW_WATER,
-    service::{Event, Id, Party},
+    service::{Event, Id, Owner},
     verbs::DataPath,
 };
 
 /// Peers past this many are not remembered, and are always sent to by UDP.
-const MOST_PEERS: usize = 1 << 16;
+const MAX_PEERS: usize = 1 << 16;
 const RESOLVE_MS: u32 = 2000;
 
 pub struct Peer<D: DataPath> {
-    /// The address of the port that faces it.
+    /// The address of the QP that faces it.
     source: SocketAddr,
     pub qp_num: u32,
     pub path: Path<D>,
@@ -31,24 +31,19 @@ pub struct Peer<D: DataPath> {
 pub enum Path<D: DataPath> {
     Unknown,
     /// This id is finding it.
-    Sought {
+    Resolving {
         _id: Arc<Id<D>>,
     },
-    Known {
+    Resolved {
         address: D::AddressHandle,
         mtu: usize,
     },
 }
 
 impl<D: DataPath> State<D> {
-    pub(super) fn send_udp(
-        &self,
-        port: usize,
-        data: Option<&[&[u8]]>,
-        to: SocketAddr,
-    ) -> Result<()> {
-        let port = &self.ports[port];
-        let header = udp_header(port.address.ip(), port.qp_num(), data.is_some());
+    pub(super) fn send_udp(&self, qp: usize, data: Option<&[&[u8]]>, to: SocketAddr) -> Result<()> {
+        let qp = &self.qps[qp];
+        let header = udp_header(qp.address.ip(), qp.qp_num(), data.is_some());
         self.udp()?.send(&header, data.unwrap_or_default(), to)
     }
 }
@@ -56,26 +51,22 @@ impl<D: DataPath> State<D> {
 impl<D: DataPath> Datagram<D> {
     fn new_id(self: &Arc<Self>, about: SocketAddr) -> Result<Arc<Id<D>>> {
         let id = self.service.new_id(RDMA_PS_UDP, IBV_QPT_UD)?;
-        id.public_id().party.get_or_init(|| Party::Datagram(Arc::downgrade(self), about));
+        id.public_id().owner.get_or_init(|| Owner::Datagram(Arc::downgrade(self), about));
         Ok(id)
     }
 
-    /// The index of the port that faces `to`, which is made if it is the first to.
-    pub(super) fn port_for(
-        self: &Arc<Self>,
-        state: &mut State<D>,
-        to: SocketAddr,
-    ) -> Result<usize> {
+    /// The index of the QP that faces `to`, which is made if it is the first to.
+    pub(super) fn qp_for(self: &Arc<Self>, state: &mut State<D>, to: SocketAddr) -> Result<usize> {
         let (udp, known) = (state.udp()?, state.peers.get(&to).map(|peer| peer.source));
         let source = known.map_or_else(|| udp.source_for(to), Ok)?;
-        let port = state.ports.iter().take_while(|port| port.address != source).count();
-        if port == state.ports.len() {
-            state.ports.push(Port::new(self.new_id(source)?, source, &state.options)?);
+        let qp = state.qps.iter().take_while(|qp| qp.address != source).count();
+        if qp == state.qps.len() {
+            state.qps.push(UdQp::new(self.new_id(source)?, source, &state.options)?);
         }
-        if known.is_none() && state.peers.len() < MOST_PEERS {
+        if known.is_none() && state.peers.len() < MAX_PEERS {
             state.peers.insert(to, Peer { source, qp_num: 0, path: Path::Unknown });
         }
-        Ok(port)
+        Ok(qp)
     }
 
     /// The UDP socket has a datagram.
@@ -84,52 +75,51 @@ impl<D: DataPath> Datagram<D> {
         self.monitor.change(|state| {
             let (bytes, from) = state.udp.as_ref()?.receive(&mut room)?;
             let (qp_num, data) = parse_udp(bytes)?;
-            let has_room = state.inbox.len() <= state.options.receive_buffer as usize / LOW_WATER;
-            state.inbox.extend(data.filter(|_| has_room).map(|data| (from, data.to_vec())));
+            let has_room =
+                state.udp_queue.len() <= state.options.receive_buffer as usize / LOW_WATER;
+            state.udp_queue.extend(data.filter(|_| has_room).map(|data| (from, data.to_vec())));
             state.arrivals += u64::from(data.is_some() && has_room);
-            self.meet(state, from, qp_num, data.is_some())
+            self.learn_peer(state, from, qp_num, data.is_some())
                 .inspect_err(|error| stays_on_udp(from, error))
                 .ok()
         });
     }
 
     /// Notes a peer's QP, tells it ours if it asks, and starts to find the path to it.
-    fn meet(
+    fn learn_peer(
         self: &Arc<Self>,
         state: &mut State<D>,
         from: SocketAddr,
         qp_num: u32,
         asks: bool,
     ) -> Result<()> {
-        let port = self.port_for(state, from)?;
+        let qp = self.qp_for(state, from)?;
         if asks {
-            state.send_udp(port, None, from)?;
+            state.send_udp(qp, None, from)?;
         }
         let Some(peer) = state.peers.get_mut(&from) else { return Ok(()) };
         peer.qp_num = qp_num;
         if matches!(peer.path, Path::Unknown) {
             let (id, source) = (self.new_id(from)?, Address::Ip(peer.source).with_port(0));
             id.resolve_address(Some(&source), &Address::Ip(from), RESOLVE_MS)?;
-            peer.path = Path::Sought { _id: id };
+            peer.path = Path::Resolving { _id: id };
         }
         Ok(())
     }
 
-    /// An event of the id that was made for a port's address, or for a peer's.
-    pub(crate) fn hear(&self, event: &Event<D>, about: SocketAddr) {
+    /// An event of the id that was made for a QP's address, or for a peer's.
+    pub(crate) fn handle_event(&self, event: &Event<D>, about: SocketAddr) {
         let step = || match event.kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => event.id.resolve_route(RESOLVE_MS).map(|()| None),
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
                 let route = event.id.route();
                 let path = route.records().next().ok_or(Error::unsupported("paths"))?;
                 let address = event.id.device()?.create_address(route.port, &path)?;
-                Ok(Some(Path::Known { address, mtu: 128 << path.mtu.clamp(1, 5) }))
+                Ok(Some(Path::Resolved { address, mtu: 128 << path.mtu.clamp(1, 5) }))
             }
             RDMA_CM_EVENT_DEVICE_REMOVAL => {
                 self.monitor.change(|state| {
-                    if state.ports.extract_if(.., |port| Arc::ptr_eq(&port.id, &event.id)).count()
-                        > 0
-                    {
+                    if state.qps.extract_if(.., |qp| Arc::ptr_eq(&qp.id, &event.id)).count() > 0 {
                         state.peers.retain(|_, peer| peer.source != about);
                     }
                 });

@@ -44,9 +44,9 @@ impl Udp {
         }
         let mut source = self.local_address()?;
         if source.ip().is_unspecified() {
-            let (scout, port) = (Self::new(self.any)?, source.port());
-            scout.connect(to)?;
-            source = scout.local_address()?;
+            let (unbound, port) = (Self::new(self.any)?, source.port());
+            unbound.connect(to)?;
+            source = unbound.local_address()?;
             source.set_port(port);
         }
         Ok(source)

@@ -133,9 +133,9 @@ impl Queues for Mock {
         self.clone()
     }
 
-    fn send(&self, first: Work<'_, ()>, second: Option<Work<'_, ()>>) -> Result<()> {
+    fn send(&self, first: SendWr<'_, ()>, second: Option<SendWr<'_, ()>>) -> Result<()> {
         let mut queued = self.queued();
-        for Work { id, payload, .. } in [first].into_iter().chain(second) {
+        for SendWr { id, payload, .. } in [first].into_iter().chain(second) {
             match payload {
                 Payload::Inline(bytes) => {
                     assert!(bytes.len() <= queued.cap.max_inline_data as usize)

@@ -16,7 +16,7 @@ use crate::{
     options::Options,
     stream::{
         connection::Connection,
-        wire::{Greeting, Mapping, Message, SLOTS, TableSize, Target},
+        wire::{ConnData, Mapping, Message, SLOTS, TableSize, Target},
     },
 };
 
@@ -32,15 +32,15 @@ pub fn rsocket(bytes: &[u8]) -> bool {
     (options.send_buffer, options.receive_buffer, options.mappings) =
         (4096, 4096, TableSize::near(2));
     let mut stream = Connection::new(&device, &mut options).expect("a connection");
-    let own = stream.open().expect("a greeting");
+    let own = stream.open().expect("connection data");
 
-    let mut greeting = own.encode().as_bytes().to_vec();
-    assert_eq!(Greeting::parse(&greeting), Ok(own));
+    let mut conn_data = own.encode().as_bytes().to_vec();
+    assert_eq!(ConnData::parse(&conn_data), Ok(own));
     for _ in 0..input.take::<u8>() % 4 {
-        greeting[usize::from(input.take::<u8>()) % 40] = input.take();
+        conn_data[usize::from(input.take::<u8>()) % 40] = input.take();
     }
-    let Ok(peer) = Greeting::parse(&greeting) else { return false };
-    stream.meet(peer);
+    let Ok(peer) = ConnData::parse(&conn_data) else { return false };
+    stream.set_peer(peer);
 
     let (mut announced, mut read, mut written, mut buffer) = (0, 0, 0, [0; 5000]);
     while let Some(step) = input.step() {
@@ -136,13 +136,13 @@ mod tests {
     use super::*;
 
     /// A stream whose peer grants as many credits as this end does.
-    fn stream() -> (Mock, Connection<Mock>, Greeting) {
+    fn stream() -> (Mock, Connection<Mock>, ConnData) {
         let (device, mut options) = (Mock::new(IBV_TRANSPORT_IB), Options::configured());
         let mut stream = Connection::new(&device, &mut options).unwrap();
-        let greeting = stream.open().unwrap();
-        stream.meet(greeting);
+        let conn_data = stream.open().unwrap();
+        stream.set_peer(conn_data);
         stream.progress();
-        (device, stream, greeting)
+        (device, stream, conn_data)
     }
 
     fn read(stream: &mut Connection<Mock>) -> Result<Option<usize>> {
@@ -157,14 +157,14 @@ mod tests {
 
     #[test]
     fn a_peer_that_posts_no_more_receives_has_one_for_the_end() {
-        let (device, mut stream, greeting) = stream();
+        let (device, mut stream, conn_data) = stream();
         while stream.write(&mut Gather::new(&[b"x"]), 0).unwrap().is_some() {
             complete_a_send(&device, IBV_WC_SUCCESS);
             stream.progress();
         }
         let before = device.queued().posted;
         stream.shut_down(true, true);
-        assert!((before + 1..=greeting.credits.into()).contains(&device.queued().posted));
+        assert!((before + 1..=conn_data.credits.into()).contains(&device.queued().posted));
     }
 
     #[test]
@@ -179,10 +179,10 @@ mod tests {
 
     #[test]
     fn reading_on_after_a_shutdown_of_reading_does_not_stall_the_peer() {
-        let (device, mut stream, greeting) = stream();
+        let (device, mut stream, conn_data) = stream();
         stream.shut_down(true, false);
         for _ in 0..5 {
-            let half = deliver(&device, Message::Data(greeting.first.length).encode());
+            let half = deliver(&device, Message::Data(conn_data.first.length).encode());
             assert_eq!(read(&mut stream).unwrap(), Some(half));
         }
     }

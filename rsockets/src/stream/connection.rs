@@ -11,17 +11,17 @@ use super::{
     flow::{Grant, Inbound, Outbound},
     mappings::Mappings,
     sender::{RESERVE, Sender},
-    wire::{Fault, Greeting, Mapping, Message, SLOTS, Target},
+    wire::{ConnData, Mapping, Message, ProtocolError, SLOTS, Target},
 };
 use crate::{
     buffer::{Buffer, Gather, Scatter},
-    monitor::Alarm,
+    monitor::CqNotifier,
     options::Options,
-    status::Status,
+    readiness::Readiness,
     verbs::{DataPath, Queues},
 };
 
-const LEAST_DEPTH: u32 = 16;
+const MIN_DEPTH: u32 = 16;
 /// Receives beyond the credits, for the messages that need none.
 const SPARE_RECEIVES: u32 = 16;
 /// Marks the id of a receive, whose other bits are its index.
@@ -40,10 +40,10 @@ struct Layout {
 }
 
 pub struct Connection<D: DataPath> {
-    pub alarm: Alarm<D::Queues>,
+    pub notifier: CqNotifier<D::Queues>,
     pub mappings: Mappings<D>,
-    pub peer: Greeting,
-    own: Greeting,
+    pub peer: ConnData,
+    own: ConnData,
     sender: Sender<D>,
     outbound: Outbound,
     inbound: Inbound,
@@ -59,12 +59,12 @@ pub struct Connection<D: DataPath> {
     /// The application has not shut down sending.
     writes: bool,
     /// An end to announce, once the queue has room.
-    farewell: Option<Message>,
+    pending_shutdown: Option<Message>,
     /// The peer has closed or is gone, so nothing more is posted.
     over: bool,
     /// Why, if that was not orderly.
     pub failure: Option<Error>,
-    /// As in [`Status`].
+    /// As in [`Readiness`].
     arrivals: u64,
     stalls: u64,
 }
@@ -73,10 +73,9 @@ impl<D: DataPath> Connection<D> {
     /// Makes the queues and buffers, and updates `options` to their real sizes.
     pub fn new(device: &D, options: &mut Options) -> Result<Self> {
         let (iwarp, deepest) = (device.attributes().is_iwarp(), device.attributes().max_qp_wr);
-        options.send_depth =
-            options.send_depth.min(deepest.saturating_sub(RESERVE)).max(LEAST_DEPTH);
+        options.send_depth = options.send_depth.min(deepest.saturating_sub(RESERVE)).max(MIN_DEPTH);
         options.receive_depth =
-            options.receive_depth.min(deepest.saturating_sub(SPARE_RECEIVES)).max(LEAST_DEPTH);
+            options.receive_depth.min(deepest.saturating_sub(SPARE_RECEIVES)).max(MIN_DEPTH);
         let (sends, receives) =
             (options.send_depth + RESERVE, options.receive_depth + SPARE_RECEIVES);
         let mut cap = ibv_qp_cap {
@@ -86,7 +85,7 @@ impl<D: DataPath> Connection<D> {
             max_recv_sge: 1,
             max_inline_data: options.inline,
         };
-        let alarm = Alarm::new(device.create_queues(IBV_QPT_RC, &mut cap)?);
+        let notifier = CqNotifier::new(device.create_queues(IBV_QPT_RC, &mut cap)?);
         options.inline = cap.max_inline_data;
 
         let words = table_entry(options.mappings.entries());
@@ -94,7 +93,7 @@ impl<D: DataPath> Connection<D> {
         let size = layout.ring + options.receive_buffer as usize;
         let memory = Buffer::new(device, size, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)?;
         let inbound = Inbound::new(options.receive_buffer, options.receive_depth as u16);
-        let own = Greeting {
+        let own = ConnData {
             big_endian: BIG_ENDIAN,
             credits: options.receive_depth as u16,
             slots: target(&memory, 0, SLOTS as u32),
@@ -104,14 +103,14 @@ impl<D: DataPath> Connection<D> {
         Ok(Self {
             sender: Sender::new(
                 device,
-                alarm.queues.clone(),
+                notifier.queues.clone(),
                 sends,
                 options.send_buffer,
                 options.inline,
             )?,
-            alarm,
+            notifier,
             mappings: Mappings::new(),
-            peer: Greeting::default(),
+            peer: ConnData::default(),
             own,
             outbound: Outbound::default(),
             inbound,
@@ -123,7 +122,7 @@ impl<D: DataPath> Connection<D> {
             has_link: device.attributes().has_link,
             reads: true,
             writes: true,
-            farewell: None,
+            pending_shutdown: None,
             over: false,
             failure: None,
             arrivals: 0,
@@ -132,11 +131,11 @@ impl<D: DataPath> Connection<D> {
     }
 
     /// Posts the receives, for which the QP must be in INIT, and returns what to tell the peer.
-    pub fn open(&mut self) -> Result<Greeting> {
+    pub fn open(&mut self) -> Result<ConnData> {
         (0..self.receives).try_for_each(|index| self.post_receive(index)).map(|()| self.own)
     }
 
-    pub fn meet(&mut self, peer: Greeting) {
+    pub fn set_peer(&mut self, peer: ConnData) {
         (self.outbound, self.peer) = (Outbound::new(&peer), peer);
     }
 
@@ -146,14 +145,14 @@ impl<D: DataPath> Connection<D> {
 
     fn post_receive(&self, index: u32) -> Result<()> {
         let into = self.memory.sge(self.word(index), if self.iwarp { 4 } else { 0 });
-        self.alarm.queues.receive(RECEIVE | u64::from(index), into)
+        self.notifier.queues.receive(RECEIVE | u64::from(index), into)
     }
 
     /// Deals with the completions that have arrived, and sends what is due.
     pub fn progress(&mut self) {
         let mut room = [MaybeUninit::uninit(); 16];
         while !self.over {
-            match self.alarm.queues.poll(&mut room) {
+            match self.notifier.queues.poll(&mut room) {
                 Ok(completions) => {
                     completions.iter().for_each(|completion| self.complete(completion));
                     if completions.len() < 16 {
@@ -163,14 +162,14 @@ impl<D: DataPath> Connection<D> {
                 Err(error) => self.fail(error),
             }
         }
-        self.settle();
+        self.send_control_messages();
     }
 
     fn complete(&mut self, completion: &ibv_wc) {
         match (completion.status, completion.wr_id) {
             _ if self.over => {}
             (IBV_WC_SUCCESS, id) if id & RECEIVE == 0 => self.sender.complete(id),
-            (IBV_WC_SUCCESS, id) => match self.hear(completion, id as u32) {
+            (IBV_WC_SUCCESS, id) => match self.receive_message(completion, id as u32) {
                 Ok(()) => {
                     self.post_receive(id as u32).unwrap_or_else(|error| _ = self.refused(&error))
                 }
@@ -194,7 +193,7 @@ impl<D: DataPath> Connection<D> {
         }
     }
 
-    fn hear(&mut self, completion: &ibv_wc, index: u32) -> Result<(), Fault> {
+    fn receive_message(&mut self, completion: &ibv_wc, index: u32) -> Result<(), ProtocolError> {
         let has_immediate = completion.wc_flags.contains(IBV_WC_WITH_IMM);
         let word = match (has_immediate, self.iwarp, completion.byte_len) {
             (true, ..) => u32::from_be(completion.imm_data),
@@ -230,7 +229,7 @@ impl<D: DataPath> Connection<D> {
         Ok(())
     }
 
-    fn take_target(&mut self) -> Result<(), Fault> {
+    fn take_target(&mut self) -> Result<(), ProtocolError> {
         let slot = self.outbound.slot() * size_of::<Target>();
         let found: Target = self.memory.get(slot);
         if found.address != 0 && found.length != 0 {
@@ -242,10 +241,10 @@ impl<D: DataPath> Connection<D> {
     }
 
     /// Sends the credits and the end that are due, as far as there is room.
-    fn settle(&mut self) {
-        while self.can_post() && self.sender.has_room_for_note() {
-            let sent = match self.farewell.take() {
-                Some(message) => self.sender.note(&[], self.peer.slots, Some(message)),
+    fn send_control_messages(&mut self) {
+        while self.can_post() && self.sender.has_room_for_control() {
+            let sent = match self.pending_shutdown.take() {
+                Some(message) => self.sender.write_control(&[], self.peer.slots, Some(message)),
                 None if (self.reads || self.writes) && self.inbound.owes() => self.grant(),
                 None => return,
             };
@@ -256,7 +255,7 @@ impl<D: DataPath> Connection<D> {
     fn grant(&mut self) -> Result<()> {
         let Grant { limit, half } = self.inbound.grant();
         let (message, slots) = (Some(Message::Credit(limit)), self.peer.slots);
-        let Some(half) = half else { return self.sender.note(&[], slots, message) };
+        let Some(half) = half else { return self.sender.write_control(&[], slots, message) };
         let offered = self.for_peer(target(
             &self.memory,
             self.layout.ring + half as usize,
@@ -264,7 +263,7 @@ impl<D: DataPath> Connection<D> {
         ));
         let slot = self.in_peers_slots(u64::from(self.peer_slot) * size_of::<Target>() as u64);
         self.peer_slot = (self.peer_slot + 1) % slots.length;
-        self.sender.note(offered.as_bytes(), slot, message)
+        self.sender.write_control(offered.as_bytes(), slot, message)
     }
 
     fn in_peers_slots(&self, offset: u64) -> Target {
@@ -320,7 +319,7 @@ impl<D: DataPath> Connection<D> {
         let copied = self.inbound.parts().into_iter().map(copy).sum();
         if !peek {
             self.inbound.consume(copied);
-            self.settle();
+            self.send_control_messages();
         }
         Ok(Some(copied))
     }
@@ -347,7 +346,7 @@ impl<D: DataPath> Connection<D> {
             let table = u64::from(self.peer.slots.length) * size_of::<Target>() as u64;
             let entry = self.in_peers_slots(table + u64::from(index) * size_of::<Mapping>() as u64);
             self.outbound.spend(0);
-            self.sender.note(mapping.as_bytes(), entry, Some(Message::Mapped(index)))?;
+            self.sender.write_control(mapping.as_bytes(), entry, Some(Message::Mapped(index)))?;
         }
         Ok(true)
     }
@@ -405,33 +404,33 @@ impl<D: DataPath> Connection<D> {
         (self.reads, self.writes) = (self.reads && !reading, self.writes && !writing);
         match (self.reads, self.writes) {
             now if now == was => {}
-            (false, false) => self.farewell = Some(Message::Close),
-            (true, false) => self.farewell = Some(Message::EndOfData),
+            (false, false) => self.pending_shutdown = Some(Message::Close),
+            (true, false) => self.pending_shutdown = Some(Message::EndOfData),
             // The completion wakes a thread that waits to read.
             _ => self.probe(),
         }
-        self.settle();
+        self.send_control_messages();
     }
 
     /// Writes nothing, which fails if the peer is gone and costs it no receive.
     pub fn probe(&mut self) {
-        if self.can_post() && self.sender.has_room_for_note() {
+        if self.can_post() && self.sender.has_room_for_control() {
             self.sender
-                .note(&[], self.peer.slots, None)
+                .write_control(&[], self.peer.slots, None)
                 .unwrap_or_else(|error| _ = self.refused(&error));
         }
     }
 
     /// How many requests the peer has yet to take, after a shutdown.
-    pub fn unsettled(&self) -> u32 {
+    pub fn undelivered(&self) -> u32 {
         if self.can_post() {
-            self.sender.outstanding() + u32::from(self.farewell.is_some())
+            self.sender.outstanding() + u32::from(self.pending_shutdown.is_some())
         } else {
             0
         }
     }
 
-    pub fn status(&self) -> Status {
+    pub fn readiness(&self) -> Readiness {
         let (unread, sends) = (self.inbound.unread() > 0, self.writes && self.can_post());
         let mut flags = EpollFlags::empty();
         flags.set(EpollFlags::EPOLLIN, unread || !self.reads);
@@ -443,7 +442,7 @@ impl<D: DataPath> Connection<D> {
         // Many programs stop at these two, so they wait until the data has been read.
         flags.set(EpollFlags::EPOLLHUP, !unread && !self.reads && !sends);
         flags.set(EpollFlags::EPOLLERR, !unread && !self.reads && self.failure.is_some());
-        Status { flags, arrivals: self.arrivals, stalls: self.stalls }
+        Readiness { flags, arrivals: self.arrivals, stalls: self.stalls }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use arrayvec::ArrayVec;
 
-use super::wire::{Fault, Greeting, SLOTS, Target};
+use super::wire::{ConnData, ProtocolError, SLOTS, Target};
 
 /// What this end may send.
 #[derive(Default)]
@@ -22,7 +22,7 @@ impl Outbound {
     /// rdma-core has no receives beyond its credits, and a message that finds none waits for its
     /// program or, on iWARP, ends the connection. So some are kept back. They are under half, as the
     /// peer grants more by halves.
-    pub fn new(peer: &Greeting) -> Self {
+    pub fn new(peer: &ConnData) -> Self {
         let reserve = (peer.credits / 3).min(8);
         Self {
             sent: 0,
@@ -60,7 +60,7 @@ impl Outbound {
     }
 
     /// Takes the target that the peer has put in that slot.
-    pub fn add(&mut self, target: Target) -> Result<(), Fault> {
+    pub fn add(&mut self, target: Target) -> Result<(), ProtocolError> {
         self.slot = (self.slot + 1) % SLOTS;
         self.targets.try_push(target).map_err(|_| "it offers a third buffer while two are unused")
     }
@@ -92,7 +92,7 @@ pub struct Grant {
 }
 
 impl Inbound {
-    /// The greeting grants `depth` messages, and the first half.
+    /// The connection data grants `depth` messages, and the first half.
     pub fn new(size: u32, depth: u16) -> Self {
         let messages = VecDeque::with_capacity(depth.into());
         Self {
@@ -117,7 +117,7 @@ impl Inbound {
     }
 
     /// Counts a message with `length` bytes of data. One without needs no reading.
-    pub fn arrive(&mut self, length: u32) -> Result<(), Fault> {
+    pub fn arrive(&mut self, length: u32) -> Result<(), ProtocolError> {
         self.granted = self
             .granted
             .checked_sub(length)
@@ -180,8 +180,8 @@ mod tests {
             let (size, depth) = (2 * random.u32(1..200), random.u16(16..40));
             let mut inbound = Inbound::new(size, depth);
             let half = |offset: u32| Target { address: offset.into(), key: 0, length: size / 2 };
-            let greeting = Greeting { credits: depth, first: half(0), ..Default::default() };
-            let mut outbound = Outbound::new(&greeting);
+            let conn_data = ConnData { credits: depth, first: half(0), ..Default::default() };
+            let mut outbound = Outbound::new(&conn_data);
             let (mut ring, mut grants) = (vec![None; size as usize], VecDeque::new());
             let (mut written, mut read) = (0u32, 0u32);
             // The first seeds go on until the counts of messages have wrapped.

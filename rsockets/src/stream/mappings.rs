@@ -54,7 +54,8 @@ impl<D: DataPath> Mappings<D> {
         let short = length.try_into().map_err(|_| Error::invalid("a mapping has under 4 GiB"))?;
         let access =
             IBV_ACCESS_LOCAL_WRITE | index.map(|_| IBV_ACCESS_REMOTE_WRITE).unwrap_or_default();
-        // SAFETY: the caller's promise.
+        // SAFETY: the region lives in `self.own`, and this function's contract keeps the buffer
+        // mapped until it leaves.
         let region = unsafe { device.register(start, length, access) }?;
         let target = Target { address: start.addr() as u64, key: region.rkey(), length: short };
         self.own.push(Own {

@@ -25,13 +25,13 @@ use self::{
     setup::{Backlog, Pending},
 };
 use super::{
-    Patience,
+    Timeout,
     buffer::{Gather, Scatter},
     closed,
-    monitor::{Alarm, Monitor, Waitable},
+    monitor::{CqNotifier, Monitor, Waitable},
     options::Options,
-    service::{Id, Party, Service},
-    status::Status,
+    readiness::Readiness,
+    service::{Id, Owner, Service},
 };
 use crate::verbs::DataPath;
 
@@ -48,7 +48,7 @@ pub struct Stream<D: DataPath> {
 
 /// How a receive takes its data.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Reading {
+pub enum ReceiveMode {
     /// What there is.
     Some,
     /// Until the buffers are full.
@@ -65,7 +65,7 @@ pub(super) struct State<D: DataPath> {
     /// Why connecting or the connection failed, until that has been reported.
     error: Option<Error>,
     hung_up: bool,
-    /// A listener's count for [`Status`].
+    /// A listener's count for [`Readiness`].
     arrivals: u64,
 }
 
@@ -123,20 +123,23 @@ impl<D: DataPath> Waitable for State<D> {
         }
     }
 
-    fn status(&self) -> Status {
+    fn readiness(&self) -> Readiness {
         let flags = match (&self.phase, &self.connection) {
-            (Phase::Open, Some(connection)) => return connection.status(),
-            (Phase::Listening(backlog), _) if backlog.has_news() => EpollFlags::EPOLLIN,
+            (Phase::Open, Some(connection)) => return connection.readiness(),
+            (Phase::Listening(backlog), _) if backlog.is_readable() => EpollFlags::EPOLLIN,
             (Phase::Failed, _) => EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLERR,
             (Phase::ShutDown | Phase::Closed, _) => EpollFlags::EPOLLHUP,
             _ => EpollFlags::empty(),
         };
-        Status { flags, arrivals: self.arrivals, stalls: 0 }
+        Readiness { flags, arrivals: self.arrivals, stalls: 0 }
     }
 
-    fn alarms(&mut self) -> impl Iterator<Item = &mut Alarm<D::Queues>> {
+    fn notifiers(&mut self) -> impl Iterator<Item = &mut CqNotifier<D::Queues>> {
         let is_open = matches!(self.phase, Phase::Open);
-        self.connection.iter_mut().filter(move |_| is_open).map(|connection| &mut connection.alarm)
+        self.connection
+            .iter_mut()
+            .filter(move |_| is_open)
+            .map(|connection| &mut connection.notifier)
     }
 }
 
@@ -153,7 +156,7 @@ impl<D: DataPath> Stream<D> {
         options: Options,
     ) -> Arc<Self> {
         Arc::new_cyclic(|stream| {
-            id.public_id().party.get_or_init(|| Party::Stream(stream.clone()));
+            id.public_id().owner.get_or_init(|| Owner::Stream(stream.clone()));
             let state = State {
                 phase: Phase::Fresh,
                 id,
@@ -197,20 +200,20 @@ impl<D: DataPath> Stream<D> {
         })
     }
 
-    pub(super) async fn accept(&self, patience: Patience) -> Result<Pending<D>> {
+    pub(super) async fn accept(&self, timeout: Timeout) -> Result<Pending<D>> {
         self.service.check()?;
         let take = |state: &mut State<D>| match &mut state.phase {
             Phase::Listening(backlog) => backlog.take(),
             Phase::Closed => Err(closed()),
             _ => Err(state.error.take().unwrap_or(Error::invalid("the rsocket does not listen"))),
         };
-        let (stream, number) = self.monitor.wait(patience, take).await?;
+        let (stream, number) = self.monitor.wait(timeout, take).await?;
         stream.monitor.with(|state| stream.schedule_probe(state));
         Ok((stream, number))
     }
 
     /// `connect`.
-    pub async fn connect(&self, to: &Address, patience: Patience) -> Result<()> {
+    pub async fn connect(&self, to: &Address, timeout: Timeout) -> Result<()> {
         self.service.check()?;
         self.monitor.with(|state| match state.phase {
             Phase::Fresh => state.resolve(*to, 0),
@@ -219,7 +222,7 @@ impl<D: DataPath> Stream<D> {
             }
             _ => Ok(()),
         })?;
-        self.monitor.wait(patience, |state| Ok(state.open()?.map(drop))).await.map_err(|error| {
+        self.monitor.wait(timeout, |state| Ok(state.open()?.map(drop))).await.map_err(|error| {
             match error.errno() {
                 Errno::EAGAIN => Error::new(Errno::EINPROGRESS, "the connection is being made"),
                 _ => error,
@@ -249,7 +252,7 @@ impl<D: DataPath> Stream<D> {
     async fn transfer(
         &self,
         total: usize,
-        patience: Patience,
+        timeout: Timeout,
         mut step: impl FnMut(&mut Connection<D>, usize) -> Result<Option<usize>>,
     ) -> Result<usize> {
         let mut done = 0;
@@ -257,7 +260,7 @@ impl<D: DataPath> Stream<D> {
             let attempt = |state: &mut State<D>| {
                 state.open()?.map_or(Ok(None), |connection| step(connection, done))
             };
-            match self.monitor.wait(patience, attempt).await {
+            match self.monitor.wait(timeout, attempt).await {
                 Ok(moved) if moved > 0 && done + moved < total => done += moved,
                 Ok(moved) => return Ok(done + moved),
                 Err(error) => return if done > 0 { Ok(done) } else { Err(error) },
@@ -266,18 +269,18 @@ impl<D: DataPath> Stream<D> {
     }
 
     /// `sendmsg`.
-    pub async fn send(&self, pieces: &[&[u8]], patience: Patience) -> Result<usize> {
+    pub async fn send(&self, pieces: &[&[u8]], timeout: Timeout) -> Result<usize> {
         let (mut data, _turn) =
-            (Gather::new(pieces), (patience != Patience::None).then(|| lock(&self.sending)));
-        self.transfer(data.left(), patience, |connection, done| connection.write(&mut data, done))
+            (Gather::new(pieces), (timeout != Timeout::Zero).then(|| lock(&self.sending)));
+        self.transfer(data.left(), timeout, |connection, done| connection.write(&mut data, done))
             .await
     }
 
     /// `riowrite`. It stops short at the end of what the peer has mapped.
-    pub async fn send_mapped(&self, data: &[u8], offset: u64, patience: Patience) -> Result<usize> {
+    pub async fn send_mapped(&self, data: &[u8], offset: u64, timeout: Timeout) -> Result<usize> {
         let pieces = [data];
         let mut data = Gather::new(&pieces);
-        self.transfer(data.left(), patience, |connection, done| {
+        self.transfer(data.left(), timeout, |connection, done| {
             connection.write_mapped(&mut data, done, offset.wrapping_add(done as u64))
         })
         .await
@@ -287,16 +290,16 @@ impl<D: DataPath> Stream<D> {
     pub async fn receive(
         &self,
         pieces: &mut [&mut [u8]],
-        reading: Reading,
-        patience: Patience,
+        reading: ReceiveMode,
+        timeout: Timeout,
     ) -> Result<usize> {
         let mut room = Scatter::new(pieces);
-        let whole = reading == Reading::All;
-        let _turn = (whole && patience != Patience::None).then(|| lock(&self.receiving));
-        self.transfer(if whole { room.left() } else { 0 }, patience, |connection, _| {
+        let whole = reading == ReceiveMode::All;
+        let _turn = (whole && timeout != Timeout::Zero).then(|| lock(&self.receiving));
+        self.transfer(if whole { room.left() } else { 0 }, timeout, |connection, _| {
             match room.left() {
                 0 => Ok(Some(0)),
-                _ => connection.read(&mut room, reading == Reading::Peek),
+                _ => connection.read(&mut room, reading == ReceiveMode::Peek),
             }
         })
         .await
@@ -319,7 +322,8 @@ impl<D: DataPath> Stream<D> {
             let device = state.id.device()?;
             let connection = state.open()?.ok_or_else(not_connected)?;
             let table = for_peer.then(|| connection.peer.table.entries());
-            // SAFETY: the caller's promise. Closing drops the mappings.
+            // SAFETY: `unmap` removes the mapping and closing drops them all, and this function's
+            // contract keeps the buffer mapped until then.
             unsafe { connection.mappings.add(&device, start, length, offset, table) }
         })
     }
@@ -347,16 +351,16 @@ impl<D: DataPath> Stream<D> {
                 return (0, linger);
             };
             connection.shut_down(reading, writing);
-            (if writing { connection.unsettled() } else { 0 }, linger)
+            (if writing { connection.undelivered() } else { 0 }, linger)
         });
-        let mut patience = Patience::of(linger);
+        let mut timeout = Timeout::of(linger);
         while left > 0 {
             let fewer = |state: &mut State<D>| {
-                Ok(Some(state.open()?.map_or(0, |connection| connection.unsettled()))
+                Ok(Some(state.open()?.map_or(0, |connection| connection.undelivered()))
                     .filter(|&now| now < left))
             };
-            match block_on(self.monitor.wait(patience, fewer)) {
-                Ok(now) => (left, patience) = (now, Patience::of(linger)),
+            match block_on(self.monitor.wait(timeout, fewer)) {
+                Ok(now) => (left, timeout) = (now, Timeout::of(linger)),
                 Err(error) if error.errno() == Errno::EINTR => {}
                 Err(error) if error.errno() == Errno::EAGAIN => {
                     return Err(Error::new(

@@ -9,13 +9,13 @@ use super::wire::{Mapping, Message, Target};
 use crate::{
     buffer::{Buffer, Gather},
     options::LOW_WATER,
-    verbs::{DataPath, Operation, Payload, Queues, Work},
+    verbs::{DataPath, Operation, Payload, Queues, SendWr},
 };
 
 /// Entries of the queue that data may not use, so that credits and the end always get through.
 pub const RESERVE: u32 = 8;
 /// The size of the largest payload that is not data.
-const NOTE: usize = size_of::<Mapping>();
+const CONTROL_SIZE: usize = size_of::<Mapping>();
 
 /// Entries of the queue and bytes of the ring. A completion's id says how many it frees.
 #[derive(Clone, Copy, Default)]
@@ -26,14 +26,14 @@ struct Load {
 
 pub struct Sender<D: DataPath> {
     queues: Arc<D::Queues>,
-    /// The ring, and then a note for each entry of the queue.
+    /// The ring, and then a control message for each entry of the queue.
     buffer: Buffer<D>,
     capacity: Load,
     used: Load,
     /// The part of that which no completion will free yet. Most requests ask for none.
     unsignalled: Load,
     head: usize,
-    next_note: usize,
+    next_control: usize,
     inline: usize,
     /// Messages are sends, for want of immediate data.
     separate_messages: bool,
@@ -51,14 +51,14 @@ impl<D: DataPath> Sender<D> {
             queues,
             buffer: Buffer::new(
                 device,
-                bytes as usize + entries as usize * NOTE,
+                bytes as usize + entries as usize * CONTROL_SIZE,
                 ibv_access_flags::empty(),
             )?,
             capacity: Load { entries, bytes },
             used: Load::default(),
             unsignalled: Load::default(),
             head: 0,
-            next_note: 0,
+            next_control: 0,
             inline: inline as usize,
             separate_messages: device.attributes().is_iwarp(),
         })
@@ -68,7 +68,7 @@ impl<D: DataPath> Sender<D> {
         self.used.entries + 2 + reserve <= self.capacity.entries
     }
 
-    pub fn has_room_for_note(&self) -> bool {
+    pub fn has_room_for_control(&self) -> bool {
         self.has_entries(0)
     }
 
@@ -78,7 +78,7 @@ impl<D: DataPath> Sender<D> {
         if free >= LOW_WATER && self.has_entries(RESERVE) { free } else { 0 }
     }
 
-    /// How many requests are still to be heard of. After a note, that is all that have not completed.
+    /// How many requests a completion is still due for. After a control message, that is all of them.
     pub fn outstanding(&self) -> u32 {
         self.used.entries - self.unsignalled.entries
     }
@@ -117,8 +117,13 @@ impl<D: DataPath> Sender<D> {
     }
 
     /// Writes a target, a mapping or nothing. It always completes, and so accounts for all before it.
-    pub fn note(&mut self, note: &[u8], to: Target, message: Option<Message>) -> Result<()> {
-        let payload = self.small(note);
+    pub fn write_control(
+        &mut self,
+        bytes: &[u8],
+        to: Target,
+        message: Option<Message>,
+    ) -> Result<()> {
+        let payload = self.small(bytes);
         self.post(payload, 0, to, message, true)
     }
 
@@ -126,8 +131,8 @@ impl<D: DataPath> Sender<D> {
         if bytes.len() <= self.inline {
             return Payload::Inline(bytes);
         }
-        let at = self.capacity.bytes as usize + self.next_note * NOTE;
-        self.next_note = (self.next_note + 1) % self.capacity.entries as usize;
+        let at = self.capacity.bytes as usize + self.next_control * CONTROL_SIZE;
+        self.next_control = (self.next_control + 1) % self.capacity.entries as usize;
         self.buffer.write(at, bytes);
         Payload::Registered([self.buffer.sge(at, bytes.len()), ibv_sge::default()])
     }
@@ -154,16 +159,16 @@ impl<D: DataPath> Sender<D> {
         let freed = (signal || due).then(|| std::mem::take(&mut self.unsignalled));
         let id = freed.map(|load| u64::from(load.entries) << 32 | u64::from(load.bytes));
 
-        let write = Work {
+        let write = SendWr {
             id,
             payload,
             operation: Operation::Write { address: to.address, rkey: to.key, immediate },
         };
         let Some(word) = &separate else { return self.queues.send(write, None) };
-        let send = Work { id, payload: self.small(word), operation: Operation::Send };
+        let send = SendWr { id, payload: self.small(word), operation: Operation::Send };
         match skips_write {
             true => self.queues.send(send, None),
-            false => self.queues.send(Work { id: None, ..write }, Some(send)),
+            false => self.queues.send(SendWr { id: None, ..write }, Some(send)),
         }
     }
 }

@@ -70,7 +70,7 @@ impl<D: DataPath> Stream<D> {
     /// `SO_KEEPALIVE`'s time has come.
     pub(crate) fn probe(self: &Arc<Self>) {
         // Earlier probes' completions must make room for this one.
-        self.monitor.status();
+        self.monitor.readiness();
         self.monitor.with(|state| {
             if let (Phase::Open, Some(connection)) = (&state.phase, &mut state.connection) {
                 connection.probe();

@@ -11,7 +11,7 @@ use ibvrs_cm::{Address, Detail, Params, PrivateData, Reject, Setting};
 use ibvrs_core::{Errno, Error, Result, log};
 use zerocopy::IntoBytes;
 
-use super::{Phase, State, Stream, connection::Connection, wire::Greeting};
+use super::{Phase, State, Stream, connection::Connection, wire::ConnData};
 use crate::{
     reserve_number,
     service::Event,
@@ -21,7 +21,7 @@ use crate::{
 /// Each try to resolve an address or a route may take twice as long as the last, from a second on.
 const TRIES: u32 = 7;
 /// Requests are accepted as they come, whatever the backlog, until this many wait for the program.
-const LEAST_BACKLOG: usize = 1024;
+const MIN_BACKLOG: usize = 1024;
 /// A request to a GID starts with room for the header that one to an IP address has.
 const IP_HEADER: usize = 36;
 
@@ -40,14 +40,14 @@ pub type Pending<D> = (Arc<Stream<D>>, OwnedFd);
 impl<D: DataPath> Backlog<D> {
     pub fn new(limit: i32) -> Self {
         Self {
-            limit: LEAST_BACKLOG.max(limit.max(0) as usize),
+            limit: MIN_BACKLOG.max(limit.max(0) as usize),
             opening: Vec::new(),
             ready: VecDeque::new(),
             shortage: None,
         }
     }
 
-    pub fn has_news(&self) -> bool {
+    pub fn is_readable(&self) -> bool {
         !self.ready.is_empty() || self.shortage.is_some()
     }
 
@@ -60,7 +60,7 @@ impl<D: DataPath> Backlog<D> {
 }
 
 impl<D: DataPath> Stream<D> {
-    pub(crate) fn hear(self: &Arc<Self>, event: &Event<D>) {
+    pub(crate) fn handle_event(self: &Arc<Self>, event: &Event<D>) {
         if event.kind == RDMA_CM_EVENT_CONNECT_REQUEST {
             return self.answer(event).unwrap_or_else(|error| {
                 log::warn(format_args!("an rsocket rejects a request: {error}"));
@@ -74,7 +74,7 @@ impl<D: DataPath> Stream<D> {
                 Phase::Accepting(listener) => listener.upgrade(),
                 _ => None,
             };
-            state.hear(event).unwrap_or_else(|error| state.give_up(error));
+            state.handle_event(event).unwrap_or_else(|error| state.give_up(error));
             (
                 listener.filter(|_| !matches!(state.phase, Phase::Accepting(_))),
                 matches!(state.phase, Phase::Open),
@@ -133,7 +133,7 @@ impl<D: DataPath> State<D> {
         Ok(())
     }
 
-    fn hear(&mut self, event: &Event<D>) -> Result<()> {
+    fn handle_event(&mut self, event: &Event<D>) -> Result<()> {
         let timed_out = event.status == -(Errno::ETIMEDOUT as i32);
         match (&mut self.phase, event.kind) {
             (_, RDMA_CM_EVENT_ADDR_CHANGE | RDMA_CM_EVENT_TIMEWAIT_EXIT) => {}
@@ -157,12 +157,12 @@ impl<D: DataPath> State<D> {
             }
             (Phase::Connecting { .. }, RDMA_CM_EVENT_ROUTE_RESOLVED) => self.request()?,
             (Phase::Connecting { .. }, RDMA_CM_EVENT_ESTABLISHED) => {
-                let (_, peer) = greeting(event, 0)?;
-                self.connection.iter_mut().for_each(|connection| connection.meet(peer));
+                let (_, peer) = conn_data(event, 0)?;
+                self.connection.iter_mut().for_each(|connection| connection.set_peer(peer));
                 self.phase = Phase::Open;
             }
             (Phase::Accepting(_), RDMA_CM_EVENT_ESTABLISHED) => self.phase = Phase::Open,
-            // The news that it was established may have been lost, and data may have come.
+            // The event that says it was established may have been lost, and data may have come.
             (
                 Phase::Accepting(_) | Phase::Open,
                 RDMA_CM_EVENT_DISCONNECTED | RDMA_CM_EVENT_DEVICE_REMOVAL,
@@ -191,16 +191,16 @@ impl<D: DataPath> State<D> {
         self.hang_up();
     }
 
-    /// Makes the queues, and returns the greeting after `preamble` zeros.
-    fn equip(&mut self, preamble: usize) -> Result<(&mut Connection<D>, PrivateData)> {
+    /// Makes the queues, and returns the connection data after `preamble` zeros.
+    fn create_queues(&mut self, preamble: usize) -> Result<(&mut Connection<D>, PrivateData)> {
         let connection =
             self.connection.insert(Connection::new(&self.id.device()?, &mut self.options)?);
-        let queues = self.id.public_id().queues.get_or_init(|| connection.alarm.queues.clone());
+        let queues = self.id.public_id().queues.get_or_init(|| connection.notifier.queues.clone());
         self.id.prepare_qp(&queues.qp())?;
-        let greeting = connection.open()?.encode();
+        let conn_data = connection.open()?.encode();
         Ok((
             connection,
-            std::iter::repeat_n(0, preamble).chain(greeting.as_bytes().iter().copied()).collect(),
+            std::iter::repeat_n(0, preamble).chain(conn_data.as_bytes().iter().copied()).collect(),
         ))
     }
 
@@ -209,7 +209,7 @@ impl<D: DataPath> State<D> {
     }
 
     fn request(&mut self) -> Result<()> {
-        let (_, private_data) = self.equip(self.preamble())?;
+        let (_, private_data) = self.create_queues(self.preamble())?;
         // No stream reads, but an iWARP adapter may do so once as it connects.
         let initiator_depth = self.id.device()?.attributes().is_iwarp().into();
         let params = Params {
@@ -223,21 +223,21 @@ impl<D: DataPath> State<D> {
     }
 
     fn accept(&mut self, event: &Event<D>, listener: Weak<Stream<D>>) -> Result<()> {
-        let (params, peer) = greeting(event, self.preamble())?;
-        let (connection, private_data) = self.equip(0)?;
-        connection.meet(peer);
+        let (params, peer) = conn_data(event, self.preamble())?;
+        let (connection, private_data) = self.create_queues(0)?;
+        connection.set_peer(peer);
         self.phase = Phase::Accepting(listener);
         self.id.accept(Some(Params { private_data, ..params.clone() }))
     }
 }
 
-fn greeting<D: DataPath>(event: &Event<D>, preamble: usize) -> Result<(&Params, Greeting)> {
+fn conn_data<D: DataPath>(event: &Event<D>, preamble: usize) -> Result<(&Params, ConnData)> {
     let refuse = |fault| Error::new(Errno::EOPNOTSUPP, format!("the peer is no rsocket: {fault}"));
     let Detail::Connection(params) = &event.detail else {
         return Err(refuse("it is a UD service"));
     };
     Ok((
         params,
-        Greeting::parse(params.private_data.get(preamble..).unwrap_or_default()).map_err(refuse)?,
+        ConnData::parse(params.private_data.get(preamble..).unwrap_or_default()).map_err(refuse)?,
     ))
 }

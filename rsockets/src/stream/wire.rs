@@ -10,7 +10,7 @@ use zerocopy::{
 };
 
 /// Why a peer's bytes cannot be accepted.
-pub type Fault = &'static str;
+pub type ProtocolError = &'static str;
 
 /// How many targets an end can hold for its peer.
 pub const SLOTS: usize = 2;
@@ -97,7 +97,7 @@ impl Message {
         kind << 29 | value
     }
 
-    pub fn parse(word: u32) -> Result<Self, Fault> {
+    pub fn parse(word: u32) -> Result<Self, ProtocolError> {
         Ok(match (word >> 29, word & Self::VALUE) {
             (0, length) => Self::Data(length),
             // The count wraps at 16 bits, and rdma-core leaves the carry in.
@@ -111,9 +111,9 @@ impl Message {
     }
 }
 
-/// The private data of a request, and of its reply.
+/// The connection data: the private data of a request, and of its reply.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Greeting {
+pub struct ConnData {
     pub big_endian: bool,
     /// How many messages the peer may send at first.
     pub credits: u16,
@@ -126,7 +126,7 @@ pub struct Greeting {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct GreetingBytes {
+pub struct ConnDataBytes {
     version: u8,
     flags: u8,
     credits: U16,
@@ -139,13 +139,13 @@ pub struct GreetingBytes {
 #[repr(C)]
 struct TargetBytes(U64, U32, U32);
 
-impl Greeting {
+impl ConnData {
     const VERSION: u8 = 1;
     const BIG_ENDIAN: u8 = 1 << 0;
     const HAS_TABLE: u8 = 1 << 1;
 
-    pub fn encode(&self) -> GreetingBytes {
-        GreetingBytes {
+    pub fn encode(&self) -> ConnDataBytes {
+        ConnDataBytes {
             version: Self::VERSION,
             flags: Self::HAS_TABLE | if self.big_endian { Self::BIG_ENDIAN } else { 0 },
             credits: self.credits.into(),
@@ -156,9 +156,9 @@ impl Greeting {
         }
     }
 
-    pub fn parse(bytes: &[u8]) -> Result<Self, Fault> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, ProtocolError> {
         let (found, _) =
-            GreetingBytes::read_from_prefix(bytes).map_err(|_| "its greeting is too short")?;
+            ConnDataBytes::read_from_prefix(bytes).map_err(|_| "its private data is too short")?;
         let [slots, first] = found.targets.map(|TargetBytes(address, key, length)| Target {
             address: address.get(),
             key: key.get(),
@@ -167,7 +167,7 @@ impl Greeting {
         if found.version != Self::VERSION {
             return Err("it does not speak version 1 of rsockets");
         } else if found.credits.get() == 0 || first.length == 0 || (slots.length as usize) < SLOTS {
-            return Err("its greeting leaves no room to send");
+            return Err("its private data leaves no room to send");
         }
         Ok(Self {
             big_endian: found.flags & Self::BIG_ENDIAN != 0,

@@ -1,4 +1,5 @@
-//! One end of a connection, as InfiniBand's manager runs it. Nothing here does I/O.
+//! One end of a connection, as the communication manager of the InfiniBand specification runs it
+//! (volume 1, chapter 12). Nothing here does I/O.
 
 use std::time::Duration;
 
@@ -12,44 +13,46 @@ use ibvrs_shm::LID;
 use zerocopy::IntoBytes;
 
 use super::{
-    message::{MOST_RETRIES, Message, NUMBER, Terms},
+    message::{ConnInfo, MAX_24_BIT, MAX_RETRIES, Message},
     path::{DEFAULT_TIMEOUT, PORT},
 };
 use crate::{
     Address, Ece, Params, PrivateData, Reject,
-    params::{Carrier, pack},
+    params::{MessageKind, pack},
     transport::event_param,
 };
 
 /// About as long as the kernel repeats a message that gets no answer.
-pub const ANSWER: Duration = Duration::from_secs(70);
+pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(70);
 /// How long an adapter's stray packets would take to die out.
 const TIME_WAIT: Duration = Duration::from_secs(1);
 
+/// Each is named for the last message that was sent or received.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stage {
+pub enum CmState {
     /// This end has sent a request.
-    Requesting,
-    /// It has the reply, and the peer waits for `Ready`.
-    Answered,
+    ReqSent,
+    /// It has the reply, and the peer waits for `ReadyToUse`.
+    RepReceived,
     /// It has a request to answer.
-    Requested,
+    ReqReceived,
     /// It has replied.
-    Replied,
+    RepSent,
     Established,
     /// It has disconnected, and the peer has not.
-    Closing,
+    DreqSent,
     /// The other way round.
-    ClosedByPeer,
+    DreqReceived,
     TimeWait,
-    Ended,
+    /// The connection is over, or was never made.
+    Idle,
 }
 
-impl Stage {
-    /// How long the stage lasts at most.
+impl CmState {
+    /// How long the state lasts at most.
     pub fn limit(self) -> Option<Duration> {
         match self {
-            Self::Requesting | Self::Replied | Self::Closing => Some(ANSWER),
+            Self::ReqSent | Self::RepSent | Self::DreqSent => Some(RESPONSE_TIMEOUT),
             Self::TimeWait => Some(TIME_WAIT),
             _ => None,
         }
@@ -57,16 +60,16 @@ impl Stage {
 }
 
 /// An event, without the id that it is for.
-pub fn notice(kind: rdma_cm_event_type, status: i32) -> rdma_ucm_event_resp {
+pub fn new_event(kind: rdma_cm_event_type, status: i32) -> rdma_ucm_event_resp {
     rdma_ucm_event_resp { event: kind.0, status, ..Default::default() }
 }
 
 pub struct Connection {
-    pub stage: Stage,
+    pub state: CmState,
     datagram: bool,
-    ours: Terms,
+    ours: ConnInfo,
     /// With its depths swapped, so that they are this end's.
-    theirs: Option<Terms>,
+    theirs: Option<ConnInfo>,
 }
 
 impl Connection {
@@ -78,129 +81,137 @@ impl Connection {
         ends: [Address; 2],
     ) -> Result<(Self, Message)> {
         let [source, destination] = ends;
-        Carrier::Request.check(
+        MessageKind::Request.check(
             params.private_data.len(),
             datagram,
             matches!(destination, Address::Ip(_)),
         )?;
-        let terms = offer(params, ece);
+        let info = offer(params, ece);
         let connection =
-            Self { stage: Stage::Requesting, datagram, ours: terms.clone(), theirs: None };
-        Ok((connection, Message::Request { terms, datagram, source, destination }))
+            Self { state: CmState::ReqSent, datagram, ours: info.clone(), theirs: None };
+        Ok((connection, Message::Request { info, datagram, source, destination }))
     }
 
     /// Starts as the accepting end.
-    pub fn requested(terms: Terms, datagram: bool, over_ip: bool) -> (Self, rdma_ucm_event_resp) {
-        // A QP is connected before the reply is made, so it starts from the request's terms.
+    pub fn requested(info: ConnInfo, datagram: bool, over_ip: bool) -> (Self, rdma_ucm_event_resp) {
+        // A QP is connected before the reply is made, so it starts from the request's parameters.
         let mut connection =
-            Self { stage: Stage::Requested, datagram, ours: Terms::default(), theirs: None };
-        let theirs = connection.theirs.insert(swapped(terms)).clone();
+            Self { state: CmState::ReqReceived, datagram, ours: ConnInfo::default(), theirs: None };
+        let theirs = connection.theirs.insert(swapped(info)).clone();
         connection.ours = offer(&theirs.params, Ece::default());
-        let room = Carrier::Request.room(datagram, over_ip);
+        let room = MessageKind::Request.capacity(datagram, over_ip);
         let event = connection.event(RDMA_CM_EVENT_CONNECT_REQUEST, 0, &theirs, room);
         (connection, event)
     }
 
     pub fn accept(&mut self, params: &Params, ece: Ece) -> Result<Message> {
-        self.expect(&[Stage::Requested], "a request to accept")?;
-        Carrier::Reply.check(params.private_data.len(), self.datagram, false)?;
+        self.expect(&[CmState::ReqReceived], "a request to accept")?;
+        MessageKind::Reply.check(params.private_data.len(), self.datagram, false)?;
         let retry_count = self.ours.params.retry_count;
-        self.ours =
-            Terms { psn: self.ours.psn, ..offer(&Params { retry_count, ..params.clone() }, ece) };
-        self.stage = if self.datagram { Stage::Ended } else { Stage::Replied };
+        self.ours = ConnInfo {
+            psn: self.ours.psn,
+            ..offer(&Params { retry_count, ..params.clone() }, ece)
+        };
+        self.state = if self.datagram { CmState::Idle } else { CmState::RepSent };
         // A reply has no retry count: the request's holds for both ends.
         let params = Params { retry_count: 0, ..self.ours.params.clone() };
-        Ok(Message::Reply(Terms { params, ..self.ours }))
+        Ok(Message::Reply(ConnInfo { params, ..self.ours }))
     }
 
     pub fn reject(&mut self, reason: Reject, data: &PrivateData) -> Result<Message> {
-        use Stage::*;
-        self.expect(&[Requesting, Answered, Requested, Replied], "a request to reject")?;
-        Carrier::Rejection.check(data.len(), self.datagram, false)?;
-        self.stage = Ended;
+        use CmState::*;
+        self.expect(&[ReqSent, RepReceived, ReqReceived, RepSent], "a request to reject")?;
+        MessageKind::Rejection.check(data.len(), self.datagram, false)?;
+        self.state = Idle;
         Ok(Message::Rejection(reason, data.clone()))
     }
 
     pub fn establish(&mut self) -> Result<Message> {
-        self.expect(&[Stage::Answered], "a reply to confirm")?;
-        self.stage = Stage::Established;
-        Ok(Message::Ready)
+        self.expect(&[CmState::RepReceived], "a reply to confirm")?;
+        self.state = CmState::Established;
+        Ok(Message::ReadyToUse)
     }
 
-    /// Data has come, so the peer is ready whether or not it has said so.
+    /// Data has come, so the peer is ready whether or not it has said so. rdma_notify(3) gives `EISCONN`
+    /// if its RTU came first.
     pub fn assume_ready(&mut self) -> Result<rdma_ucm_event_resp> {
-        if self.stage == Stage::Established {
+        if self.state == CmState::Established {
             return Err(Error::new(Errno::EISCONN, "the connection is established already"));
         }
-        self.expect(&[Stage::Replied], "a reply that waits for its confirmation")?;
-        self.stage = Stage::Established;
-        Ok(notice(RDMA_CM_EVENT_ESTABLISHED, 0))
+        self.expect(&[CmState::RepSent], "a reply that waits for its confirmation")?;
+        self.state = CmState::Established;
+        Ok(new_event(RDMA_CM_EVENT_ESTABLISHED, 0))
     }
 
     pub fn disconnect(&mut self) {
-        self.stage = match self.stage {
-            Stage::Established => Stage::Closing,
-            Stage::ClosedByPeer => Stage::TimeWait,
+        self.state = match self.state {
+            CmState::Established => CmState::DreqSent,
+            CmState::DreqReceived => CmState::TimeWait,
             other => other,
         };
     }
 
     /// Takes a message from the peer, or says why it is out of place.
-    pub fn hear(&mut self, message: Message) -> Result<Option<rdma_ucm_event_resp>, &'static str> {
-        use Stage::*;
-        Ok(match (self.stage, message) {
-            (Requesting, Message::Reply(terms)) => {
-                let (stage, kind) = match self.datagram {
-                    true => (Ended, RDMA_CM_EVENT_ESTABLISHED),
-                    false => (Answered, RDMA_CM_EVENT_CONNECT_RESPONSE),
+    pub fn receive(
+        &mut self,
+        message: Message,
+    ) -> Result<Option<rdma_ucm_event_resp>, &'static str> {
+        use CmState::*;
+        Ok(match (self.state, message) {
+            (ReqSent, Message::Reply(info)) => {
+                let (state, kind) = match self.datagram {
+                    true => (Idle, RDMA_CM_EVENT_ESTABLISHED),
+                    false => (RepReceived, RDMA_CM_EVENT_CONNECT_RESPONSE),
                 };
-                let theirs = swapped(terms);
-                let event = self.event(kind, 0, &theirs, Carrier::Reply.room(self.datagram, false));
-                (self.stage, self.theirs) = (stage, Some(theirs));
+                let theirs = swapped(info);
+                let event =
+                    self.event(kind, 0, &theirs, MessageKind::Reply.capacity(self.datagram, false));
+                (self.state, self.theirs) = (state, Some(theirs));
                 Some(event)
             }
-            (Replied, Message::Ready) => self.assume_ready().ok(),
-            (Established | Closing, Message::Ready) => None,
-            (Requesting | Answered | Requested | Replied, Message::Rejection(reason, data)) => {
+            (RepSent, Message::ReadyToUse) => self.assume_ready().ok(),
+            (Established | DreqSent, Message::ReadyToUse) => None,
+            (ReqSent | RepReceived | ReqReceived | RepSent, Message::Rejection(reason, data)) => {
                 self.rejected(reason, data)
             }
             // The peer gave up as this end became ready. Its last packet follows.
-            (Established | Closing, Message::Rejection(..)) => None,
+            (Established | DreqSent, Message::Rejection(..)) => None,
             _ => return Err("it is out of turn"),
         })
     }
 
     /// The peer has disconnected, destroyed its id or died.
-    pub fn hear_end(&mut self) -> Option<rdma_ucm_event_resp> {
-        use Stage::*;
-        self.stage = match self.stage {
-            Requesting | Answered | Requested | Replied => {
+    pub fn peer_ended(&mut self) -> Option<rdma_ucm_event_resp> {
+        use CmState::*;
+        self.state = match self.state {
+            ReqSent | RepReceived | ReqReceived | RepSent => {
                 return self.rejected(Reject::Consumer, PrivateData::new());
             }
-            Established => ClosedByPeer,
-            Closing => TimeWait,
-            ClosedByPeer | TimeWait | Ended => return None,
+            Established => DreqReceived,
+            DreqSent => TimeWait,
+            DreqReceived | TimeWait | Idle => return None,
         };
-        Some(notice(RDMA_CM_EVENT_DISCONNECTED, 0))
+        Some(new_event(RDMA_CM_EVENT_DISCONNECTED, 0))
     }
 
-    /// The stage has reached its limit.
+    /// The state has reached its limit.
     pub fn time_out(&mut self) -> rdma_ucm_event_resp {
-        let (stage, event) = match self.stage {
-            Stage::Closing => {
-                (Stage::TimeWait, notice(RDMA_CM_EVENT_DISCONNECTED, -(Errno::ETIMEDOUT as i32)))
-            }
-            Stage::TimeWait => (Stage::Ended, notice(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0)),
+        let (state, event) = match self.state {
+            CmState::DreqSent => (
+                CmState::TimeWait,
+                new_event(RDMA_CM_EVENT_DISCONNECTED, -(Errno::ETIMEDOUT as i32)),
+            ),
+            CmState::TimeWait => (CmState::Idle, new_event(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0)),
             _ => return self.give_up(Errno::ETIMEDOUT),
         };
-        self.stage = stage;
+        self.state = state;
         event
     }
 
     /// The peer cannot be reached, for this reason.
     pub fn give_up(&mut self, errno: Errno) -> rdma_ucm_event_resp {
-        self.stage = Stage::Ended;
-        notice(RDMA_CM_EVENT_UNREACHABLE, -(errno as i32))
+        self.state = CmState::Idle;
+        new_event(RDMA_CM_EVENT_UNREACHABLE, -(errno as i32))
     }
 
     pub fn rejected(
@@ -210,15 +221,15 @@ impl Connection {
     ) -> Option<rdma_ucm_event_resp> {
         let (kind, status) = match (self.datagram, reason) {
             (false, _) => (RDMA_CM_EVENT_REJECTED, reason as i32),
-            // The statuses of a service resolution: unsupported, and rejected.
+            // The statuses of a SIDR_REP: unsupported, and rejected.
             (true, Reject::NoListener) => (RDMA_CM_EVENT_UNREACHABLE, 1),
             (true, _) => (RDMA_CM_EVENT_UNREACHABLE, 2),
         };
         let params = Params { private_data, ..Params::from_kernel(&Default::default()) };
-        let room = Carrier::Rejection.room(self.datagram, false);
-        let event = self.event(kind, status, &Terms { params, ..Default::default() }, room);
+        let room = MessageKind::Rejection.capacity(self.datagram, false);
+        let event = self.event(kind, status, &ConnInfo { params, ..Default::default() }, room);
         // As with the kernel, an id that has not been accepted has no events.
-        (std::mem::replace(&mut self.stage, Stage::Ended) != Stage::Requested).then_some(event)
+        (std::mem::replace(&mut self.state, CmState::Idle) != CmState::ReqReceived).then_some(event)
     }
 
     /// What a connected QP may do for its peer.
@@ -229,9 +240,9 @@ impl Connection {
         }
     }
 
-    /// The attributes of RTR and RTS, once both ends' terms are known.
+    /// The attributes of RTR and RTS, once both ends' parameters are known.
     pub fn attributes(&self, timeout: Option<u8>) -> Result<ibv_qp_attr> {
-        let theirs = self.theirs.as_ref().filter(|_| self.stage != Stage::Ended);
+        let theirs = self.theirs.as_ref().filter(|_| self.state != CmState::Idle);
         let theirs = theirs.ok_or(Error::invalid("the peer has not answered, or has given up"))?;
         Ok(ibv_qp_attr {
             ah_attr: ibv_ah_attr { dlid: LID, port_num: PORT, ..Default::default() },
@@ -248,19 +259,19 @@ impl Connection {
         })
     }
 
-    fn expect(&self, stages: &[Stage], what: &str) -> Result<()> {
-        let found = stages.contains(&self.stage).then_some(());
+    fn expect(&self, states: &[CmState], what: &str) -> Result<()> {
+        let found = states.contains(&self.state).then_some(());
         found.ok_or_else(|| {
             Error::invalid(format!("the id does not have {what}, or its peer gave up"))
         })
     }
 
-    /// An event with the peer's terms, whose private data fills its message's `room`.
+    /// An event with the peer's parameters, whose private data fills its message's `room`.
     fn event(
         &self,
         kind: rdma_cm_event_type,
         status: i32,
-        from: &Terms,
+        from: &ConnInfo,
         room: usize,
     ) -> rdma_ucm_event_resp {
         let private_data_len = room as u8;
@@ -280,25 +291,25 @@ impl Connection {
                 .as_bytes(),
             ),
         };
-        rdma_ucm_event_resp { param, ece: from.ece, ..notice(kind, status) }
+        rdma_ucm_event_resp { param, ece: from.ece, ..new_event(kind, status) }
     }
 }
 
-/// The caller's terms, cut to the widths of InfiniBand's fields.
-fn offer(params: &Params, ece: Ece) -> Terms {
+/// The caller's parameters, cut to the widths of InfiniBand's fields.
+fn offer(params: &Params, ece: Ece) -> ConnInfo {
     let params = Params {
-        qp_num: params.qp_num & NUMBER,
-        retry_count: params.retry_count.min(MOST_RETRIES),
-        rnr_retry_count: params.rnr_retry_count.min(MOST_RETRIES),
+        qp_num: params.qp_num & MAX_24_BIT,
+        retry_count: params.retry_count.min(MAX_RETRIES),
+        rnr_retry_count: params.rnr_retry_count.min(MAX_RETRIES),
         flow_control: params.flow_control & 1,
         srq: params.srq.min(1),
         ..params.clone()
     };
-    Terms { params, psn: fastrand::u32(..=NUMBER), ece }
+    ConnInfo { params, psn: fastrand::u32(..=MAX_24_BIT), ece }
 }
 
 /// What the peer may start, this end must serve, and the other way round.
-fn swapped(mut terms: Terms) -> Terms {
-    std::mem::swap(&mut terms.params.responder_resources, &mut terms.params.initiator_depth);
-    terms
+fn swapped(mut info: ConnInfo) -> ConnInfo {
+    std::mem::swap(&mut info.params.responder_resources, &mut info.params.initiator_depth);
+    info
 }

@@ -7,13 +7,13 @@ use ibvrs_core::{Error, Result, log};
 
 use super::{
     arrivals::Arrival,
-    connection::{Connection, Stage},
-    endpoint::{Call, Remote, Role},
+    connection::{CmState, Connection},
     folder::ProcessId,
-    hub::{Hub, find},
+    id::{IdState, PendingRequest, Remote},
+    id_table::{IdTable, find},
     message::Message,
     packet::{ConnectionId, Packet},
-    ports::Lookup,
+    ports::ListenerLookup,
 };
 use crate::{Address, Ece, Params, PrivateData, Reject, transport::Handle};
 
@@ -39,37 +39,38 @@ impl Effect {
     }
 }
 
-impl Hub {
+impl IdTable {
     pub fn connect(&mut self, id: Handle, params: &Params, ece: Ece) -> Result<()> {
-        let caller = find(&mut self.ids, id)?;
-        let (Role::Routed, Some(from), Some(to)) =
-            (&caller.role, caller.source, caller.destination)
+        let active_id = find(&mut self.ids, id)?;
+        let (IdState::Routed, Some(from), Some(to)) =
+            (&active_id.state, active_id.source, active_id.destination)
         else {
             return Err(Error::invalid("the id has no route, or has connected already"));
         };
-        let (connection, request) = Connection::request(params, ece, caller.datagram, [from, to])?;
+        let (connection, request) =
+            Connection::request(params, ece, active_id.datagram, [from, to])?;
         let space = match to {
             Address::Ib(ib) => rdma_port_space((u64::from_be(ib.sib_sid) >> 16) as u32),
-            Address::Ip(_) => caller.space,
+            Address::Ip(_) => active_id.space,
         };
-        let call = Call { request, space, to, pause: FIRST_PAUSE };
-        let found = self.look_up(&call)?;
-        find(&mut self.ids, id)?.role = Role::Connected(connection.into());
-        self.deliver(id, call, found)
+        let pending = PendingRequest { request, space, to, pause: FIRST_PAUSE };
+        let found = self.look_up(&pending)?;
+        find(&mut self.ids, id)?.state = IdState::Connected(connection.into());
+        self.deliver(id, pending, found)
     }
 
-    fn look_up(&self, call: &Call) -> Result<Lookup> {
+    fn look_up(&self, pending: &PendingRequest) -> Result<ListenerLookup> {
         // Not even a wildcard listens at a group's address.
-        match call.to.host().is_multicast() {
-            true => Ok(Lookup::Nobody),
-            false => self.ports.look_up(call.space, &call.to),
+        match pending.to.host().is_multicast() {
+            true => Ok(ListenerLookup::Nobody),
+            false => self.ports.look_up(pending.space, &pending.to),
         }
     }
 
     /// Looks again for the listener of a request that found none.
-    pub fn call_again(&mut self, id: Handle, call: Call) -> Result<()> {
-        match self.look_up(&call) {
-            Ok(found) => self.deliver(id, call, found),
+    pub fn retry_request(&mut self, id: Handle, pending: PendingRequest) -> Result<()> {
+        match self.look_up(&pending) {
+            Ok(found) => self.deliver(id, pending, found),
             Err(error) => {
                 log::warn(format_args!("a request on shm0 fails: {error}"));
                 self.change(id, |connection| Ok(Effect::raise(connection.give_up(error.errno()))))
@@ -78,33 +79,38 @@ impl Hub {
     }
 
     /// Sends a request if it has a listener, and otherwise tries again or gives up.
-    fn deliver(&mut self, id: Handle, call: Call, found: Lookup) -> Result<()> {
+    fn deliver(
+        &mut self,
+        id: Handle,
+        pending: PendingRequest,
+        found: ListenerLookup,
+    ) -> Result<()> {
         let refusal = match found {
-            Lookup::Listener(listener) => {
-                let link = ConnectionId { peer: listener.process, is_active: true, caller: id };
-                let mut packet = Packet::new(self.network.own, link, Some(&call.request));
+            ListenerLookup::Listener(listener) => {
+                let link = ConnectionId { peer: listener.process, is_active: true, active_id: id };
+                let mut packet = Packet::new(self.network.own, link, Some(&pending.request));
                 packet.listener = listener.id;
                 self.attach(id, link)?;
                 self.network.send(link.peer, packet);
-                self.set_deadline(id, Stage::Requesting.limit());
+                self.set_deadline(id, CmState::ReqSent.limit());
                 return Ok(());
             }
-            _ if call.pause <= LAST_PAUSE => {
-                self.set_deadline(id, Some(call.pause));
-                find(&mut self.ids, id)?.call =
-                    Some(Box::new(Call { pause: 2 * call.pause, ..call }));
+            _ if pending.pause <= LAST_PAUSE => {
+                self.set_deadline(id, Some(pending.pause));
+                find(&mut self.ids, id)?.pending =
+                    Some(Box::new(PendingRequest { pause: 2 * pending.pause, ..pending }));
                 return Ok(());
             }
             // InfiniBand knows only ports. A listener for other addresses gets the request, and refuses.
-            Lookup::Elsewhere => Reject::Consumer,
-            Lookup::Nobody => Reject::NoListener,
+            ListenerLookup::Elsewhere => Reject::Consumer,
+            ListenerLookup::Nobody => Reject::NoListener,
         };
         self.change(id, |connection| {
             Ok(Effect::raise(connection.rejected(refusal, PrivateData::new())))
         })
     }
 
-    /// Changes an id's connection, and brings its peer and its timer in line with the new stage.
+    /// Changes an id's connection, and brings its peer and its timer in line with the new state.
     pub fn change(
         &mut self,
         id: Handle,
@@ -112,21 +118,21 @@ impl Hub {
     ) -> Result<()> {
         let end = find(&mut self.ids, id)?;
         let connection = end.connection()?;
-        let before = connection.stage;
-        let (Effect { send, raise }, stage) = (change(connection)?, connection.stage);
+        let before = connection.state;
+        let (Effect { send, raise }, state) = (change(connection)?, connection.state);
         if let Some((Remote { link, .. }, message)) = end.remote.zip(send) {
             self.send(link, Some(&message));
         }
-        match stage {
-            Stage::Closing => self.end_sending(id),
-            Stage::TimeWait | Stage::Ended => self.detach(id),
+        match state {
+            CmState::DreqSent => self.end_sending(id),
+            CmState::TimeWait | CmState::Idle => self.detach(id),
             _ => {}
         }
         let end = find(&mut self.ids, id)?;
         raise.into_iter().for_each(|event| end.raise(event));
-        if stage != before {
-            end.call = None;
-            self.set_deadline(id, stage.limit());
+        if state != before {
+            end.pending = None;
+            self.set_deadline(id, state.limit());
         }
         Ok(())
     }
@@ -137,7 +143,7 @@ impl Hub {
 
     fn end_sending(&mut self, id: Handle) {
         if let Some(remote) = self.ids.get_mut(&id).and_then(|end| end.remote.as_mut())
-            && !std::mem::replace(&mut remote.was_told_end, true)
+            && !std::mem::replace(&mut remote.sent_last, true)
         {
             let link = remote.link;
             self.send(link, None);
@@ -146,7 +152,7 @@ impl Hub {
 
     /// Has the packets of a connection, and the death of its peer, come to this id.
     fn attach(&mut self, id: Handle, link: ConnectionId) -> Result<()> {
-        find(&mut self.ids, id)?.remote = Some(Remote { link, was_told_end: false });
+        find(&mut self.ids, id)?.remote = Some(Remote { link, sent_last: false });
         if self.connections.range(all_with(link.peer)).next().is_none() {
             self.network.watch(link.peer, true);
         }
@@ -154,7 +160,7 @@ impl Hub {
         Ok(())
     }
 
-    /// Tells the id's peer, if it has one, that the connection is over, and hears no more of it.
+    /// Tells the id's peer, if it has one, that the connection is over, and ignores what follows.
     pub fn detach(&mut self, id: Handle) {
         self.end_sending(id);
         if let Some(Remote { link, .. }) = self.ids.get_mut(&id).and_then(|end| end.remote.take()) {
@@ -171,10 +177,10 @@ impl Hub {
             // It fails only for an id that has gone, which needs nothing more.
             let _ = match arrival {
                 Arrival::Packet(packet) => match self.connections.get(&packet.connection()) {
-                    Some(&id) => self.hear(id, &packet),
+                    Some(&id) => self.receive(id, &packet),
                     None => self.take_request(&packet),
                 },
-                Arrival::Death(process) => self.lose(process),
+                Arrival::Death(process) => self.peer_died(process),
             };
         }
     }
@@ -182,14 +188,14 @@ impl Hub {
     /// Turns the first packet of a connection into a request to the application.
     fn take_request(&mut self, packet: &Packet) -> Result<()> {
         let link = packet.connection();
-        let (terms, datagram, source, destination) = match packet.message(false) {
-            Some(Ok(Message::Request { terms, datagram, source, destination }))
+        let (info, datagram, source, destination) = match packet.message(false) {
+            Some(Ok(Message::Request { info, datagram, source, destination }))
                 if !link.is_active =>
             {
-                (terms, datagram, source, destination)
+                (info, datagram, source, destination)
             }
             Some(Err(fault)) => {
-                complain(fault);
+                warn_of_bad_message(fault);
                 self.send(link, None);
                 return Ok(());
             }
@@ -198,52 +204,53 @@ impl Hub {
         };
         let listener = self.ids.get(&packet.listener);
         let Some(listener) =
-            listener.filter(|it| matches!(it.role, Role::Listening) && it.datagram == datagram)
+            listener.filter(|it| matches!(it.state, IdState::Listening) && it.datagram == datagram)
         else {
             self.send(link, Some(&Message::Rejection(Reject::NoListener, PrivateData::new())));
             return Ok(());
         };
         let (queue, uid, timeout) = (listener.queue.clone(), listener.cookie, listener.timeout);
         let (connection, event) =
-            Connection::requested(terms, datagram, matches!(destination, Address::Ip(_)));
-        let callee = self.create(0, queue.clone(), listener.space, datagram);
-        (callee.source, callee.destination) = (Some(destination.or_loopback()), Some(source));
-        (callee.role, callee.timeout) = (Role::Connected(connection.into()), timeout);
-        let id = callee.handle;
+            Connection::requested(info, datagram, matches!(destination, Address::Ip(_)));
+        let passive_id = self.create(0, queue.clone(), listener.space, datagram);
+        (passive_id.source, passive_id.destination) =
+            (Some(destination.or_loopback()), Some(source));
+        (passive_id.state, passive_id.timeout) = (IdState::Connected(connection.into()), timeout);
+        let id = passive_id.handle;
         queue.raise(packet.listener.into(), rdma_ucm_event_resp { uid, id, ..event });
         self.attach(id, link)
     }
 
-    fn hear(&mut self, id: Handle, packet: &Packet) -> Result<()> {
+    fn receive(&mut self, id: Handle, packet: &Packet) -> Result<()> {
         let message = packet.message(find(&mut self.ids, id)?.datagram);
         self.change(id, |connection| {
-            let heard = match message {
-                Some(message) => message.and_then(|message| connection.hear(message)),
-                None => Ok(connection.hear_end()),
+            let received = match message {
+                Some(message) => message.and_then(|message| connection.receive(message)),
+                None => Ok(connection.peer_ended()),
             };
-            Ok(Effect::raise(heard.unwrap_or_else(|fault| {
-                complain(fault);
-                let event = connection.hear_end();
+            Ok(Effect::raise(received.unwrap_or_else(|fault| {
+                warn_of_bad_message(fault);
+                let event = connection.peer_ended();
                 connection.disconnect();
                 event
             })))
         })
     }
 
-    fn lose(&mut self, process: ProcessId) -> Result<()> {
+    fn peer_died(&mut self, process: ProcessId) -> Result<()> {
         for (_, id) in Vec::from_iter(self.connections.extract_if(all_with(process), |_, _| true)) {
             find(&mut self.ids, id)?.remote = None;
-            self.change(id, |connection| Ok(Effect::raise(connection.hear_end())))?;
+            self.change(id, |connection| Ok(Effect::raise(connection.peer_ended())))?;
         }
         Ok(())
     }
 }
 
 fn all_with(peer: ProcessId) -> RangeInclusive<ConnectionId> {
-    let first = ConnectionId { peer, is_active: false, caller: Handle::MIN };
-    first..=ConnectionId { peer, is_active: true, caller: Handle::MAX }
+    let first = ConnectionId { peer, is_active: false, active_id: Handle::MIN };
+    first..=ConnectionId { peer, is_active: true, active_id: Handle::MAX }
 }
 
-fn complain(fault: &str) {
+fn warn_of_bad_message(fault: &str) {
     log::warn(format_args!("a connection on shm0 is ended, for a message from its peer: {fault}"));
 }

@@ -1,4 +1,4 @@
-//! The thread that does for a fabric's ids what the kernel does for an adapter's: it hears their
+//! The thread that does for a fabric's ids what the kernel does for an adapter's: it answers their
 //! peers and keeps their timers while the application is busy.
 
 use std::{
@@ -9,7 +9,7 @@ use std::{
 use ibvrs_core::{PerProcess, Result, generation, lock, spawn};
 use ibvrs_shm::Fabric;
 
-use super::hub::Hub;
+use super::id_table::IdTable;
 
 /// This process's connection manager for one fabric. Dropping it ends its threads.
 pub struct Manager {
@@ -19,7 +19,7 @@ pub struct Manager {
 }
 
 struct Running {
-    hub: Arc<Mutex<Hub>>,
+    table: Arc<Mutex<IdTable>>,
     thread: JoinHandle<()>,
 }
 
@@ -45,27 +45,27 @@ impl Manager {
     }
 
     /// The ids. The first call starts the threads.
-    pub(super) fn hub(&self) -> Result<Arc<Mutex<Hub>>> {
+    pub(super) fn table(&self) -> Result<Arc<Mutex<IdTable>>> {
         Ok(match &mut *lock(&self.running) {
-            Some(running) => running.hub.clone(),
-            idle => idle.insert(Running::start(&self.fabric)?).hub.clone(),
+            Some(running) => running.table.clone(),
+            idle => idle.insert(Running::start(&self.fabric)?).table.clone(),
         })
     }
 }
 
 impl Running {
     fn start(fabric: &Fabric) -> Result<Self> {
-        let hub = Hub::new(fabric)?;
-        let (arrivals, hub) = (hub.network.arrivals.clone(), Arc::new(Mutex::new(hub)));
-        let served = hub.clone();
+        let table = IdTable::new(fabric)?;
+        let (arrivals, table) = (table.network.arrivals.clone(), Arc::new(Mutex::new(table)));
+        let served = table.clone();
         // It has the program's descriptor table, where the channels are.
         let thread = spawn("shm0-cm", move || {
             while !lock(&served).is_retired() {
-                let deadline = lock(&served).attend();
+                let deadline = lock(&served).progress();
                 arrivals.wait(deadline);
             }
         })?;
-        Ok(Self { hub, thread })
+        Ok(Self { table, thread })
     }
 }
 
@@ -75,8 +75,8 @@ impl Drop for Manager {
         if !self.is_ours() {
             return std::mem::forget(std::mem::take(&mut self.running));
         }
-        if let Some(Running { hub, thread }) = lock(&self.running).take() {
-            lock(&hub).retire();
+        if let Some(Running { table, thread }) = lock(&self.running).take() {
+            lock(&table).retire();
             // If it panicked, that has been reported.
             let _ = thread.join();
         }

@@ -1,33 +1,33 @@
 //! The messages between the two ends of a connection.
 //!
-//! They stand for InfiniBand's REQ, REP, RTU and REJ. Its DREQ and DREP are each end's last
-//! packet, which has no message. A process that dies has said both.
+//! They stand for the REQ, REP, RTU and REJ of the InfiniBand specification (volume 1, chapter 12). Its
+//! DREQ and DREP are each end's last packet, which has no message. A process that dies has sent both.
 
 use ibvrs_abi::kernel::ucma::rdma_ucm_conn_param;
 use ibvrs_shm::VERSION;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Address, Ece, Params, PrivateData, Reject, params::Carrier};
+use crate::{Address, Ece, Params, PrivateData, Reject, params::MessageKind};
 
 /// QP numbers and PSNs have 24 bits.
-pub const NUMBER: u32 = 0xff_ffff;
-/// Retry counts have 3.
-pub const MOST_RETRIES: u8 = 7;
+pub const MAX_24_BIT: u32 = 0xff_ffff;
+/// Retry counts have 3 bits.
+pub const MAX_RETRIES: u8 = 7;
 
 /// What one end offers.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Terms {
+pub struct ConnInfo {
     pub params: Params,
-    /// The first that it sends.
+    /// Its starting PSN.
     pub psn: u32,
     pub ece: Ece,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
-    Request { terms: Terms, datagram: bool, source: Address, destination: Address },
-    Reply(Terms),
-    Ready,
+    Request { info: ConnInfo, datagram: bool, source: Address, destination: Address },
+    Reply(ConnInfo),
+    ReadyToUse,
     Rejection(Reject, PrivateData),
 }
 
@@ -47,7 +47,7 @@ pub struct Wire {
 
 impl Message {
     pub fn encode(&self) -> Wire {
-        let wire = |kind, Terms { params, psn, ece }: &Terms| Wire {
+        let wire = |kind, ConnInfo { params, psn, ece }: &ConnInfo| Wire {
             version: VERSION,
             kind,
             psn: *psn,
@@ -57,17 +57,20 @@ impl Message {
         };
         let end = |address: &Address| std::array::from_fn(|at| address.storage()[at]);
         match self {
-            Self::Request { terms, datagram, source, destination } => Wire {
+            Self::Request { info, datagram, source, destination } => Wire {
                 datagram: (*datagram).into(),
                 source: end(source),
                 destination: end(destination),
-                ..wire(1, terms)
+                ..wire(1, info)
             },
-            Self::Reply(terms) => wire(2, terms),
-            Self::Ready => wire(3, &Terms::default()),
+            Self::Reply(info) => wire(2, info),
+            Self::ReadyToUse => wire(3, &ConnInfo::default()),
             Self::Rejection(reason, data) => {
                 let params = Params { private_data: data.clone(), ..Default::default() };
-                Wire { reason: *reason as u16, ..wire(4, &Terms { params, ..Default::default() }) }
+                Wire {
+                    reason: *reason as u16,
+                    ..wire(4, &ConnInfo { params, ..Default::default() })
+                }
             }
         }
     }
@@ -79,13 +82,13 @@ impl Message {
         if wire.version != VERSION {
             return Err("it is from another version of shm0");
         }
-        if (wire.psn | params.qp_num) > NUMBER
-            || (params.retry_count | params.rnr_retry_count) > MOST_RETRIES
+        if (wire.psn | params.qp_num) > MAX_24_BIT
+            || (params.retry_count | params.rnr_retry_count) > MAX_RETRIES
         {
             return Err("a number in it is out of range");
         }
-        let (length, terms) =
-            (params.private_data.len(), Terms { params, psn: wire.psn, ece: wire.ece });
+        let (length, info) =
+            (params.private_data.len(), ConnInfo { params, psn: wire.psn, ece: wire.ece });
         let (message, room) = match wire.kind {
             1 => {
                 let [source, destination] =
@@ -93,19 +96,20 @@ impl Message {
                 let (source, destination) =
                     source.zip(destination).ok_or("an address in it is of no known family")?;
                 let datagram = wire.datagram != 0;
-                let room = Carrier::Request.room(datagram, matches!(destination, Address::Ip(_)));
-                (Self::Request { terms, datagram, source, destination }, room)
+                let room =
+                    MessageKind::Request.capacity(datagram, matches!(destination, Address::Ip(_)));
+                (Self::Request { info, datagram, source, destination }, room)
             }
-            2 => (Self::Reply(terms), Carrier::Reply.room(to_datagram, false)),
-            3 => (Self::Ready, 0),
+            2 => (Self::Reply(info), MessageKind::Reply.capacity(to_datagram, false)),
+            3 => (Self::ReadyToUse, 0),
             4 => {
                 let mut reasons =
                     [Reject::NoListener, Reject::Consumer, Reject::VendorOption].into_iter();
                 let reason = reasons
                     .find(|&reason| reason as u16 == wire.reason)
                     .ok_or("its reason is unknown")?;
-                let room = Carrier::Rejection.room(to_datagram, false);
-                (Self::Rejection(reason, terms.params.private_data), room)
+                let room = MessageKind::Rejection.capacity(to_datagram, false);
+                (Self::Rejection(reason, info.params.private_data), room)
             }
             _ => return Err("its kind is unknown"),
         };

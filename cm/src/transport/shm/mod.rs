@@ -4,19 +4,19 @@
 //! nothing leaves the host, no daemon is needed, and no id costs a descriptor.
 //!
 //! - `connection` and `message`: the protocol, without I/O.
-//! - `endpoint`, `ports`, `binding` and `path`: an id's addresses.
+//! - `id`, `ports`, `binding` and `path`: an id's addresses.
 //! - `multicast`: the addresses of groups.
-//! - `hub` and `exchange`: the process's ids on one fabric, and their connections.
+//! - `id_table` and `exchange`: the process's ids on one fabric, and their connections.
 //! - `folder`, `network`, `packet` and `arrivals`: reaching other processes.
 //! - `manager`: the thread that serves the ids.
 
 mod arrivals;
 mod binding;
 pub mod connection;
-mod endpoint;
 mod exchange;
 mod folder;
-mod hub;
+mod id;
+mod id_table;
 mod manager;
 pub mod message;
 mod multicast;
@@ -36,26 +36,26 @@ use zerocopy::IntoBytes;
 
 pub use self::manager::Manager;
 use self::{
-    connection::{Connection, Stage, notice},
-    endpoint::{Endpoint, Queue, Role},
+    connection::{CmState, Connection, new_event},
     exchange::Effect,
-    hub::{Hub, find},
+    id::{EventQueue, IdState, ShmId},
+    id_table::{IdTable, find},
     message::Message,
 };
-use super::{Handle, Location, Setting, Transport, event_param};
+use super::{Handle, IdAddresses, Setting, Transport, event_param};
 use crate::{Address, Ece, Params, PrivateData, Reject, verbs::DeviceKey};
 
 /// A channel.
 pub struct Shm {
-    hub: Arc<Mutex<Hub>>,
-    queue: Queue,
+    table: Arc<Mutex<IdTable>>,
+    queue: EventQueue,
     manager: Arc<Manager>,
 }
 
 impl Shm {
     pub fn open(manager: &Arc<Manager>) -> Result<Self> {
-        let (hub, queue) = (manager.hub()?, Arc::new(Events::new()?));
-        Ok(Self { hub, queue, manager: manager.clone() })
+        let (table, queue) = (manager.table()?, Arc::new(Events::new()?));
+        Ok(Self { table, queue, manager: manager.clone() })
     }
 
     fn check_process(&self) -> Result<()> {
@@ -63,12 +63,12 @@ impl Shm {
         self.manager.is_ours().then_some(()).ok_or(Error::new(Errno::EACCES, cause))
     }
 
-    fn hub(&self) -> Result<MutexGuard<'_, Hub>> {
-        self.check_process().map(|()| lock(&self.hub))
+    fn table(&self) -> Result<MutexGuard<'_, IdTable>> {
+        self.check_process().map(|()| lock(&self.table))
     }
 
-    fn with<T>(&self, id: Handle, act: impl FnOnce(&mut Endpoint) -> Result<T>) -> Result<T> {
-        act(find(&mut self.hub()?.ids, id)?)
+    fn with<T>(&self, id: Handle, act: impl FnOnce(&mut ShmId) -> Result<T>) -> Result<T> {
+        act(find(&mut self.table()?.ids, id)?)
     }
 
     fn send(
@@ -76,7 +76,7 @@ impl Shm {
         id: Handle,
         make: impl FnOnce(&mut Connection) -> Result<Message>,
     ) -> Result<()> {
-        self.hub()?.change(id, |connection| make(connection).map(Effect::send))
+        self.table()?.change(id, |connection| make(connection).map(Effect::send))
     }
 }
 
@@ -91,15 +91,15 @@ impl Transport for Shm {
         if !ports::SPACES.contains(&space) {
             return Err(Error::invalid(format!("{space:?} is no port space")));
         }
-        Ok(self.hub()?.create(cookie, self.queue.clone(), space, kind == IBV_QPT_UD).handle)
+        Ok(self.table()?.create(cookie, self.queue.clone(), space, kind == IBV_QPT_UD).handle)
     }
 
     fn destroy(&self, id: Handle) -> Result<u32> {
-        Ok(self.hub()?.destroy(id))
+        Ok(self.table()?.destroy(id))
     }
 
     fn adopt(&self, id: Handle, _: &dyn Transport) -> Result<u32> {
-        self.hub()?.migrate(id, &self.queue)
+        self.table()?.migrate(id, &self.queue)
     }
 
     fn set(&self, id: Handle, setting: Setting<'_>) -> Result<()> {
@@ -107,7 +107,7 @@ impl Transport for Shm {
     }
 
     fn bind(&self, id: Handle, address: &Address) -> Result<()> {
-        let Hub { ids, fabric, ports, .. } = &mut *self.hub()?;
+        let IdTable { ids, fabric, ports, .. } = &mut *self.table()?;
         find(ids, id)?.bind(fabric, ports, address)
     }
 
@@ -118,35 +118,35 @@ impl Transport for Shm {
         to: &Address,
         _: u32,
     ) -> Result<()> {
-        let Hub { ids, fabric, ports, .. } = &mut *self.hub()?;
+        let IdTable { ids, fabric, ports, .. } = &mut *self.table()?;
         find(ids, id)?.resolve_address(fabric, ports, from, to)
     }
 
     fn resolve_route(&self, id: Handle, _: u32) -> Result<()> {
-        self.with(id, Endpoint::resolve_route)
+        self.with(id, ShmId::resolve_route)
     }
 
     fn resolve_service(&self, _: Handle, _: &str) -> Result<()> {
         Err(Error::unsupported("service records"))
     }
 
-    fn location(&self, id: Handle) -> Result<Location> {
-        let Hub { ids, fabric, .. } = &mut *self.hub()?;
+    fn addresses(&self, id: Handle) -> Result<IdAddresses> {
+        let IdTable { ids, fabric, .. } = &mut *self.table()?;
         let (end, key) = (find(ids, id)?, DeviceKey { guid: fabric.guid().to_be(), index: None });
         let (source, destination, device) =
-            (end.source, end.destination, end.is_placed().then_some(key));
-        Ok(Location { source, destination, device, port: path::PORT, pkey: path::PKEY })
+            (end.source, end.destination, end.has_device().then_some(key));
+        Ok(IdAddresses { source, destination, device, port: path::PORT, pkey: path::PKEY })
     }
 
     fn gids(&self, id: Handle) -> Result<[ibv_gid; 2]> {
-        let Hub { ids, fabric, .. } = &mut *self.hub()?;
+        let IdTable { ids, fabric, .. } = &mut *self.table()?;
         Ok([fabric.gid(), find(ids, id)?.destination.map(|_| fabric.gid()).unwrap_or_default()])
     }
 
     fn paths(&self, id: Handle) -> Result<Vec<ibv_path_data>> {
-        let Hub { ids, fabric, .. } = &mut *self.hub()?;
+        let IdTable { ids, fabric, .. } = &mut *self.table()?;
         let end = find(ids, id)?;
-        let routed = matches!(end.role, Role::Routed | Role::Connected(_));
+        let routed = matches!(end.state, IdState::Routed | IdState::Connected(_));
         Ok(Vec::from_iter(routed.then(|| end.path.unwrap_or_else(|| path::path(fabric)))))
     }
 
@@ -164,25 +164,25 @@ impl Transport for Shm {
 
     /// On InfiniBand a request past the backlog is repeated until there is room. Here it waits.
     fn listen(&self, id: Handle, _: i32) -> Result<()> {
-        let Hub { ids, fabric, ports, .. } = &mut *self.hub()?;
+        let IdTable { ids, fabric, ports, .. } = &mut *self.table()?;
         find(ids, id)?.listen(fabric, ports)
     }
 
     fn connect(&self, id: Handle, params: &Params, ece: Ece) -> Result<()> {
-        self.hub()?.connect(id, params, ece)
+        self.table()?.connect(id, params, ece)
     }
 
     fn accept(&self, id: Handle, cookie: Cookie, params: &Params, ece: Ece) -> Result<()> {
-        let mut hub = self.hub()?;
+        let mut table = self.table()?;
         let accepted =
-            hub.change(id, |connection| connection.accept(params, ece).map(Effect::send));
+            table.change(id, |connection| connection.accept(params, ece).map(Effect::send));
         // As with the kernel, a request that could not be accepted is rejected, if it is still open.
         accepted.inspect_err(|_| {
-            _ = hub.change(id, |connection| {
+            _ = table.change(id, |connection| {
                 connection.reject(Reject::Consumer, &PrivateData::new()).map(Effect::send)
             })
         })?;
-        find(&mut hub.ids, id).map(|end| end.cookie = cookie)
+        find(&mut table.ids, id).map(|end| end.cookie = cookie)
     }
 
     fn reject(&self, id: Handle, reason: Reject, data: &PrivateData) -> Result<()> {
@@ -197,17 +197,17 @@ impl Transport for Shm {
         if event != IBV_EVENT_COMM_EST {
             return Err(Error::invalid(format!("a connection on shm0 has no use for {event:?}")));
         }
-        self.hub()?.change(id, |connection| connection.assume_ready().map(Effect::raise))
+        self.table()?.change(id, |connection| connection.assume_ready().map(Effect::raise))
     }
 
     fn disconnect(&self, id: Handle) -> Result<()> {
-        let mut hub = self.hub()?;
-        // Data overtakes the hub's thread easily, so the peer may be ready without it knowing.
-        if find(&mut hub.ids, id)?.connection()?.stage == Stage::Replied {
-            hub.network.receive();
-            hub.take_arrivals();
+        let mut table = self.table()?;
+        // Data overtakes the manager's thread easily, so the peer may be ready without it knowing.
+        if find(&mut table.ids, id)?.connection()?.state == CmState::RepSent {
+            table.network.receive();
+            table.take_arrivals();
         }
-        hub.change(id, |connection| {
+        table.change(id, |connection| {
             connection.disconnect();
             Ok(Effect::default())
         })
@@ -221,11 +221,11 @@ impl Transport for Shm {
         group: &Address,
         _: rdma_cm_mc_join_flags,
     ) -> Result<Handle> {
-        self.hub()?.join(id, cookie, group)
+        self.table()?.join(id, cookie, group)
     }
 
     fn leave(&self, group: Handle) -> Result<u32> {
-        Ok(self.hub()?.leave(group))
+        Ok(self.table()?.leave(group))
     }
 
     fn post_event(
@@ -236,8 +236,8 @@ impl Transport for Shm {
         value: u64,
     ) -> Result<()> {
         let event =
-            rdma_ucm_event_resp { param: event_param(value.as_bytes()), ..notice(kind, status) };
-        find(&mut self.hub()?.ids, id).map(|end| end.raise(event))
+            rdma_ucm_event_resp { param: event_param(value.as_bytes()), ..new_event(kind, status) };
+        find(&mut self.table()?.ids, id).map(|end| end.raise(event))
     }
 
     fn next_event(&self) -> Result<rdma_ucm_event_resp> {

@@ -11,7 +11,7 @@ use ibvrs_core::{Cookie, Errno};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{
-    connection::notice,
+    connection::new_event,
     path::{PKEY, PORT},
 };
 use crate::{
@@ -41,7 +41,7 @@ pub struct Membership {
 pub fn answer(address: &Address, space: rdma_port_space, uid: Cookie) -> rdma_ucm_event_resp {
     let gid = gid_of(address, space);
     if !gid.is_multicast() {
-        let refusal = notice(RDMA_CM_EVENT_MULTICAST_ERROR, -(Errno::EINVAL as i32));
+        let refusal = new_event(RDMA_CM_EVENT_MULTICAST_ERROR, -(Errno::EINVAL as i32));
         return rdma_ucm_event_resp { uid, ..refusal };
     }
     let mut ah_attr =
@@ -54,7 +54,7 @@ pub fn answer(address: &Address, space: rdma_port_space, uid: Cookie) -> rdma_uc
         ..FromZeros::new_zeroed()
     };
     let param = event_param(group.as_bytes());
-    rdma_ucm_event_resp { uid, param, ..notice(RDMA_CM_EVENT_MULTICAST_JOIN, 0) }
+    rdma_ucm_event_resp { uid, param, ..new_event(RDMA_CM_EVENT_MULTICAST_JOIN, 0) }
 }
 
 /// Maps an IP address as RFC 4391 does. A wildcard asks for a new group.

@@ -1,4 +1,4 @@
-//! Packets between processes, and the news of their deaths.
+//! Packets between processes, and notice of their deaths.
 //!
 //! A process reads one FIFO, however many connections it has. Writing never waits: what a stopped
 //! peer's FIFO has no room for is kept here, apart from every other peer's. A FIFO that has lost its
@@ -180,7 +180,9 @@ impl Inner {
             for event in events {
                 match ProcessId(event.u64) {
                     own if own == self.folder.own => self.receive(state),
-                    peer if event.events & libc::EPOLLERR as u32 != 0 => self.lose(state, peer),
+                    peer if event.events & libc::EPOLLERR as u32 != 0 => {
+                        self.peer_died(state, peer)
+                    }
                     peer => self.serve(state, peer),
                 }
             }
@@ -206,11 +208,11 @@ impl Inner {
         }
     }
 
-    /// Sends a peer what it has room for, and arranges to hear of more room or of its death.
+    /// Sends a peer what it has room for, and arranges to learn of more room or of its death.
     fn serve(&self, state: &mut State, process: ProcessId) {
         let Some(peer) = state.peers.get_mut(&process) else { return };
         if !self.flush(process, peer) {
-            return self.lose(state, process);
+            return self.peer_died(state, process);
         }
         let is_needed = peer.is_watched || !peer.unsent.is_empty();
         if is_needed && peer.fifo.is_none() {
@@ -256,7 +258,7 @@ impl Inner {
         true
     }
 
-    fn lose(&self, state: &mut State, process: ProcessId) {
+    fn peer_died(&self, state: &mut State, process: ProcessId) {
         state.polled.remove(&process);
         if state.peers.remove(&process).is_some() {
             self.receive(state);

@@ -19,7 +19,7 @@ pub struct ConnectionId {
     /// Whether this end sent the request.
     pub is_active: bool,
     /// The id that did.
-    pub caller: Handle,
+    pub active_id: Handle,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, Default)]
@@ -27,7 +27,7 @@ pub struct ConnectionId {
 pub struct Packet {
     magic: [u8; 8],
     sender: u64,
-    caller: Handle,
+    active_id: Handle,
     /// The id that a request is for.
     pub listener: Handle,
     from_active: u32,
@@ -44,7 +44,7 @@ impl Packet {
         Self {
             magic: MAGIC,
             sender: sender.0,
-            caller: connection.caller,
+            active_id: connection.active_id,
             listener: 0,
             from_active: connection.is_active.into(),
             is_end: message.is_none().into(),
@@ -55,7 +55,7 @@ impl Packet {
     /// As the receiver names it.
     pub fn connection(&self) -> ConnectionId {
         let (peer, is_active) = (ProcessId(self.sender), self.from_active == 0);
-        ConnectionId { peer, is_active, caller: self.caller }
+        ConnectionId { peer, is_active, active_id: self.active_id }
     }
 
     /// Its message to an id of this kind, or what is wrong with that.
@@ -89,17 +89,18 @@ mod tests {
 
     #[test]
     fn packets_are_found_among_stray_bytes_and_across_reads() {
-        let packet = |caller| {
-            let connection = ConnectionId { peer: ProcessId(2), is_active: true, caller };
-            Packet::new(ProcessId(1), connection, Some(&Message::Ready)).as_bytes().to_vec()
+        let packet = |active_id| {
+            let connection = ConnectionId { peer: ProcessId(2), is_active: true, active_id };
+            Packet::new(ProcessId(1), connection, Some(&Message::ReadyToUse)).as_bytes().to_vec()
         };
         let stream =
             [b"stray".to_vec(), packet(1), vec![0xff; 1000], packet(2), packet(3)].concat();
-        let (mut bytes, mut callers) = (Vec::new(), Vec::new());
+        let (mut bytes, mut active_ids) = (Vec::new(), Vec::new());
         for piece in stream.chunks(100) {
             bytes.extend(piece);
-            callers.extend(Packet::extract(&mut bytes).iter().map(|it| it.connection().caller));
+            active_ids
+                .extend(Packet::extract(&mut bytes).iter().map(|it| it.connection().active_id));
         }
-        assert_eq!((callers, bytes), (vec![1, 2, 3], vec![]));
+        assert_eq!((active_ids, bytes), (vec![1, 2, 3], vec![]));
     }
 }

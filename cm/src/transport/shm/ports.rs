@@ -38,7 +38,7 @@ const BACKOFF: u64 = 200;
 pub const SPACES: [rdma_port_space; 4] = [RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IPOIB, RDMA_PS_IB];
 
 /// A port that an id has, until this is given to [`Ports::release`].
-pub struct Port {
+pub struct BoundPort {
     folder: PathBuf,
     binding: Binding,
     /// A listener has a second entry, so that there is no moment at which it has none.
@@ -46,7 +46,7 @@ pub struct Port {
 }
 
 /// Who takes the requests to an address.
-pub enum Lookup {
+pub enum ListenerLookup {
     Listener(Binding),
     /// Some id listens on the port, at other addresses.
     Elsewhere,
@@ -65,7 +65,7 @@ impl Ports {
         let ports = Self { random: fastrand::Rng::with_seed(folder.own.0), folder, keeper };
         ports.keeper.run(|| {
             for name in sample(&ports.folder.ports) {
-                let _ = ports.living(&ports.folder.ports.join(name), |_| true);
+                let _ = ports.live_binding(&ports.folder.ports.join(name), |_| true);
             }
         });
         ports
@@ -87,7 +87,7 @@ impl Ports {
         address: Address,
         family_only: bool,
         share: bool,
-    ) -> Result<(Address, Port)> {
+    ) -> Result<(Address, BoundPort)> {
         let mode = if share { Mode::Shared } else { Mode::Exclusive };
         let hosts = Hosts::of(&address, family_only);
         let binding = Binding { process: self.folder.own, id, mode, hosts };
@@ -101,7 +101,7 @@ impl Ports {
             }
         };
         let folder = self.folder_of(space, port);
-        Ok((address.with_port(port), Port { folder, binding, listener: None }))
+        Ok((address.with_port(port), BoundPort { folder, binding, listener: None }))
     }
 
     fn take_ephemeral(&mut self, space: rdma_port_space, draft: Draft) -> Result<u16> {
@@ -114,7 +114,7 @@ impl Ports {
         let start = self.random.usize(..EPHEMERAL.len());
         for port in EPHEMERAL.cycle().skip(start).take(EPHEMERAL.len()) {
             let folder = self.folder_of(space, port);
-            if self.living(&folder, |_| true)?.is_none() && draft.publish(&folder)? {
+            if self.live_binding(&folder, |_| true)?.is_none() && draft.publish(&folder)? {
                 return Ok(port);
             }
         }
@@ -124,7 +124,7 @@ impl Ports {
     /// Adds an entry beside others. Returns `false` if the caller is to try again.
     fn join(&mut self, folder: &Path, binding: &Binding, address: &Address) -> Result<bool> {
         let conflicts = |other: &Binding| binding.conflicts_with(other);
-        if let Some(other) = self.living(folder, conflicts)? {
+        if let Some(other) = self.live_binding(folder, conflicts)? {
             // The kernel tells a conflict that involves a wildcard or loopback from one over an address.
             let wide = binding.hosts.is_wildcard() || other.hosts.is_wildcard();
             let errno = match wide || address.host().is_loopback() {
@@ -138,7 +138,7 @@ impl Ports {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
             added => added.doing("record a port")?,
         }
-        let rival = self.living(folder, conflicts);
+        let rival = self.live_binding(folder, conflicts);
         if matches!(rival, Ok(None)) {
             return Ok(true);
         }
@@ -150,7 +150,12 @@ impl Ports {
     /// Has requests find the id. A port that could be shared is now the id's alone.
     ///
     /// `family_only` may have changed since it was bound.
-    pub fn listen(&mut self, port: &mut Port, address: &Address, family_only: bool) -> Result<()> {
+    pub fn listen(
+        &mut self,
+        port: &mut BoundPort,
+        address: &Address,
+        family_only: bool,
+    ) -> Result<()> {
         let hosts = Hosts::of(address, family_only);
         let listener = Binding { mode: Mode::Listening, hosts, ..port.binding };
         if port.binding.mode == Mode::Shared || hosts != port.binding.hosts {
@@ -164,25 +169,27 @@ impl Ports {
         Ok(())
     }
 
-    pub fn look_up(&self, space: rdma_port_space, address: &Address) -> Result<Lookup> {
+    pub fn look_up(&self, space: rdma_port_space, address: &Address) -> Result<ListenerLookup> {
         let (folder, wanted) = (self.folder_of(space, address.port()), Hosts::exactly(address));
         let listens = |binding: &Binding| binding.mode == Mode::Listening;
         // Listeners never overlap, so at most one covers the address.
-        Ok(match self.living(&folder, |it| listens(it) && it.hosts.covers(wanted))? {
-            Some(listener) => Lookup::Listener(listener),
-            None => match self.living(&folder, |it| listens(it) && !it.hosts.covers(wanted))? {
-                Some(_) => Lookup::Elsewhere,
-                None => Lookup::Nobody,
-            },
+        Ok(match self.live_binding(&folder, |it| listens(it) && it.hosts.covers(wanted))? {
+            Some(listener) => ListenerLookup::Listener(listener),
+            None => {
+                match self.live_binding(&folder, |it| listens(it) && !it.hosts.covers(wanted))? {
+                    Some(_) => ListenerLookup::Elsewhere,
+                    None => ListenerLookup::Nobody,
+                }
+            }
         })
     }
 
-    pub fn release(&self, port: Port) {
+    pub fn release(&self, port: BoundPort) {
         port.listener.iter().chain([&port.binding]).for_each(|it| remove_entry(&port.folder, it));
     }
 
     /// A `wanted` binding of this port whose process lives. The dead ones that it meets are removed.
-    fn living(
+    fn live_binding(
         &self,
         folder: &Path,
         wanted: impl Fn(&Binding) -> bool + Send + Sync,
@@ -278,7 +285,7 @@ mod tests {
         Address::Ip(text.parse().unwrap())
     }
 
-    fn bind(ports: &mut Ports, address: &str) -> Result<Port> {
+    fn bind(ports: &mut Ports, address: &str) -> Result<BoundPort> {
         ports.bind(1, RDMA_PS_TCP, ip(address), false, false).map(|(_, port)| port)
     }
 
@@ -289,10 +296,16 @@ mod tests {
         let mut port = bind(&mut first, "0.0.0.0:7").unwrap();
         first.listen(&mut port, &ip("0.0.0.0:7"), false).unwrap();
         assert!(bind(&mut second, "0.0.0.0:7").is_err());
-        assert!(matches!(second.look_up(RDMA_PS_TCP, &ip("[::1]:7")), Ok(Lookup::Elsewhere)));
+        assert!(matches!(
+            second.look_up(RDMA_PS_TCP, &ip("[::1]:7")),
+            Ok(ListenerLookup::Elsewhere)
+        ));
 
         drop(fifo);
-        assert!(matches!(second.look_up(RDMA_PS_TCP, &ip("127.0.0.1:7")), Ok(Lookup::Nobody)));
+        assert!(matches!(
+            second.look_up(RDMA_PS_TCP, &ip("127.0.0.1:7")),
+            Ok(ListenerLookup::Nobody)
+        ));
         bind(&mut second, "0.0.0.0:7").unwrap();
     }
 

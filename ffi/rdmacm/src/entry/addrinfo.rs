@@ -97,7 +97,8 @@ fn lend(found: &[AddrInfo]) -> *mut rdma_addrinfo {
 ///
 /// The list and all that it points to came from `malloc`, and are not used again.
 pub unsafe extern "C" fn rdma_freeaddrinfo(mut list: *mut rdma_addrinfo) {
-    // SAFETY: the caller's promise.
+    // SAFETY: rdma_freeaddrinfo(3) takes a list from `rdma_getaddrinfo`, whose every part is NULL
+    // or a block of `malloc`'s. Each entry is copied before it is freed.
     unsafe {
         while let Some(info) = list.as_ref().copied() {
             let (addresses, names) = (

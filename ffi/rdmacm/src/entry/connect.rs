@@ -17,7 +17,8 @@ use crate::id::{Id, Shared};
 ///
 /// `start` is NULL, which stands for no data, or has `length` bytes.
 unsafe fn private_data(start: *const c_void, length: u8) -> PrivateData {
-    // SAFETY: the caller's promise.
+    // SAFETY: `array` takes NULL or `length` bytes, as this function does, and they are copied at
+    // once.
     unsafe { array(start.cast::<u8>(), length.into()) }
         .unwrap_or_default()
         .iter()
@@ -38,9 +39,12 @@ pub extern "C" fn rdma_listen(id: Handle<rdma_cm_id>, backlog: c_int) -> c_int {
     call!(rdma_listen(id, backlog)).or_minus_one(|| rdma_cm_id::share(&id)?.listen(backlog))
 }
 
-pub extern "C" fn rdma_connect(id: Handle<rdma_cm_id>, terms: In<'_, rdma_conn_param>) -> c_int {
-    call!(rdma_connect(id, terms)).waiting(async || {
-        let (id, mut params) = (rdma_cm_id::share(&id)?, params(&terms));
+pub extern "C" fn rdma_connect(
+    id: Handle<rdma_cm_id>,
+    conn_param: In<'_, rdma_conn_param>,
+) -> c_int {
+    call!(rdma_connect(id, conn_param)).waiting(async || {
+        let (id, mut params) = (rdma_cm_id::share(&id)?, params(&conn_param));
         let mut data = lock(&id.public_id().endpoint).preamble.clone();
         if !data.is_empty() {
             let own = &mut params.get_or_insert_default().private_data;
@@ -53,10 +57,13 @@ pub extern "C" fn rdma_connect(id: Handle<rdma_cm_id>, terms: In<'_, rdma_conn_p
     })
 }
 
-pub extern "C" fn rdma_accept(id: Handle<rdma_cm_id>, terms: In<'_, rdma_conn_param>) -> c_int {
-    call!(rdma_accept(id, terms)).waiting(async || {
+pub extern "C" fn rdma_accept(
+    id: Handle<rdma_cm_id>,
+    conn_param: In<'_, rdma_conn_param>,
+) -> c_int {
+    call!(rdma_accept(id, conn_param)).waiting(async || {
         let id = rdma_cm_id::share(&id)?;
-        id.accept(params(&terms))?;
+        id.accept(params(&conn_param))?;
         if !id.is_datagram() {
             return complete(&id).await;
         }
@@ -77,7 +84,7 @@ pub unsafe extern "C" fn rdma_reject(
     length: u8,
 ) -> c_int {
     call!(rdma_reject(id, length)).or_minus_one(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: rdma_reject(3) takes NULL or `length` bytes of private data.
         rdma_cm_id::share(&id)?.reject(Reject::Consumer, &unsafe { private_data(data, length) })
     })
 }
@@ -91,7 +98,7 @@ pub unsafe extern "C" fn rdma_reject_ece(
     length: u8,
 ) -> c_int {
     call!(rdma_reject_ece(id, length)).or_minus_one(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: rdma_reject(3) takes NULL or `length` bytes of private data.
         rdma_cm_id::share(&id)?.reject(Reject::VendorOption, &unsafe { private_data(data, length) })
     })
 }

@@ -6,12 +6,12 @@ use ibvrs_abi::verbs::ibv_context;
 use ibvrs_boundary::args::Out;
 use ibvrs_core::{PerProcess, Result, lock};
 
-use crate::verbs::{Listed, all_devices};
+use crate::verbs::{ListedDevice, all_devices};
 
 /// An array of contexts that C holds, and the uses that keep them open.
 struct List {
     _contexts: Vec<usize>,
-    _devices: Vec<Listed>,
+    _devices: Vec<ListedDevice>,
 }
 
 /// The lists that C holds, by the addresses of their arrays.

@@ -81,7 +81,7 @@ pub extern "C" fn rdma_create_ep(
 /// The id is not used again.
 pub unsafe extern "C" fn rdma_destroy_ep(id: Handle<rdma_cm_id>) {
     call!(rdma_destroy_ep(id)).or_nothing(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: rdma_destroy_ep(3) ends the id, so C gives up its reference.
         let id = unsafe { rdma_cm_id::reclaim(&id) }?;
         destroy_qp(&id).and(destroy_srq(id.public_id().c())).and(destroy(&id))
     });

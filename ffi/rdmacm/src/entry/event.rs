@@ -113,7 +113,7 @@ pub extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
 /// The channel is not used again.
 pub unsafe extern "C" fn rdma_destroy_event_channel(channel: Handle<rdma_event_channel>) {
     call!(rdma_destroy_event_channel(channel)).or_nothing(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: rdma_destroy_event_channel(3) ends the channel, so C gives up its reference.
         unsafe { rdma_event_channel::reclaim(&channel) }.map(|channel| channel.end_ids())
     });
 }
@@ -137,7 +137,8 @@ pub extern "C" fn rdma_get_cm_event(
 ///
 /// The event is not used again.
 pub unsafe extern "C" fn rdma_ack_cm_event(event: Handle<rdma_cm_event>) -> c_int {
-    // SAFETY: the caller's promise, and every event is a `CEvent`.
+    // SAFETY: rdma_ack_cm_event(3) frees the event, so C is done with it. `lend` made it as a
+    // `CEvent`.
     call!(rdma_ack_cm_event(event))
         .or_minus_one(|| event.get().map(|event| drop(unsafe { event.reclaim::<CEvent>() })))
 }

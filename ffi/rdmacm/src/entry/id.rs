@@ -50,7 +50,7 @@ pub fn destroy(id: &Id) -> Result<()> {
 ///
 /// The id is not used again.
 pub unsafe extern "C" fn rdma_destroy_id(id: Handle<rdma_cm_id>) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: rdma_destroy_id(3) ends the id, so C gives up its reference.
     call!(rdma_destroy_id(id)).or_minus_one(|| destroy(&*unsafe { rdma_cm_id::reclaim(&id) }?))
 }
 
@@ -87,7 +87,8 @@ pub unsafe extern "C" fn rdma_set_option(
         T::read_from_bytes(value).map_err(wrong)
     }
     call!(rdma_set_option(id, level, name, length)).or_minus_one(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: rdma_set_option(3) takes a value of `length` bytes, which is read only during the
+        // call.
         let (id, value) = (rdma_cm_id::share(&id)?, unsafe { bytes(value, length) }?);
         let paths: Vec<ibv_path_data>;
         id.set(match (level, name) {

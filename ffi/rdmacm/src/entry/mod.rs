@@ -64,6 +64,7 @@ impl fmt::Debug for Sockaddr {
 ///
 /// `start` is NULL, or has `length` bytes that stay unchanged for `'a`.
 unsafe fn bytes<'a>(start: *const c_void, length: usize) -> Result<&'a [u8]> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `array` checks for NULL, and otherwise needs just what this function's contract
+    // gives.
     unsafe { array(start.cast(), length) }.ok_or(Error::new(Errno::EFAULT, "a buffer is NULL"))
 }

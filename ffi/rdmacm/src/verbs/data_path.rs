@@ -10,7 +10,7 @@ use ibvrs_abi::{rdmacm::RDMA_UDP_QKEY, verbs::*};
 use ibvrs_bindings::{DataOps, done, linked::*};
 use ibvrs_cm::verbs::QueuePair;
 use ibvrs_core::{Errno, Error, Result};
-use ibvrs_rsockets::verbs::{self, DataPath, Operation, Payload, Work};
+use ibvrs_rsockets::verbs::{self, DataPath, Operation, Payload, SendWr};
 
 use super::{Qp, Verbs};
 
@@ -133,7 +133,7 @@ impl AsFd for Queues {
 /// A request as C has it, with its SGEs in `sges`.
 #[inline]
 fn request(
-    Work { id, payload, operation }: Work<'_, Owned<ibv_ah>>,
+    SendWr { id, payload, operation }: SendWr<'_, Owned<ibv_ah>>,
     sges: &mut [ibv_sge; 2],
 ) -> ibv_send_wr {
     let mut wr = ibv_send_wr { wr_id: id.unwrap_or(0), opcode: IBV_WR_SEND, ..Default::default() };
@@ -181,8 +181,8 @@ impl verbs::Queues for Queues {
 
     fn send(
         &self,
-        first: Work<'_, Owned<ibv_ah>>,
-        second: Option<Work<'_, Owned<ibv_ah>>>,
+        first: SendWr<'_, Owned<ibv_ah>>,
+        second: Option<SendWr<'_, Owned<ibv_ah>>>,
     ) -> Result<()> {
         let ([first_sges, second_sges], mut refused) =
             (&mut [[ibv_sge::default(); 2]; 2], null_mut());

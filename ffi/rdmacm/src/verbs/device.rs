@@ -19,7 +19,7 @@ use ibvrs_core::{Errno, Result, generation, lock};
 
 use super::{context::Context, registry};
 
-pub struct Open {
+pub struct OpenDevice {
     pub attributes: DeviceAttributes,
     domains: Mutex<Domains>,
     removed: AtomicBool,
@@ -41,11 +41,11 @@ struct Domains {
 }
 
 // SAFETY: the pointer is to a PD, and any thread may call a verb on it.
-unsafe impl Send for Open {}
+unsafe impl Send for OpenDevice {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Open {}
+unsafe impl Sync for OpenDevice {}
 
-impl Open {
+impl OpenDevice {
     /// # Safety
     ///
     /// The device is in a list that has not been freed.
@@ -54,7 +54,7 @@ impl Open {
         let (context, transport) =
             unsafe { (Context::open(device)?, (*device.as_ptr()).transport_type) };
         let limits = context.query_device()?;
-        // 255 stands for "the most" in a connection's terms.
+        // 255 stands for "the most" in a connection's parameters.
         let depth = |limit: i32| limit.clamp(0, 254) as u8;
         let is_ethernet =
             |port| context.port(port).is_ok_and(|port| port.link_layer == IBV_LINK_LAYER_ETHERNET);
@@ -93,31 +93,31 @@ impl Open {
     }
 }
 
-impl Drop for Open {
+impl Drop for OpenDevice {
     fn drop(&mut self) {
-        Open::free(&mut lock(&self.domains));
+        OpenDevice::free(&mut lock(&self.domains));
     }
 }
 
 /// A device in a list that the program holds.
-pub struct Listed(Arc<Open>);
+pub struct ListedDevice(Arc<OpenDevice>);
 
-impl Listed {
-    pub(super) fn new(open: Arc<Open>) -> Self {
+impl ListedDevice {
+    pub(super) fn new(open: Arc<OpenDevice>) -> Self {
         lock(&open.domains).users += 1;
         Self(open)
     }
 }
 
-impl Deref for Listed {
-    type Target = Open;
+impl Deref for ListedDevice {
+    type Target = OpenDevice;
 
-    fn deref(&self) -> &Open {
+    fn deref(&self) -> &OpenDevice {
         &self.0
     }
 }
 
-impl Drop for Listed {
+impl Drop for ListedDevice {
     fn drop(&mut self) {
         // As in rdma-core, only the end of an id frees the domains.
         lock(&self.0.domains).users -= 1;
@@ -126,20 +126,20 @@ impl Drop for Listed {
 
 /// One id's use of a device. Its clones are for the objects that the library makes for the id.
 #[derive(Clone)]
-pub struct Verbs(Arc<Use>);
+pub struct Verbs(Arc<DeviceUse>);
 
-pub struct Use {
-    open: Arc<Open>,
+pub struct DeviceUse {
+    open: Arc<OpenDevice>,
     pub pd: NonNull<ibv_pd>,
 }
 
 // SAFETY: the pointer is to a PD, and any thread may call a verb on it.
-unsafe impl Send for Use {}
+unsafe impl Send for DeviceUse {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Use {}
+unsafe impl Sync for DeviceUse {}
 
 impl Verbs {
-    pub(super) fn new(open: Arc<Open>) -> Result<Self> {
+    pub(super) fn new(open: Arc<OpenDevice>) -> Result<Self> {
         let mut domains = lock(&open.domains);
         let pd = match domains.pd {
             Some(pd) => pd,
@@ -149,20 +149,20 @@ impl Verbs {
         domains.pd = Some(pd);
         domains.users += 1;
         drop(domains);
-        Ok(Self(Arc::new(Use { open, pd })))
+        Ok(Self(Arc::new(DeviceUse { open, pd })))
     }
 
     pub fn xrcd(&self) -> Result<*mut ibv_xrcd> {
         let xrcd = &mut lock(&self.domains).xrcd;
         if xrcd.is_none() {
-            // SAFETY: `Open` frees its domains before it drops its context.
+            // SAFETY: `OpenDevice` frees its domains before it drops its context.
             *xrcd = Some(unsafe { self.context.open_xrcd() }?);
         }
         Ok(xrcd.as_ref().map_or(std::ptr::null_mut(), Owned::as_ptr))
     }
 }
 
-impl Drop for Use {
+impl Drop for DeviceUse {
     fn drop(&mut self) {
         // A forked child shares the kernel's objects with its parent, which still uses them.
         if self.opener != generation() {
@@ -173,7 +173,7 @@ impl Drop for Use {
         if domains.users > 0 {
             return;
         }
-        Open::free(&mut domains);
+        OpenDevice::free(&mut domains);
         drop(domains);
         // Only rsockets have used it, so nothing is left that its removal need wait for.
         if self.is_removed() && !self.lent.load(SeqCst) {
@@ -183,17 +183,17 @@ impl Drop for Use {
 }
 
 impl Deref for Verbs {
-    type Target = Use;
+    type Target = DeviceUse;
 
-    fn deref(&self) -> &Use {
+    fn deref(&self) -> &DeviceUse {
         &self.0
     }
 }
 
-impl Deref for Use {
-    type Target = Open;
+impl Deref for DeviceUse {
+    type Target = OpenDevice;
 
-    fn deref(&self) -> &Open {
+    fn deref(&self) -> &OpenDevice {
         &self.open
     }
 }

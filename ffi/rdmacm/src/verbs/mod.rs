@@ -9,7 +9,7 @@ mod qp;
 mod registry;
 
 pub use self::{
-    device::{Listed, Verbs},
+    device::{ListedDevice, Verbs},
     qp::Qp,
     registry::all_devices,
 };

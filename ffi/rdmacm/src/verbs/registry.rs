@@ -14,7 +14,7 @@ use ibvrs_bindings::{DeviceList, linked::*};
 use ibvrs_cm::{Fabric, TransportKind, verbs::DeviceKey};
 use ibvrs_core::{Errno, Error, PerProcess, Result, lock, log};
 
-use super::device::{Listed, Open, Verbs};
+use super::device::{ListedDevice, OpenDevice, Verbs};
 
 /// Fails if there is no device.
 fn read_list() -> Result<DeviceList> {
@@ -30,7 +30,7 @@ struct Entry {
 
 enum State {
     Unopened,
-    Open(Arc<Open>),
+    Open(Arc<OpenDevice>),
     /// It is being removed, and the list has not been read since.
     Closed,
 }
@@ -53,12 +53,12 @@ impl Entry {
         }
     }
 
-    fn open(&mut self) -> Result<Arc<Open>> {
+    fn open(&mut self) -> Result<Arc<OpenDevice>> {
         if let State::Open(open) = &self.state {
             return Ok(open.clone());
         }
         // SAFETY: the registry holds the list that the device is in.
-        let open = Arc::new(unsafe { Open::new(self.device) }?);
+        let open = Arc::new(unsafe { OpenDevice::new(self.device) }?);
         self.state = State::Open(open.clone());
         Ok(open)
     }
@@ -68,7 +68,7 @@ struct Registry {
     /// shm0, where it is listed, takes all connections: an id is made, and its channel waited on,
     /// before any address says which device it is for.
     transport_kind: TransportKind,
-    /// The devices of that medium.
+    /// The devices of that transport.
     entries: Vec<Entry>,
     list: DeviceList,
 }
@@ -94,7 +94,7 @@ impl Registry {
         let transport_kind = match shm {
             Some((at, fabric)) => {
                 entries = vec![entries.swap_remove(at)];
-                // Being a member keeps the fabric's folder in place.
+                // An open context keeps the fabric's folder in place.
                 entries[0].open()?;
                 TransportKind::shm(&fabric)?
             }
@@ -140,19 +140,19 @@ pub fn find(key: DeviceKey) -> Result<Verbs> {
 }
 
 /// Opens the devices that exist now. One that cannot be opened never hides the others.
-pub fn all_devices() -> Result<Vec<Listed>> {
+pub fn all_devices() -> Result<Vec<ListedDevice>> {
     let mut registry = Registry::get()?;
     registry.refresh()?;
     let left_out = |error: &Error| log::warn(format_args!("a device is left out: {error}"));
     let usable = registry.entries.iter_mut().filter(|entry| entry.is_usable());
     Ok(usable
         .filter_map(|entry| entry.open().inspect_err(left_out).ok())
-        .map(Listed::new)
+        .map(ListedDevice::new)
         .collect())
 }
 
 /// Lets go of a device that is being removed, so that the caller's reference is the last.
-pub fn close(open: &Arc<Open>) {
+pub fn close(open: &Arc<OpenDevice>) {
     let Ok(mut registry) = Registry::get() else { return };
     let is_it =
         |entry: &&mut Entry| matches!(&entry.state, State::Open(it) if Arc::ptr_eq(it, open));

@@ -1,4 +1,4 @@
-//! rsockets' greetings, messages and headers.
+//! rsockets' connection data, messages and headers.
 
 #![no_main]
 

@@ -23,7 +23,7 @@ pub extern "C" fn rsocket(family: c_int, kind: c_int, protocol: c_int) -> c_int 
 
 pub unsafe extern "C" fn rbind(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
     call!(rbind(fd)).or_minus_one(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: as for bind(2), the address has `length` bytes.
         let (descriptor, address) = (descriptor(fd)?, unsafe { read_address(address, length) }?);
         match descriptor.socket()? {
             Socket::Stream(stream) => stream.bind(&address),
@@ -43,7 +43,8 @@ pub unsafe extern "C" fn raccept(
 ) -> c_int {
     call!(raccept(fd)).waiting(async || {
         let (accepted, peer) = sockets()?.accept(&*descriptor(fd)?).await?;
-        // SAFETY: the caller's promise. It may do without the address.
+        // SAFETY: as for accept(2), the two are NULL or `*length` is the address's room. A caller
+        // may do without the address, so a failure is ignored.
         peer.map(|peer| unsafe { write_address(&peer, address, length) });
         Ok(accepted)
     })
@@ -51,10 +52,10 @@ pub unsafe extern "C" fn raccept(
 
 pub unsafe extern "C" fn rconnect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
     call!(rconnect(fd)).waiting(async || {
-        // SAFETY: the caller's promise.
+        // SAFETY: as for connect(2), the address has `length` bytes.
         let (descriptor, address) = (descriptor(fd)?, unsafe { read_address(address, length) }?);
         match descriptor.socket()? {
-            Socket::Stream(stream) => stream.connect(&address, descriptor.patience(0)).await?,
+            Socket::Stream(stream) => stream.connect(&address, descriptor.timeout(0)).await?,
             Socket::Datagram(datagram) => datagram.connect(&address)?,
         }
         Ok(0)
@@ -84,7 +85,7 @@ pub unsafe extern "C" fn rgetsockname(
             Socket::Stream(stream) => stream.local_address(),
             Socket::Datagram(datagram) => datagram.local_address()?,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: as for getsockname(2), `*length` is the room at `address`.
         unsafe { write_address(&found, address, length) }
     })
 }
@@ -99,7 +100,7 @@ pub unsafe extern "C" fn rgetpeername(
             Socket::Stream(stream) => stream.peer_address()?,
             Socket::Datagram(datagram) => datagram.peer_address()?,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: as for getpeername(2), `*length` is the room at `address`.
         unsafe { write_address(&found, address, length) }
     })
 }
@@ -112,7 +113,7 @@ pub unsafe extern "C" fn rsetsockopt(
     length: socklen_t,
 ) -> c_int {
     call!(rsetsockopt(fd, level, name, length)).or_minus_one(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: as for setsockopt(2), the value has `length` bytes.
         let (descriptor, value) = (descriptor(fd)?, unsafe { bytes(value, length as usize) }?);
         match descriptor.socket()? {
             Socket::Stream(stream) => stream.set_option(level, name, value),
@@ -133,7 +134,8 @@ pub unsafe extern "C" fn rgetsockopt(
             Socket::Stream(stream) => stream.option(level, name)?,
             Socket::Datagram(datagram) => datagram.option(level, name)?,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: as for getsockopt(2), `*length` is the room at `value`. `write_value` has refused
+        // a `length` that is NULL.
         unsafe { write_value(&found, value.cast(), length).map(|written| length.write(written)) }
     })
 }

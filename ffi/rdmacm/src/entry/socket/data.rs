@@ -13,7 +13,7 @@ use ibvrs_boundary::{
 };
 use ibvrs_cm::Address;
 use ibvrs_core::{Errno, Error, Result};
-use ibvrs_rsockets::{Reading, Socket};
+use ibvrs_rsockets::{ReceiveMode, Socket};
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 
 use super::{bytes, descriptor, read_address, write_address};
@@ -29,7 +29,8 @@ unsafe fn room<'a>(start: *mut c_void, length: usize) -> Result<&'a mut [u8]> {
     match length {
         0 => Ok(&mut []),
         _ if start.is_null() => Err(Error::new(Errno::EFAULT, "a buffer is NULL")),
-        // SAFETY: the caller's promise.
+        // SAFETY: it is not NULL, so by this function's contract it has `length` bytes that nothing
+        // else uses.
         _ => Ok(unsafe { std::slice::from_raw_parts_mut(start.cast(), length) }),
     }
 }
@@ -41,7 +42,8 @@ unsafe fn entries<'a>(vector: *const iovec, count: usize) -> Result<&'a [iovec]>
     if count > libc::UIO_MAXIOV as usize {
         return Err(Error::invalid(format!("a vector has up to {} entries", libc::UIO_MAXIOV)));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `array` checks for NULL, and otherwise there are `count` entries by this function's
+    // contract.
     unsafe { array(vector, count) }.ok_or(Error::new(Errno::EFAULT, "a vector is NULL"))
 }
 
@@ -50,6 +52,9 @@ fn no_control(message: &msghdr) -> Result<()> {
     none.then_some(()).ok_or(Error::new(Errno::EOPNOTSUPP, "rsockets carry no control messages"))
 }
 
+/// # Safety
+///
+/// `to` is NULL or has `length` bytes.
 async unsafe fn send(
     fd: c_int,
     pieces: &[&[u8]],
@@ -58,20 +63,23 @@ async unsafe fn send(
     length: socklen_t,
 ) -> Result<usize> {
     let descriptor = descriptor(fd)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: it is not NULL, so by this function's contract it has `length` bytes.
     let to =
         (!to.is_null() && length > 0).then(|| unsafe { read_address(to, length) }).transpose()?;
     match descriptor.socket()? {
         Socket::Stream(_) if to.is_some() => {
             Err(Error::new(Errno::EISCONN, "a stream takes no address"))
         }
-        Socket::Stream(stream) => stream.send(pieces, descriptor.patience(flags)).await,
+        Socket::Stream(stream) => stream.send(pieces, descriptor.timeout(flags)).await,
         Socket::Datagram(datagram) => {
-            datagram.send(pieces, to.as_ref(), descriptor.patience(flags)).await
+            datagram.send(pieces, to.as_ref(), descriptor.timeout(flags)).await
         }
     }
 }
 
+/// # Safety
+///
+/// As for [`send`], and each entry describes a buffer.
 async unsafe fn send_vector(
     fd: c_int,
     vector: &[iovec],
@@ -79,7 +87,8 @@ async unsafe fn send_vector(
     to: *const sockaddr,
     length: socklen_t,
 ) -> Result<usize> {
-    // SAFETY: the caller's promise.
+    // SAFETY: by this function's contract each entry describes its buffer, and `to` is as `send`
+    // needs it.
     unsafe {
         let pieces: Result<Vec<_>> =
             vector.iter().map(|entry| bytes(entry.iov_base, entry.iov_len)).collect();
@@ -95,24 +104,24 @@ pub unsafe extern "C" fn rsendto(
     to: *const sockaddr,
     length: socklen_t,
 ) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: as for sendto(2), the data has `size` bytes, and the address is NULL or has `length`.
     count(Call("rsend"), async || unsafe {
         send(fd, &[bytes(data, size)?], flags, to, length).await
     })
 }
 
 pub unsafe extern "C" fn rsend(fd: c_int, data: *const c_void, size: usize, flags: c_int) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: as for send(2), the data has `size` bytes. There is no address.
     unsafe { rsendto(fd, data, size, flags, null(), 0) }
 }
 
 pub unsafe extern "C" fn rwrite(fd: c_int, data: *const c_void, size: usize) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: as for write(2), the data has `size` bytes.
     unsafe { rsend(fd, data, size, 0) }
 }
 
 pub unsafe extern "C" fn rwritev(fd: c_int, vector: *const iovec, length: c_int) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: as for writev(2), the vector has `length` entries, each of which describes a buffer.
     count(Call("rwritev"), async || unsafe {
         send_vector(fd, entries(vector, length as usize)?, 0, null(), 0).await
     })
@@ -122,7 +131,8 @@ pub unsafe extern "C" fn rsendmsg(fd: c_int, message: In<'_, msghdr>, flags: c_i
     count(Call("rsendmsg"), async || {
         let message = message.get()?;
         no_control(message)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: as for sendmsg(2), each pointer in the message has the length that stands beside
+        // it.
         unsafe {
             send_vector(
                 fd,
@@ -137,6 +147,10 @@ pub unsafe extern "C" fn rsendmsg(fd: c_int, message: In<'_, msghdr>, flags: c_i
 }
 
 /// Returns what the call does, and whether a datagram was cut short.
+///
+/// # Safety
+///
+/// `from` is NULL, or `length` is NULL or says how many bytes it has.
 async unsafe fn receive(
     fd: c_int,
     pieces: &mut [&mut [u8]],
@@ -145,28 +159,33 @@ async unsafe fn receive(
     length: *mut socklen_t,
 ) -> Result<(usize, bool)> {
     let (descriptor, has) = (descriptor(fd)?, |flag| flags & flag != 0);
-    let (patience, peek) = (descriptor.patience(flags), has(libc::MSG_PEEK));
+    let (timeout, peek) = (descriptor.timeout(flags), has(libc::MSG_PEEK));
     let tell = |sender: &dyn Fn() -> Result<Address>| {
-        // SAFETY: the caller's promise. The data has been taken, so this cannot fail the call.
+        // SAFETY: by this function's contract `*length` is the room at `from`. The data has been
+        // taken, so a failure here must not fail the call.
         _ = (!from.is_null()).then(|| unsafe { write_address(&sender()?, from, length) });
     };
     match descriptor.socket()? {
         Socket::Stream(stream) => {
-            let whole = if has(libc::MSG_WAITALL) { Reading::All } else { Reading::Some };
-            let received =
-                stream.receive(pieces, if peek { Reading::Peek } else { whole }, patience).await?;
+            let whole = if has(libc::MSG_WAITALL) { ReceiveMode::All } else { ReceiveMode::Some };
+            let received = stream
+                .receive(pieces, if peek { ReceiveMode::Peek } else { whole }, timeout)
+                .await?;
             tell(&|| stream.peer_address());
             Ok((received, false))
         }
         Socket::Datagram(datagram) => {
             let room: usize = pieces.iter().map(|piece| piece.len()).sum();
-            let (whole, sender) = datagram.receive(pieces, peek, patience).await?;
+            let (whole, sender) = datagram.receive(pieces, peek, timeout).await?;
             tell(&|| Ok(sender));
             Ok((if has(libc::MSG_TRUNC) { whole } else { whole.min(room) }, whole > room))
         }
     }
 }
 
+/// # Safety
+///
+/// As for [`receive`], and each entry describes a buffer that nothing else uses.
 async unsafe fn receive_vector(
     fd: c_int,
     vector: &[iovec],
@@ -174,7 +193,8 @@ async unsafe fn receive_vector(
     from: *mut sockaddr,
     length: *mut socklen_t,
 ) -> Result<(usize, bool)> {
-    // SAFETY: the caller's promise.
+    // SAFETY: by this function's contract each entry describes a buffer that nothing else uses, and
+    // `from` is as `receive` needs it.
     unsafe {
         let pieces: Result<Vec<_>> =
             vector.iter().map(|entry| room(entry.iov_base, entry.iov_len)).collect();
@@ -191,24 +211,26 @@ pub unsafe extern "C" fn rrecvfrom(
     length: *mut socklen_t,
 ) -> isize {
     count(Call("rrecv"), async || {
-        // SAFETY: the caller's promise.
+        // SAFETY: as for recvfrom(2), the buffer has `size` bytes, and `from` is NULL or has
+        // `*length`.
         Ok(unsafe { receive(fd, &mut [room(into, size)?], flags, from, length).await }?.0)
     })
 }
 
 pub unsafe extern "C" fn rrecv(fd: c_int, into: *mut c_void, size: usize, flags: c_int) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: as for recv(2), the buffer has `size` bytes. There is no address.
     unsafe { rrecvfrom(fd, into, size, flags, null_mut(), null_mut()) }
 }
 
 pub unsafe extern "C" fn rread(fd: c_int, into: *mut c_void, size: usize) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: as for read(2), the buffer has `size` bytes.
     unsafe { rrecv(fd, into, size, 0) }
 }
 
 pub unsafe extern "C" fn rreadv(fd: c_int, vector: *const iovec, length: c_int) -> isize {
     count(Call("rreadv"), async || {
-        // SAFETY: the caller's promise.
+        // SAFETY: as for readv(2), the vector has `length` entries, each of which describes a
+        // buffer.
         Ok(unsafe {
             receive_vector(fd, entries(vector, length as usize)?, 0, null_mut(), null_mut()).await
         }?
@@ -219,7 +241,8 @@ pub unsafe extern "C" fn rreadv(fd: c_int, vector: *const iovec, length: c_int) 
 pub unsafe extern "C" fn rrecvmsg(fd: c_int, message: InOut<'_, msghdr>, flags: c_int) -> isize {
     count(Call("rrecvmsg"), async || {
         let message = message.get()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: as for recvmsg(2), each pointer in the message has the length that stands beside
+        // it.
         let (received, cut) = unsafe {
             let vector = entries(message.msg_iov, message.msg_iovlen)?;
             receive_vector(fd, vector, flags, message.msg_name.cast(), &raw mut message.msg_namelen)
@@ -245,7 +268,8 @@ pub unsafe extern "C" fn riomap(
             return Err(Error::invalid("a mapping's rights are PROT_WRITE or PROT_NONE"));
         }
         let offset = if offset == -1 { start.addr() as off_t } else { offset };
-        // SAFETY: the caller's promise.
+        // SAFETY: rsocket(7) has `riomap` register the buffer, so it stays mapped until `riounmap`
+        // or `rclose`.
         unsafe {
             descriptor.stream()?.map(start.cast(), length, offset.cast_unsigned(), rights != 0)
         }
@@ -266,11 +290,11 @@ pub unsafe extern "C" fn riowrite(
     flags: c_int,
 ) -> isize {
     count(Call("riowrite"), async || {
-        // SAFETY: the caller's promise.
+        // SAFETY: as for write(2), the data has `size` bytes.
         let (descriptor, data) = (descriptor(fd)?, unsafe { bytes(data, size) }?);
         descriptor
             .stream()?
-            .send_mapped(data, offset.cast_unsigned(), descriptor.patience(flags))
+            .send_mapped(data, offset.cast_unsigned(), descriptor.timeout(flags))
             .await
     })
 }

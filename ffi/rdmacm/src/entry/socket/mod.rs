@@ -28,7 +28,8 @@ fn descriptor(fd: c_int) -> Result<Arc<Descriptor<Verbs>>> {
 ///
 /// `address` is NULL or has `length` bytes.
 unsafe fn read_address(address: *const sockaddr, length: socklen_t) -> Result<Address> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `bytes` takes NULL or `length` bytes, as this function does, and they are parsed at
+    // once.
     let given = unsafe { bytes(address.cast(), length as usize) }?;
     Address::parse(given).ok_or(Error::invalid("the address is too short, or of no known family"))
 }
@@ -39,7 +40,8 @@ unsafe fn read_address(address: *const sockaddr, length: socklen_t) -> Result<Ad
 ///
 /// `length` is NULL or says how many bytes `to` has.
 unsafe fn write_value(value: &[u8], to: *mut u8, length: *mut socklen_t) -> Result<socklen_t> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `length` is read only if it is not NULL, and no more is written than the room that it
+    // gives.
     unsafe {
         let fault = Error::new(Errno::EFAULT, "the room for a result is NULL");
         let room = length.as_ref().filter(|&&room| room == 0 || !to.is_null()).ok_or(fault)?;
@@ -59,7 +61,7 @@ unsafe fn write_address(
     to: *mut sockaddr,
     length: *mut socklen_t,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the contract is that of `write_value`, which fails if `length` is NULL.
     unsafe {
         write_value(&address.storage().as_bytes()[..address.size()], to.cast(), length)?;
         length.write(address.size() as socklen_t);

@@ -9,15 +9,15 @@ use std::{
 
 use ibvrs_boundary::{args::In, call::Call};
 use ibvrs_core::{Errno, Error};
-use ibvrs_rsockets::{Change, Interest, Patience};
+use ibvrs_rsockets::{Change, EpollEvent, Timeout};
 use libc::{
     POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, epoll_event, nfds_t, pollfd, timeval,
 };
 
 use super::{descriptor, sockets};
 
-fn patience(ms: c_int) -> Patience {
-    u64::try_from(ms).map_or(Patience::Endless, |ms| Patience::of(Duration::from_millis(ms)))
+fn timeout(ms: c_int) -> Timeout {
+    u64::try_from(ms).map_or(Timeout::Never, |ms| Timeout::of(Duration::from_millis(ms)))
 }
 
 pub unsafe extern "C" fn rpoll(queries: *mut pollfd, count: nfds_t, ms: c_int) -> c_int {
@@ -27,10 +27,11 @@ pub unsafe extern "C" fn rpoll(queries: *mut pollfd, count: nfds_t, ms: c_int) -
             _ if queries.is_null() => {
                 return Err(Error::new(Errno::EFAULT, "the array is NULL"));
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: as for poll(2), the array has `count` entries, which are the call's until it
+            // returns.
             _ => unsafe { std::slice::from_raw_parts_mut(queries, count as usize) },
         };
-        Ok(sockets()?.poll(queries, patience(ms)).await? as c_int)
+        Ok(sockets()?.poll(queries, timeout(ms)).await? as c_int)
     })
 }
 
@@ -49,16 +50,17 @@ pub unsafe extern "C" fn rselect(
     Call("rselect").waiting(async || {
         let negative = |_| Error::invalid("a count or a time is negative");
         let limit = usize::try_from(limit).map_err(negative)?;
-        let patience = match time.optional() {
-            Some(time) => Patience::of(
+        let timeout = match time.optional() {
+            Some(time) => Timeout::of(
                 Duration::from_secs(time.tv_sec.try_into().map_err(negative)?).saturating_add(
                     Duration::from_micros(time.tv_usec.try_into().map_err(negative)?),
                 ),
             ),
-            None => Patience::Endless,
+            None => Timeout::Never,
         };
         let query = |fd: usize| {
-            // SAFETY: the caller's promise.
+            // SAFETY: as for select(2), a set that is not NULL has a bit for each descriptor below
+            // `limit`.
             let asked =
                 sets().filter(|(set, ..)| unsafe { *set.add(fd / BITS) } >> (fd % BITS) & 1 != 0);
             pollfd {
@@ -68,7 +70,7 @@ pub unsafe extern "C" fn rselect(
             }
         };
         let mut queries: Vec<_> = (0..limit).map(query).filter(|query| query.events != 0).collect();
-        sockets()?.poll(&mut queries, patience).await?;
+        sockets()?.poll(&mut queries, timeout).await?;
         if let Some(closed) = queries.iter().find(|query| query.revents & POLLNVAL != 0) {
             return Err(Error::new(Errno::EBADF, format!("descriptor {} is not open", closed.fd)));
         }
@@ -77,7 +79,8 @@ pub unsafe extern "C" fn rselect(
             let ready = queries
                 .iter()
                 .filter(|query| query.events & flag != 0 && query.revents & (flag | also) != 0);
-            // SAFETY: the caller's promise.
+            // SAFETY: the set has `limit` bits in whole words, as select(2) needs, and each `fd` is
+            // below that.
             unsafe {
                 set.write_bytes(0, limit.div_ceil(BITS));
                 for fd in ready.map(|query| query.fd as usize) {
@@ -102,7 +105,7 @@ pub extern "C" fn repoll_ctl(
 ) -> c_int {
     call!(repoll_ctl(set, operation, fd)).or_minus_one(|| {
         let interest =
-            || event.get().map(|event| Interest { events: event.events, data: event.u64 });
+            || event.get().map(|event| EpollEvent { events: event.events, data: event.u64 });
         let change = match operation {
             libc::EPOLL_CTL_ADD => Change::Add(interest()?),
             libc::EPOLL_CTL_MOD => Change::Modify(interest()?),
@@ -123,10 +126,10 @@ pub unsafe extern "C" fn repoll_wait(
         if most < 1 || events.is_null() {
             return Err(Error::invalid("there is no room for an event"));
         }
-        let ready =
-            sockets()?.wait_for_set(&*descriptor(set)?, most as usize, patience(ms)).await?;
-        for (at, Interest { events: flags, data }) in ready.iter().enumerate() {
-            // SAFETY: the caller's promise, and there are no more than `most`.
+        let ready = sockets()?.wait_for_set(&*descriptor(set)?, most as usize, timeout(ms)).await?;
+        for (at, EpollEvent { events: flags, data }) in ready.iter().enumerate() {
+            // SAFETY: as for epoll_wait(2), there is room for `most` events, and no more than that
+            // are ready.
             unsafe { events.add(at).write(epoll_event { events: *flags, u64: *data }) };
         }
         Ok(ready.len() as c_int)

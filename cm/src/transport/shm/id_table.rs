@@ -10,9 +10,9 @@ use ibvrs_core::{Cookie, Error, Keeper, Result};
 use ibvrs_shm::Fabric;
 
 use super::{
-    endpoint::{Endpoint, Queue},
     exchange::Effect,
     folder::Folder,
+    id::{EventQueue, ShmId},
     multicast::{self, Membership},
     network::Network,
     packet::ConnectionId,
@@ -20,26 +20,26 @@ use super::{
 };
 use crate::{Address, transport::Handle};
 
-pub struct Hub {
+pub struct IdTable {
     pub fabric: Fabric,
     pub ports: Ports,
     pub network: Network,
-    pub ids: BTreeMap<Handle, Endpoint>,
+    pub ids: BTreeMap<Handle, ShmId>,
     /// The ids that have a peer, in the order of the peers' processes.
     pub connections: BTreeMap<ConnectionId, Handle>,
     memberships: BTreeMap<Handle, Membership>,
     last_handle: Handle,
     deadlines: BTreeSet<(Instant, Handle)>,
     /// When the thread wakes by itself. It is woken only to make that sooner.
-    alarm: Option<Instant>,
+    next_wakeup: Option<Instant>,
     retired: bool,
 }
 
-pub fn find(ids: &mut BTreeMap<Handle, Endpoint>, id: Handle) -> Result<&mut Endpoint> {
+pub fn find(ids: &mut BTreeMap<Handle, ShmId>, id: Handle) -> Result<&mut ShmId> {
     ids.get_mut(&id).ok_or(Error::invalid("the id has been destroyed"))
 }
 
-impl Hub {
+impl IdTable {
     pub fn new(fabric: &Fabric) -> Result<Self> {
         let (folder, keeper) = (Folder::prepare(fabric)?, Keeper::get()?);
         Ok(Self {
@@ -51,7 +51,7 @@ impl Hub {
             memberships: BTreeMap::new(),
             last_handle: 0,
             deadlines: BTreeSet::new(),
-            alarm: None,
+            next_wakeup: None,
             retired: false,
         })
     }
@@ -81,19 +81,19 @@ impl Hub {
     pub fn create(
         &mut self,
         cookie: Cookie,
-        queue: Queue,
+        queue: EventQueue,
         space: rdma_port_space,
         datagram: bool,
-    ) -> &mut Endpoint {
+    ) -> &mut ShmId {
         let handle = self.new_handle();
-        self.ids.entry(handle).or_insert(Endpoint::new(handle, cookie, queue, space, datagram))
+        self.ids.entry(handle).or_insert(ShmId::new(handle, cookie, queue, space, datagram))
     }
 
     pub fn destroy(&mut self, id: Handle) -> u32 {
         self.set_deadline(id, None);
         let groups = self.ids.get(&id).map(|end| end.groups.clone()).unwrap_or_default();
         groups.into_iter().for_each(|group| _ = self.leave(group));
-        // The port goes first, so that a peer that hears of the end finds it free.
+        // The port goes first, so that a peer that learns of the end finds it free.
         if let Some(port) = self.ids.get_mut(&id).and_then(|end| end.port.take()) {
             self.ports.release(port);
         }
@@ -105,7 +105,7 @@ impl Hub {
         ended.reported.wrapping_add(read)
     }
 
-    pub fn migrate(&mut self, id: Handle, to: &Queue) -> Result<u32> {
+    pub fn migrate(&mut self, id: Handle, to: &EventQueue) -> Result<u32> {
         let moved = find(&mut self.ids, id)?;
         let from = std::mem::replace(&mut moved.queue, to.clone());
         let mut reported = moved.reported;
@@ -150,25 +150,27 @@ impl Hub {
             self.deadlines.remove(&(old, id));
         }
         self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
-        if deadline.is_some_and(|deadline| self.alarm.is_none_or(|alarm| deadline < alarm)) {
-            self.alarm = deadline;
+        if deadline.is_some_and(|deadline| {
+            self.next_wakeup.is_none_or(|next_wakeup| deadline < next_wakeup)
+        }) {
+            self.next_wakeup = deadline;
             self.network.arrivals.wake();
         }
     }
 
     /// Deals with what has arrived and what is due, and returns when to do so again at the latest.
-    pub fn attend(&mut self) -> Option<Instant> {
+    pub fn progress(&mut self) -> Option<Instant> {
         self.take_arrivals();
         let now = Instant::now();
         while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
             self.set_deadline(id, None);
             // Only an id with a connection has a deadline, so neither fails.
-            let _ = match self.ids.get_mut(&id).and_then(|end| end.call.take()) {
-                Some(call) => self.call_again(id, *call),
+            let _ = match self.ids.get_mut(&id).and_then(|end| end.pending.take()) {
+                Some(pending) => self.retry_request(id, *pending),
                 None => self.change(id, |connection| Ok(Effect::raise(connection.time_out()))),
             };
         }
-        self.alarm = self.deadlines.first().map(|&(deadline, _)| deadline);
-        self.alarm
+        self.next_wakeup = self.deadlines.first().map(|&(deadline, _)| deadline);
+        self.next_wakeup
     }
 }

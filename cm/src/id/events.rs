@@ -6,12 +6,12 @@ use ibvrs_abi::{kernel::ucma::*, rdmacm::*};
 use ibvrs_core::{Result, address_from_kernel, log};
 use zerocopy::FromBytes;
 
-use super::{Home, Id, PublicId, State, new_cookie, resolve::Lookup};
+use super::{Id, PublicId, State, TransportId, new_cookie, resolve::AddrInfoState};
 use crate::{Channel, Detail, Event, Params, params::unpack, verbs::Device};
 
 impl<F: PublicId> Id<F> {
     /// Returns `None` for an event that the application is not to see, which is thus acknowledged.
-    pub(crate) fn digest(
+    pub(crate) fn process_event(
         self: Arc<Self>,
         channel: &Arc<Channel<F>>,
         raw: &rdma_ucm_event_resp,
@@ -22,19 +22,19 @@ impl<F: PublicId> Id<F> {
         let mut event =
             Event { id, listener: None, kind, status, detail, fault: None, group: None };
         if kind == RDMA_CM_EVENT_CONNECT_REQUEST {
-            return match self.welcome(channel, raw, event) {
+            return match self.create_request_id(channel, raw, event) {
                 // The next request would fare no better, and the listener would wait for ever.
                 Err(error) if error.is_shortage() => Err(error),
-                welcomed => Ok(welcomed.inspect_err(warn).ok()),
+                created => Ok(created.inspect_err(warn).ok()),
             };
         }
         let mut state = self.state();
         if state.failed && matches!(kind, RDMA_CM_EVENT_REJECTED | RDMA_CM_EVENT_DISCONNECTED) {
             return Ok(None);
         }
-        let acted = self.act(&mut state, raw, &mut event);
+        let handled = self.handle_event(&mut state, raw, &mut event);
         drop(state);
-        match acted {
+        match handled {
             Ok(()) => _ = event.outcome().inspect_err(warn),
             Err(error) => {
                 warn(&error);
@@ -52,7 +52,7 @@ impl<F: PublicId> Id<F> {
         Ok(Some(event))
     }
 
-    fn act(
+    fn handle_event(
         &self,
         state: &mut State<F>,
         raw: &rdma_ucm_event_resp,
@@ -60,14 +60,14 @@ impl<F: PublicId> Id<F> {
     ) -> Result<()> {
         match event.kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => {
-                self.locate(state)?;
+                self.query_addresses(state)?;
                 state.device()?;
             }
-            RDMA_CM_EVENT_ROUTE_RESOLVED => self.learn_paths(state)?,
+            RDMA_CM_EVENT_ROUTE_RESOLVED => self.query_paths(state)?,
             RDMA_CM_EVENT_CONNECT_RESPONSE => {
                 state.remote_ece = raw.ece;
                 if let Some(qp) = self.public_id.qp() {
-                    self.finish(state, &qp).inspect_err(|_| {
+                    self.process_reply(state, &qp).inspect_err(|_| {
                         state.failed = true;
                         self.fail_qp();
                     })?;
@@ -87,8 +87,8 @@ impl<F: PublicId> Id<F> {
                     }
                 }
             }
-            RDMA_CM_EVENT_ADDRINFO_RESOLVED => self.learn_services(state)?,
-            RDMA_CM_EVENT_ADDRINFO_ERROR => state.lookup = Lookup::None,
+            RDMA_CM_EVENT_ADDRINFO_RESOLVED => self.query_services(state)?,
+            RDMA_CM_EVENT_ADDRINFO_ERROR => state.lookup = AddrInfoState::None,
             RDMA_CM_EVENT_INTERNAL => event.kind = RDMA_CM_EVENT_ADDRINFO_RESOLVED,
             _ => {}
         }
@@ -96,25 +96,25 @@ impl<F: PublicId> Id<F> {
     }
 
     /// Makes the id of a request to this listener. If that fails, the request is rejected.
-    fn welcome(
+    fn create_request_id(
         self: Arc<Self>,
         channel: &Arc<Channel<F>>,
         raw: &rdma_ucm_event_resp,
         mut event: Event<F>,
     ) -> Result<Event<F>> {
         let public_id = self.exclusively(F::for_request);
-        let home = Home { channel: channel.clone(), private: false, handle: raw.id };
-        let id = Self::at(home, new_cookie(), public_id, self.space, self.qp_type);
+        let transport_id = TransportId { channel: channel.clone(), private: false, handle: raw.id };
+        let id = Self::at(transport_id, new_cookie(), public_id, self.space, self.qp_type);
         if self.private_channel().is_some() {
             id.migrate(None, drop)?;
         }
         let mut state = id.state();
         state.remote_ece = raw.ece;
         if let Detail::Connection(params) = &event.detail {
-            state.asked = (params.responder_resources, params.initiator_depth);
+            state.requested_depths = (params.responder_resources, params.initiator_depth);
         }
-        id.locate(&mut state)?;
-        id.learn_paths(&mut state)?;
+        id.query_addresses(&mut state)?;
+        id.query_paths(&mut state)?;
         drop(state);
         (event.id, event.listener) = (id, Some(self));
         Ok(event)

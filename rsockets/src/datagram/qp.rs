@@ -9,10 +9,10 @@ use ibvrs_core::Result;
 use super::wire::{Header, parse_ud, ud_header};
 use crate::{
     buffer::{Buffer, Gather, Scatter},
-    monitor::Alarm,
+    monitor::CqNotifier,
     options::{LOW_WATER, Options},
     service::Id,
-    verbs::{DataPath, Operation, Payload, Queues, Work},
+    verbs::{DataPath, Operation, Payload, Queues, SendWr},
 };
 
 /// A UD receive starts with room for a routing header.
@@ -29,11 +29,11 @@ pub struct Arrival {
     pub length: usize,
 }
 
-pub struct Port<D: DataPath> {
+pub struct UdQp<D: DataPath> {
     pub address: SocketAddr,
-    /// It hears of the removal of the device.
+    /// It receives the event for the removal of the device.
     pub id: Arc<Id<D>>,
-    pub alarm: Alarm<D::Queues>,
+    pub notifier: CqNotifier<D::Queues>,
     pub arrivals: VecDeque<Arrival>,
     header: Header,
     buffer: Buffer<D>,
@@ -42,7 +42,7 @@ pub struct Port<D: DataPath> {
     free: Vec<usize>,
 }
 
-impl<D: DataPath> Port<D> {
+impl<D: DataPath> UdQp<D> {
     pub fn new(id: Arc<Id<D>>, address: SocketAddr, options: &Options) -> Result<Self> {
         // The UDP socket has the port. This id only finds the device.
         id.bind(&Address::Ip(address).with_port(0))?;
@@ -58,15 +58,15 @@ impl<D: DataPath> Port<D> {
             max_inline_data: 0,
         };
         let (sends, receives) = (cap.max_send_wr as usize, cap.max_recv_wr as usize);
-        let alarm = Alarm::new(device.create_queues(IBV_QPT_UD, &mut cap)?);
-        id.prepare_qp(&alarm.queues.qp())?;
+        let notifier = CqNotifier::new(device.create_queues(IBV_QPT_UD, &mut cap)?);
+        id.prepare_qp(&notifier.queues.qp())?;
         let buffer = Buffer::new(&device, (receives + sends) * SLOT, IBV_ACCESS_LOCAL_WRITE)?;
         let (arrivals, free) =
             (VecDeque::with_capacity(receives), (receives..receives + sends).collect());
         let port = Self {
             address,
             id,
-            alarm,
+            notifier,
             arrivals,
             header: ud_header(address),
             buffer,
@@ -78,18 +78,18 @@ impl<D: DataPath> Port<D> {
     }
 
     pub fn qp_num(&self) -> u32 {
-        self.alarm.queues.qp().number()
+        self.notifier.queues.qp().number()
     }
 
     fn post_receive(&self, slot: usize) -> Result<()> {
-        self.alarm.queues.receive(slot as u64, self.buffer.sge(slot * SLOT, GRH + LOW_WATER))
+        self.notifier.queues.receive(slot as u64, self.buffer.sge(slot * SLOT, GRH + LOW_WATER))
     }
 
     /// Returns how many datagrams have arrived.
     pub fn progress(&mut self) -> u64 {
         let before = self.arrivals.len();
         let mut room = [MaybeUninit::uninit(); 16];
-        while let Ok(completions @ [_, ..]) = self.alarm.queues.poll(&mut room) {
+        while let Ok(completions @ [_, ..]) = self.notifier.queues.poll(&mut room) {
             for completion in completions {
                 let slot = completion.wr_id as usize;
                 if slot >= self.receives {
@@ -152,11 +152,11 @@ impl<D: DataPath> Port<D> {
         data.take_all(length, |at, piece| self.buffer.write(start + header + at, piece));
         let payload =
             Payload::Registered([self.buffer.sge(start, header + length), ibv_sge::default()]);
-        let work = Work {
+        let work = SendWr {
             id: Some(slot as u64),
             payload,
             operation: Operation::SendTo { address, qp_num },
         };
-        self.alarm.queues.send(work, None).inspect_err(|_| self.free.push(slot)).map(Some)
+        self.notifier.queues.send(work, None).inspect_err(|_| self.free.push(slot)).map(Some)
     }
 }

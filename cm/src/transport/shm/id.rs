@@ -10,18 +10,18 @@ use ibvrs_core::{Cookie, Errno, Error, Events, Result};
 use ibvrs_shm::Fabric;
 
 use super::{
-    connection::{Connection, notice},
+    connection::{Connection, new_event},
     message::Message,
     packet::ConnectionId,
     path::{PORT, PRIMARY, is_local},
-    ports::{Port, Ports},
+    ports::{BoundPort, Ports},
 };
 use crate::{Address, Setting, transport::Handle};
 
 /// A channel's events, each under the handle of the id that counts it.
-pub type Queue = Arc<Events<rdma_ucm_event_resp>>;
+pub type EventQueue = Arc<Events<rdma_ucm_event_resp>>;
 
-pub enum Role {
+pub enum IdState {
     Idle,
     Bound,
     Resolved,
@@ -31,7 +31,7 @@ pub enum Role {
 }
 
 /// A request that has found no listener yet.
-pub struct Call {
+pub struct PendingRequest {
     pub request: Message,
     pub space: rdma_port_space,
     pub to: Address,
@@ -44,24 +44,24 @@ pub struct Call {
 pub struct Remote {
     pub link: ConnectionId,
     /// Whether this end has sent its last packet.
-    pub was_told_end: bool,
+    pub sent_last: bool,
 }
 
-pub struct Endpoint {
+pub struct ShmId {
     pub handle: Handle,
     /// Zero for an id from a request, until that is accepted.
     pub cookie: Cookie,
-    pub queue: Queue,
+    pub queue: EventQueue,
     /// How many events it had on earlier channels.
     pub reported: u32,
-    pub role: Role,
+    pub state: IdState,
     pub space: rdma_port_space,
     pub datagram: bool,
     pub source: Option<Address>,
     pub destination: Option<Address>,
-    pub port: Option<Port>,
+    pub port: Option<BoundPort>,
     pub remote: Option<Remote>,
-    pub call: Option<Box<Call>>,
+    pub pending: Option<Box<PendingRequest>>,
     pub deadline: Option<Instant>,
     pub timeout: Option<u8>,
     /// The path that the application gave, if it did.
@@ -72,11 +72,11 @@ pub struct Endpoint {
     family_only: bool,
 }
 
-impl Endpoint {
+impl ShmId {
     pub fn new(
         handle: Handle,
         cookie: Cookie,
-        queue: Queue,
+        queue: EventQueue,
         space: rdma_port_space,
         datagram: bool,
     ) -> Self {
@@ -85,14 +85,14 @@ impl Endpoint {
             cookie,
             queue,
             reported: 0,
-            role: Role::Idle,
+            state: IdState::Idle,
             space,
             datagram,
             source: None,
             destination: None,
             port: None,
             remote: None,
-            call: None,
+            pending: None,
             deadline: None,
             timeout: None,
             path: None,
@@ -110,27 +110,27 @@ impl Endpoint {
     }
 
     pub fn connection(&mut self) -> Result<&mut Connection> {
-        match &mut self.role {
-            Role::Connected(connection) => Ok(connection),
+        match &mut self.state {
+            IdState::Connected(connection) => Ok(connection),
             _ => Err(Error::invalid("the id has no connection")),
         }
     }
 
     /// Whether it has the device. One that is bound to a wildcard has not.
-    pub fn is_placed(&self) -> bool {
+    pub fn has_device(&self) -> bool {
         self.source.is_some_and(|source| !source.host().is_unspecified())
     }
 
     pub fn set(&mut self, setting: Setting<'_>) -> Result<()> {
-        match (setting, &self.role) {
+        match (setting, &self.state) {
             // There are no packets to mark.
             (Setting::Tos(_), _) => {}
-            (Setting::ReuseAddress(on), role)
-                if matches!(role, Role::Idle) || on && !matches!(role, Role::Listening) =>
+            (Setting::ReuseAddress(on), state)
+                if matches!(state, IdState::Idle) || on && !matches!(state, IdState::Listening) =>
             {
                 self.reuse = on;
             }
-            (Setting::FamilyOnly(on), Role::Idle | Role::Bound) => self.family_only = on,
+            (Setting::FamilyOnly(on), IdState::Idle | IdState::Bound) => self.family_only = on,
             (Setting::AckTimeout(timeout), _) if !self.datagram => self.timeout = Some(timeout),
             (Setting::Path(paths), _) => {
                 let path = paths.iter().find(|path| path.flags == PRIMARY);
@@ -145,7 +145,7 @@ impl Endpoint {
     }
 
     pub fn bind(&mut self, fabric: &Fabric, ports: &mut Ports, address: &Address) -> Result<()> {
-        if !matches!(self.role, Role::Idle) {
+        if !matches!(self.state, IdState::Idle) {
             return Err(Error::invalid("the id is bound already"));
         }
         if !is_local(fabric, ports.keeper(), address)? {
@@ -154,7 +154,7 @@ impl Endpoint {
         let (space, address) = self.qualify(address)?;
         let (address, port) =
             ports.bind(self.handle, space, address, self.family_only, self.reuse)?;
-        (self.role, self.source, self.port) = (Role::Bound, Some(address), Some(port));
+        (self.state, self.source, self.port) = (IdState::Bound, Some(address), Some(port));
         Ok(())
     }
 
@@ -179,15 +179,16 @@ impl Endpoint {
     }
 
     pub fn listen(&mut self, fabric: &Fabric, ports: &mut Ports) -> Result<()> {
-        if matches!(self.role, Role::Idle) {
+        if matches!(self.state, IdState::Idle) {
             self.bind(fabric, ports, &Address::Ip(([0; 4], 0).into()))?;
         }
-        let (Role::Bound, Some(source), Some(port)) = (&self.role, &self.source, &mut self.port)
+        let (IdState::Bound, Some(source), Some(port)) =
+            (&self.state, &self.source, &mut self.port)
         else {
             return Err(Error::invalid("the id listens already, or has resolved an address"));
         };
         ports.listen(port, source, self.family_only)?;
-        self.role = Role::Listening;
+        self.state = IdState::Listening;
         Ok(())
     }
 
@@ -198,38 +199,39 @@ impl Endpoint {
         from: Option<&Address>,
         to: &Address,
     ) -> Result<()> {
-        if let (Role::Idle, Some(from)) = (&self.role, from.copied().or(Address::any(to.family())))
+        if let (IdState::Idle, Some(from)) =
+            (&self.state, from.copied().or(Address::any(to.family())))
         {
             self.bind(fabric, ports, &from)?;
         }
-        let source = match (&self.role, self.source) {
-            (Role::Bound, Some(source)) if source.family() == to.family() => source,
-            (Role::Bound, _) => {
+        let source = match (&self.state, self.source) {
+            (IdState::Bound, Some(source)) if source.family() == to.family() => source,
+            (IdState::Bound, _) => {
                 return Err(Error::invalid("the two addresses are of different families"));
             }
             _ => return Err(Error::invalid("the id listens, or has resolved an address already")),
         };
         let to_group = to.host().is_multicast();
         if !to_group && !is_local(fabric, ports.keeper(), to)? {
-            self.raise(notice(RDMA_CM_EVENT_ADDR_ERROR, -(Errno::ENODEV as i32)));
+            self.raise(new_event(RDMA_CM_EVENT_ADDR_ERROR, -(Errno::ENODEV as i32)));
             return Ok(());
         }
         let to = to.or_loopback();
-        if !self.is_placed() {
+        if !self.has_device() {
             let loopback = Address::any(to.family()).filter(|_| to_group).map(Address::or_loopback);
             self.source = Some(loopback.unwrap_or(to).with_port(source.port()));
         }
-        (self.role, self.destination) = (Role::Resolved, Some(to));
-        self.raise(notice(RDMA_CM_EVENT_ADDR_RESOLVED, 0));
+        (self.state, self.destination) = (IdState::Resolved, Some(to));
+        self.raise(new_event(RDMA_CM_EVENT_ADDR_RESOLVED, 0));
         Ok(())
     }
 
     pub fn resolve_route(&mut self) -> Result<()> {
-        if !matches!(self.role, Role::Resolved) {
+        if !matches!(self.state, IdState::Resolved) {
             return Err(Error::invalid("the id has no resolved address, or has a route already"));
         }
-        self.role = Role::Routed;
-        self.raise(notice(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
+        self.state = IdState::Routed;
+        self.raise(new_event(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
         Ok(())
     }
 
@@ -237,7 +239,7 @@ impl Endpoint {
         if !self.datagram {
             return Err(Error::invalid("only a UD id can join a group"));
         }
-        if !self.is_placed() || !matches!(self.role, Role::Bound | Role::Resolved) {
+        if !self.has_device() || !matches!(self.state, IdState::Bound | IdState::Resolved) {
             return Err(Error::invalid("the id has no device yet, listens, or has a route"));
         }
         Ok(())
@@ -247,7 +249,7 @@ impl Endpoint {
         &mut self,
         qp_state: ibv_qp_state,
     ) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)> {
-        if !self.is_placed() {
+        if !self.has_device() {
             return Err(Error::invalid("the id has no device yet"));
         }
         let (datagram, timeout) = (self.datagram, self.timeout);

@@ -1,11 +1,11 @@
-//! What a socket is ready for, and what in that is news to a caller that has asked for edges.
+//! What a socket is ready for, and what in that is new to a caller that has asked for edges.
 
 use libc::{POLLERR, POLLHUP};
 use nix::sys::epoll::EpollFlags;
 
 /// A socket at one moment. Its counts show an edge even if the flags are the same at each look.
 #[derive(Clone, Copy)]
-pub struct Status {
+pub struct Readiness {
     /// `poll`'s flags, which have the same values as `epoll`'s.
     pub flags: EpollFlags,
     /// How often something has come for the application to read or accept.
@@ -14,8 +14,8 @@ pub struct Status {
     pub stalls: u64,
 }
 
-impl Status {
-    /// Beside this, whatever a socket is ready for is news.
+impl Readiness {
+    /// Beside this, whatever a socket is ready for is new.
     pub const NOTHING: Self = Self { flags: EpollFlags::empty(), arrivals: 0, stalls: 0 };
 
     /// What `poll` answers a query for `events`.
@@ -29,15 +29,15 @@ impl Status {
     /// The same if something has happened since `reported`, and otherwise nothing. As with TCP, that
     /// is more data, room after a lack of it, or a change in the state of the connection.
     pub fn answer_since(self, reported: Self, events: i16) -> i16 {
-        let mut news = self.flags - reported.flags;
+        let mut changed = self.flags - reported.flags;
         if self.arrivals > reported.arrivals {
-            news |= self.flags & EpollFlags::EPOLLIN;
+            changed |= self.flags & EpollFlags::EPOLLIN;
         }
         if self.stalls > reported.stalls {
-            news |= self.flags & EpollFlags::EPOLLOUT;
+            changed |= self.flags & EpollFlags::EPOLLOUT;
         }
-        let is_edge = news.contains(EpollFlags::EPOLLRDHUP)
-            || Self { flags: news, ..self }.answer(events) != 0;
+        let is_edge = changed.contains(EpollFlags::EPOLLRDHUP)
+            || Self { flags: changed, ..self }.answer(events) != 0;
         if is_edge { self.answer(events) } else { 0 }
     }
 }
