@@ -38,25 +38,25 @@ pub fn offered<Function>(slot: Option<Function>, feature: &str) -> Result<Functi
     slot.ok_or_else(|| Error::unsupported(feature))
 }
 
-/// Copies the `verbs_context` that ends with `context`. That struct has grown at the front, and
-/// the slots that this one is too old for come out empty.
+/// Copies the slots of the `verbs_context` that ends with `context`, and leaves that last field zero.
+/// The struct has grown at the front, so the slots that this context is too old for come out empty.
 ///
 /// # Safety
 ///
-/// The context is live, and no other thread is using it.
-pub unsafe fn extended_context(context: *mut ibv_context) -> verbs_context {
-    const WHOLE: usize = size_of::<verbs_context>();
-    const SIZE_FIELD: usize = offset_of!(verbs_context, context) - offset_of!(verbs_context, sz);
+/// The context is live.
+pub unsafe fn extended_slots(context: *mut ibv_context) -> verbs_context {
+    const SLOTS: usize = offset_of!(verbs_context, context);
+    const SIZE_FIELD: usize = SLOTS - offset_of!(verbs_context, sz);
     let mut copy = verbs_context::default();
-    // SAFETY: the context is live and unchanging, by this function's contract. `abi_compat` says
-    // whether `sz` precedes it, and `sz` says how many bytes of the struct exist.
+    // SAFETY: the context is live, and no verb writes to these fields. `abi_compat` says whether `sz`
+    // precedes it, and `sz` says how many bytes of the whole struct exist.
     unsafe {
-        let size = match (*context).abi_compat {
-            usize::MAX => context.byte_sub(SIZE_FIELD).cast::<usize>().read().min(WHOLE),
-            _ => size_of::<ibv_context>(),
-        };
-        let from = context.add(1).cast::<u8>().sub(size);
-        (&raw mut copy).cast::<u8>().add(WHOLE - size).copy_from_nonoverlapping(from, size);
+        if (*context).abi_compat == usize::MAX {
+            let whole = context.byte_sub(SIZE_FIELD).cast::<usize>().read();
+            let size = whole.saturating_sub(size_of::<ibv_context>()).min(SLOTS);
+            let from = context.cast::<u8>().sub(size);
+            (&raw mut copy).cast::<u8>().add(SLOTS - size).copy_from_nonoverlapping(from, size);
+        }
     }
     copy
 }

@@ -11,7 +11,7 @@
 //! | [`linked`] | by the dynamic loader | `librdmacm.so.1` |
 //!
 //! The functions that `<infiniband/verbs.h>` has inline are not exported. They call a slot of the
-//! context, and [`DataOps`] and [`extended_context`] find those slots.
+//! context, and [`DataOps`] and [`extended_slots`] find those slots.
 
 #![allow(unsafe_code)]
 
@@ -27,7 +27,7 @@ mod object;
 
 #[cfg(feature = "calls")]
 pub use self::{
-    inline::{DataOps, Post, extended_context, offered},
+    inline::{DataOps, Post, extended_slots, offered},
     loaded::Symbols,
     object::{DeviceList, Owned, done, made},
 };

@@ -8,7 +8,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_bindings::{DataOps, Symbols, extended_context};
+use ibvrs_bindings::{DataOps, Symbols, extended_slots};
 use ibvrs_core::{Queries, Result, lock};
 
 use crate::{
@@ -58,7 +58,9 @@ pub(crate) struct Objects {
 impl System {
     pub(crate) fn new(verbs: Arc<Symbols>, context: Owned<ibv_context>) -> Result<Self> {
         // SAFETY: the context is live, and nothing else uses it yet.
-        let slots = unsafe { extended_context(context.as_ptr()) };
+        let slots = unsafe {
+            verbs_context { context: *context.as_ptr(), ..extended_slots(context.as_ptr()) }
+        };
         // SAFETY: a context keeps its device.
         let is_iwarp = unsafe { (*slots.context.device).transport_type } == IBV_TRANSPORT_IWARP;
         let data_path = DataOps::of(&slots.context.ops)?;

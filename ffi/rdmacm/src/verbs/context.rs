@@ -3,37 +3,43 @@
 use std::ptr::NonNull;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_bindings::{Owned, done, extended_context, linked::*, made, offered};
+use ibvrs_bindings::{DataOps, Owned, done, extended_slots, linked::*, made, offered};
 use ibvrs_core::Result;
 
 /// A context, which is closed when this is dropped.
-pub struct Context {
-    context: Owned<ibv_context>,
-    /// A copy of it, for the functions that `verbs.h` has inline.
-    pub slots: Box<verbs_context>,
-}
-
-// SAFETY: of `slots`, only numbers and functions are used, and any thread may call a verb.
-unsafe impl Send for Context {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Context {}
+pub struct Context(Owned<ibv_context>);
 
 impl Context {
     /// # Safety
     ///
     /// The device is in a list that has not been freed.
     pub unsafe fn open(device: NonNull<ibv_device>) -> Result<Self> {
-        // SAFETY: the list keeps the device alive during the call, and then the context does. No other
-        // thread has the new context.
+        // SAFETY: the list keeps the device alive during the call, and then the context does.
         unsafe {
             let context = ibv_open_device(device.as_ptr());
-            let context = Owned::new(context, ibv_close_device, (), "open the device")?;
-            Ok(Self { slots: extended_context(context.as_ptr()).into(), context })
+            Owned::new(context, ibv_close_device, (), "open the device").map(Self)
         }
     }
 
     pub fn as_ptr(&self) -> *mut ibv_context {
-        self.context.as_ptr()
+        self.0.as_ptr()
+    }
+
+    /// The slots as they are now. The program has the context too, and may have replaced one.
+    fn slots(&self) -> verbs_context {
+        // SAFETY: the context is live.
+        unsafe { extended_slots(self.as_ptr()) }
+    }
+
+    pub fn data_ops(&self) -> Result<DataOps> {
+        // SAFETY: the context is live, and no verb writes to its table.
+        DataOps::of(unsafe { &(*self.as_ptr()).ops })
+    }
+
+    /// Whether it has a file of the kernel's, as every device's has but shm0's.
+    pub fn is_kernel_device(&self) -> bool {
+        // SAFETY: the context is live.
+        unsafe { (*self.as_ptr()).cmd_fd >= 0 }
     }
 
     pub fn query_device(&self) -> Result<ibv_device_attr> {
@@ -71,7 +77,7 @@ impl Context {
         let qp = unsafe {
             match (*init).comp_mask {
                 IBV_QP_INIT_ATTR_PD => ibv_create_qp((*init).pd, init.cast()),
-                _ => offered(self.slots.create_qp_ex, "extended QPs")?(self.as_ptr(), init),
+                _ => offered(self.slots().create_qp_ex, "extended QPs")?(self.as_ptr(), init),
             }
         };
         made(qp, "create the QP")
@@ -89,7 +95,7 @@ impl Context {
             let plain = (*init).comp_mask == IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD;
             match (*init).srq_type {
                 IBV_SRQT_BASIC if plain => ibv_create_srq((*init).pd, init.cast()),
-                _ => offered(self.slots.create_srq_ex, "extended SRQs")?(self.as_ptr(), init),
+                _ => offered(self.slots().create_srq_ex, "extended SRQs")?(self.as_ptr(), init),
             }
         };
         made(srq, "create the SRQ")
@@ -101,7 +107,8 @@ impl Context {
     ///
     /// The result is dropped before `self`.
     pub(super) unsafe fn open_xrcd(&self) -> Result<Owned<ibv_xrcd>> {
-        let (open, close) = offered(self.slots.open_xrcd.zip(self.slots.close_xrcd), "XRC")?;
+        let slots = self.slots();
+        let (open, close) = offered(slots.open_xrcd.zip(slots.close_xrcd), "XRC")?;
         let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
         let mut init = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
         // SAFETY: the context is live, and outlives the domain by this function's contract.

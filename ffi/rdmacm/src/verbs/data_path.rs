@@ -36,7 +36,7 @@ impl DataPath for Verbs {
     fn create_queues(&self, qp_type: ibv_qp_type, cap: &mut ibv_qp_cap) -> Result<Queues> {
         let (context, entries) =
             (self.context.as_ptr(), (cap.max_send_wr + cap.max_recv_wr).cast_signed());
-        let ops = DataOps::of(&self.context.slots.context.ops)?;
+        let ops = self.context.data_ops()?;
         // SAFETY: each object keeps the context and the PD alive, and is dropped before the objects that
         // it was made from: as a local variable on failure, and as a field otherwise.
         unsafe {
