@@ -33,7 +33,7 @@ pub use self::{
     buffer::Buffer,
     file::Locator,
     notices::{Notice, Notices},
-    os::with_spare_descriptor,
+    os::{page_size, with_spare_descriptor},
     pin::{Extent, Observer, Pin, Sharing, can_share_in_background, catch_up, populate},
     session::{Accessors, Membership, join},
     view::View,

@@ -27,14 +27,26 @@ pub enum Policy {
 }
 
 impl Policy {
-    fn choose(holds_pages: bool) -> Self {
+    /// What `IBVRS_SHM_DIRECT` asks for, if anything.
+    fn from_env() -> Result<Option<Self>> {
+        let value = std::env::var_os("IBVRS_SHM_DIRECT").unwrap_or_default();
+        match value.as_encoded_bytes().trim_ascii() {
+            b"" => Ok(None),
+            b"0" => Ok(Some(Self::Never)),
+            b"1" => Ok(Some(Self::Always)),
+            _ => Err(Error::invalid(format!("IBVRS_SHM_DIRECT is {value:?}, not 0 or 1"))),
+        }
+    }
+
+    fn choose(asked: Option<Self>, kernel: &Kernel) -> Self {
         // Without hooks, `mremap` would tell.
-        let is_hidden = || hooks::are_installed() && !hooks::is_under_valgrind();
-        match std::env::var_os("IBVRS_SHM_DIRECT") {
-            _ if !holds_pages => Self::Never,
-            Some(value) if value == "0" => Self::Never,
-            Some(_) => Self::Always,
-            None if is_hidden() => Self::WhenUsed,
+        let is_hidden = hooks::are_installed() && !hooks::is_under_valgrind();
+        // Only taking the pages away shows that no device and no other process is writing to them.
+        let is_exact = kernel.freezer.as_ref().is_some_and(|freezer| freezer.can_take);
+        match asked {
+            _ if kernel.file.span.is_empty() => Self::Never,
+            Some(policy) => policy,
+            None if is_exact && is_hidden => Self::WhenUsed,
             None => Self::Never,
         }
     }
@@ -53,12 +65,13 @@ pub struct Session {
 
 impl Session {
     fn new(process: &'static Process) -> Result<Self> {
+        let asked = Policy::from_env()?;
         ibvrs_core::declare_root(process);
         if !hooks::install() {
             fork::install_handlers();
         }
         let worker = Arc::new(Worker::start("shm0-pages", || Kernel::open(process))?);
-        let policy = Policy::choose(worker.with(|kernel| !kernel.file.span.is_empty()));
+        let policy = worker.with(|kernel| Policy::choose(asked, kernel));
         let session = worker.with(|Kernel { file, notices, windows, freezer, .. }| Self {
             process,
             locator: file.locator,
@@ -66,10 +79,7 @@ impl Session {
             windows: windows.clone(),
             notices: notices.clone(),
             policy,
-            // Merely protecting pages would not reveal another thread's direct I/O.
-            can_freeze_threads: freezer.as_ref().is_some_and(|it| {
-                it.holds_system_calls && (it.can_take || policy == Policy::Always)
-            }),
+            can_freeze_threads: freezer.as_ref().is_some_and(|it| it.holds_system_calls),
         });
         let mut table = process.table();
         table.notices = Some(session.notices.clone());

@@ -29,7 +29,7 @@ use crate::{
     },
     pin::Sharing,
     process::Locked,
-    session::Session,
+    session::{Policy, Session},
     table::Table,
 };
 
@@ -55,6 +55,8 @@ impl Caller {
 pub enum Refusal {
     Kind,
     Settings,
+    Program,
+    OnDemand,
     Futex,
     Threads,
     ProgramThread,
@@ -67,7 +69,7 @@ pub enum Refusal {
 impl Refusal {
     pub fn prospect(self) -> Sharing {
         match self {
-            Self::Kind | Self::Settings | Self::Futex => Sharing::Finished,
+            Self::Kind | Self::Settings | Self::Program | Self::Futex => Sharing::Finished,
             Self::ProgramThread => Sharing::NeedsProgramThread,
             _ => Sharing::Later,
         }
@@ -86,6 +88,8 @@ impl fmt::Display for Refusal {
         out.write_str(match self {
             Self::Kind => "they are a stack, or not private, writable and anonymous",
             Self::Settings => "they are locked, or have advice or a policy",
+            Self::Program => "the program has a seccomp filter, or makes inline system calls",
+            Self::OnDemand => "another open device may reach them on demand",
             Self::Futex => "a thread waits on a process-shared futex in them",
             Self::Threads | Self::ProgramThread => {
                 "other threads may be writing, and userfaultfd cannot stop them"
@@ -111,6 +115,10 @@ pub struct Mover<'a, 'table> {
 impl<'a> Mover<'a, '_> {
     fn maps(&self) -> Result<&'a Maps> {
         Ok(self.kernel.maps.as_ref().ok_or(Errno::ENOENT)?)
+    }
+
+    fn is_forced(&self) -> bool {
+        self.session.policy == Policy::Always
     }
 
     /// Whether any of the process's pages may be pinned, for when the kernel cannot say which are. It
@@ -161,6 +169,7 @@ impl<'a> Mover<'a, '_> {
         pages: &Range<usize>,
         body: &mut impl FnMut(&mut Table) -> Result<()>,
     ) -> Result<()> {
+        let may_be_killed = !self.is_forced() && threads::is_filtered();
         loop {
             let announcement = self.kernel.notices.announce(Change::Preparing, [pages, &(0..0)]);
             self.table.process.quiesce();
@@ -169,8 +178,10 @@ impl<'a> Mover<'a, '_> {
                 outcome = announcement.commit().then(|| body(self.table));
                 announcement.end();
             };
-            // Valgrind would fork. Without a child, a stop in the next millisecond delays the peers.
-            if hooks::is_under_valgrind() || os::run_unstoppable(&mut run).is_err() {
+            // Valgrind would fork, and a filter may kill for the call. Without a child, a stop in the
+            // next millisecond delays the peers.
+            if hooks::is_under_valgrind() || may_be_killed || os::run_unstoppable(&mut run).is_err()
+            {
                 run();
             }
             if let Some(outcome) = outcome {

@@ -96,6 +96,9 @@ impl Mover<'_, '_> {
         if !is_alone && threads.any_waits_in(pages) {
             return Err(Refusal::Futex);
         }
+        if !is_alone && threads.any_reads_directly_into(pages) {
+            return Err(Refusal::Pinned);
+        }
         self.exchange(pages, self.has_accessors(pages), |table| {
             let frozen = freezer.and_then(|freezer| Frozen::in_place(freezer, pages).ok());
             let (new, piece) = if frozen.is_some() || !is_writable || is_alone && !is_in_use {
@@ -112,6 +115,9 @@ impl Mover<'_, '_> {
             let place = || unsafe { new.place(pages.start, protection) };
             match frozen {
                 Some(_) if !is_alone && threads.any_waits_in(pages) => return Err(Refusal::Futex),
+                Some(_) if !is_alone && threads.any_reads_directly_into(pages) => {
+                    return Err(Refusal::Pinned);
+                }
                 Some(frozen) => frozen.replace(place)?,
                 None => place()?,
             }

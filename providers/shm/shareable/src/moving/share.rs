@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use ibvrs_core::lock;
+
 use super::{Mover, Refusal, Result, STEP, freeze::Frozen};
 use crate::{
     file::CAPACITY,
@@ -12,7 +14,6 @@ use crate::{
     },
     pin::Sharing,
     ranges::common,
-    session::Policy,
     table::Piece,
 };
 
@@ -32,6 +33,9 @@ impl Mover<'_, '_> {
         if self.table.pins[id].is_finished() {
             return Ok(Sharing::Finished);
         }
+        if !self.is_forced() && (self.table.bypasses_hooks || threads::is_filtered()) {
+            return Err(Refusal::Program);
+        }
         let (pages, vma) = self.next_pages(id)?;
         let threads = Threads::open()?;
         let is_alone = self.is_alone(&threads);
@@ -49,6 +53,14 @@ impl Mover<'_, '_> {
         if is_alone.is_err() && threads.any_waits_in(&pages) {
             return Err(Refusal::Futex);
         }
+        if is_alone.is_err() && threads.any_lives_in(&os::pages_inside(&self.table.pins[id].bytes))
+        {
+            return Err(Refusal::Kind);
+        }
+        // An atomic through an on-demand region excludes only the requests of its own device.
+        if self.table.on_demand.overlaps(&pages) && lock(&self.table.process.accessors).len() > 1 {
+            return Err(Refusal::OnDemand);
+        }
         if !vma.is_anonymous {
             return self.make_anonymous(&pages, &threads).map(|()| Sharing::Done);
         }
@@ -60,10 +72,6 @@ impl Mover<'_, '_> {
             let _ = self.kernel.file.punch(&pages);
         }
         outcome.map(|()| Sharing::Done)
-    }
-
-    fn is_forced(&self) -> bool {
-        self.session.policy == Policy::Always
     }
 
     /// Pages of one mapping, next to those that the pin has in the file if it has any.
@@ -106,10 +114,7 @@ impl Mover<'_, '_> {
         running: Option<&Threads>,
     ) -> Result<()> {
         let freezer = self.kernel.freezer.as_ref();
-        // VFIO counts its pins as locked memory.
-        let may_have_pins =
-            || self.may_have_pins() || !self.is_forced() && threads::status("VmLck:") != Some(0);
-        if !freezer.is_some_and(|freezer| freezer.can_take) && may_have_pins() {
+        if !freezer.is_some_and(|freezer| freezer.can_take) && self.may_have_pins() {
             return Err(Refusal::Pinned);
         }
         // All that can be done beforehand is, so that the freeze lasts no longer than the copy. The

@@ -64,6 +64,7 @@ pub fn address_of<T: ?Sized>(value: *const T) -> usize {
 }
 
 #[inline]
+/// The size of the base pages.
 pub fn page_size() -> usize {
     if cfg!(target_arch = "x86_64") {
         return 4096;

@@ -33,6 +33,12 @@ pub fn status(field: &str) -> Option<usize> {
     file.find_line(|line| words(line.strip_prefix(field.as_bytes())?).next()?.parse().ok()).ok()?
 }
 
+/// Whether a seccomp filter judges the calling thread's system calls. Only making one shows whether the
+/// filter kills for it.
+pub fn is_filtered() -> bool {
+    status("Seccomp:").is_some_and(|mode| mode != 0)
+}
+
 /// The calling thread's id as `/proc` knows it, which may be that of another PID namespace.
 pub fn id_in_proc() -> Option<usize> {
     status("Pid:")
@@ -78,13 +84,62 @@ impl Threads {
                 && (words.next().and_then(hexadecimal))
                     .is_some_and(|operation| operation & libc::FUTEX_PRIVATE_FLAG as usize == 0)
         };
-        let may_wait = |thread| match self.has_line(thread, "syscall", is_wait) {
-            Ok(waits) => waits,
+        self.any_call(|_, line| is_wait(line))
+    }
+
+    /// Whether a thread may sleep in an `O_DIRECT` read into these pages. The disk has them meanwhile,
+    /// and the kernel does not count them as pinned.
+    pub fn any_reads_directly_into(&self, pages: &Range<usize>) -> bool {
+        self.any_call(|thread, line| {
+            let mut words = words(line);
+            let number = words.next().and_then(|number| number.parse().ok());
+            let [fd, buffer, length] =
+                [(); 3].map(|()| words.next().and_then(hexadecimal).unwrap_or(0));
+            let may_be_into = match number {
+                Some(libc::SYS_read | libc::SYS_pread64) => {
+                    buffer < pages.end && pages.start < buffer.saturating_add(length)
+                }
+                number => {
+                    matches!(number, Some(libc::SYS_readv | libc::SYS_preadv | libc::SYS_preadv2))
+                }
+            };
+            may_be_into && self.flags_of(thread, fd).is_none_or(|flags| flags & libc::O_DIRECT != 0)
+        })
+    }
+
+    fn flags_of(&self, thread: u32, fd: usize) -> Option<c_int> {
+        let file = self.0.open_entry(format_args!("{thread}/fdinfo/{fd}")).ok()?;
+        let flags = |line: &[u8]| {
+            c_int::from_str_radix(words(line.strip_prefix(b"flags:")?).next()?, 8).ok()
+        };
+        file.find_line(flags).ok()?
+    }
+
+    /// Whether `test` may hold for some thread, with the line that says which system call it sleeps in.
+    fn any_call(&self, test: impl Fn(u32, &[u8]) -> bool) -> bool {
+        let may_hold = |thread| match self.has_line(thread, "syscall", |line| test(thread, line)) {
+            Ok(holds) => holds,
             Err(Errno::ENOENT | Errno::ESRCH) => false,
             // The process is not dumpable.
             Err(_) => true,
         };
-        self.0.find_entry(|thread| may_wait(thread).then_some(())) != Ok(None)
+        self.0.find_entry(|thread| may_hold(thread).then_some(())) != Ok(None)
+    }
+
+    /// Whether a thread's control block is in these pages, as after `pthread_attr_setstack`. A child
+    /// that it forks needs that at once. The kernel knows of the list of robust mutexes in that block.
+    pub fn any_lives_in(&self, pages: &Range<usize>) -> bool {
+        let lives_there = |thread: u32| {
+            let (mut list, mut length) = (0usize, 0usize);
+            let arguments =
+                [thread as usize, address_of(&raw mut list), address_of(&raw mut length)];
+            // SAFETY: the kernel writes one word to each address.
+            unsafe { syscall(libc::SYS_get_robust_list, arguments) }.is_ok()
+                && pages.contains(&list)
+        };
+        let is_the_programs = |thread| self.has_line(thread, "comm", is_the_librarys) != Ok(true);
+        let found = |thread| (lives_there(thread) && is_the_programs(thread)).then_some(());
+        self.0.find_entry(found) != Ok(None)
     }
 }
 

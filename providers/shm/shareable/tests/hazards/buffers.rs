@@ -51,7 +51,7 @@ fn stores_to_a_dropped_buffer_reach_no_later_one() {
 
 #[test]
 fn stores_to_unmapped_pages_reach_no_later_buffer() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (device, old) = (Device::open(), Memory::new(300, 1));
         let region = old.share();
         old.unmap();

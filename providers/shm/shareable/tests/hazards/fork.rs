@@ -38,7 +38,7 @@ fn clone() -> i32 {
 #[test]
 fn a_child_has_a_private_copy_as_of_the_fork() {
     for way in [fork, clone] {
-        on(EVERY_HOST, || {
+        on(SHARING, || {
             let (device, (buffer, allocated), own) = (Device::open(), buffer(2), Memory::new(4, 1));
             allocated.fill(1);
             let both = [allocated, own.pages(1..3)];
@@ -69,7 +69,7 @@ fn a_child_on_a_stack_of_its_own_has_a_copy_too() {
         let memory = unsafe { *memory.cast::<Memory>() };
         exit_after(|| assert!(memory.is_anonymous() && memory.holds(1)))
     }
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (_device, mut memory, stack) = (Device::open(), Memory::new(2, 1), Memory::new(64, 0));
         let (_region, top) = (memory.share(), stack.range().end);
         // SAFETY: the stack is new, and the other threads are asleep.
@@ -81,7 +81,7 @@ fn a_child_on_a_stack_of_its_own_has_a_copy_too() {
 
 #[test]
 fn a_child_shares_pages_of_its_own() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (parents, memory) = (Device::open(), Memory::new(2, 1));
         let _region = memory.share();
         succeeds(start_child(|| {
@@ -97,7 +97,7 @@ fn a_child_shares_pages_of_its_own() {
 
 #[test]
 fn a_child_gets_what_the_advice_and_the_protection_say() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (_device, memory) = (Device::open(), Memory::new(5, 1));
         let _region = memory.share();
         memory.pages(1..3).advise(libc::MADV_DONTFORK);
@@ -131,7 +131,7 @@ fn the_copy_of_a_sparse_buffer_is_sparse() {
 
 #[test]
 fn a_child_inherits_no_private_mapping_of_the_file() {
-    on(&[Host::NoUserfault], || {
+    on(&[Host::Forced], || {
         let (_device, memory) = (Device::open(), Memory::new(2, 1));
         let region = memory.share();
         start_bystander();
@@ -143,7 +143,7 @@ fn a_child_inherits_no_private_mapping_of_the_file() {
 
 #[test]
 fn forking_beside_threads_that_allocate_does_not_deadlock() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let _held = (Device::open(), Memory::new(2, 1).share());
         let allocate = || drop(std::hint::black_box([vec![1u8; 100_000], vec![1u8; 100_000]]));
         beside(allocate, || (0..20).for_each(|_| succeeds(start_child(allocate))));

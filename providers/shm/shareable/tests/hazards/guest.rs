@@ -15,7 +15,7 @@ fn limit(resource: Resource, value: u64) {
 
 #[test]
 fn it_has_no_descriptor_of_the_programs_and_leaves_no_thread() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
         let before = descriptors();
         for _ in 0..2 {
@@ -53,7 +53,7 @@ fn tight_limits_leave_memory_cold() {
 #[test]
 fn a_short_file_is_shared_out() {
     const SPAN: usize = 64 << 20;
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         limit(Resource::RLIMIT_FSIZE, 100 << 20);
         limit(Resource::RLIMIT_AS, 1 << 36);
         let (device, room) =
@@ -192,7 +192,7 @@ fn a_later_mlockall_locks_all_but_the_views() {
 
 #[test]
 fn pages_that_a_ring_kept_shared_are_freed_when_they_are_unmapped() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (device, memory, mut ring) = (Device::open(), Memory::new(4, 1), 0usize);
         let region = memory.share();
         assert_eq!(inline_call(libc::SYS_io_setup, [1, &raw mut ring as _, 0, 0, 0, 0]), 0);
@@ -204,7 +204,7 @@ fn pages_that_a_ring_kept_shared_are_freed_when_they_are_unmapped() {
 
 #[test]
 fn a_program_with_a_name_like_ours_is_not_taken_for_the_library() {
-    on(&[Host::NoUserfault], || {
+    on(&[Host::Forced], || {
         nix::sys::prctl::set_name(c"shm0-test").unwrap();
         let (_device, memory) = (Device::open(), Memory::new(1, 1));
         start_bystander();
@@ -214,7 +214,7 @@ fn a_program_with_a_name_like_ours_is_not_taken_for_the_library() {
 
 #[test]
 fn shared_pages_are_remapped_with_no_descriptor_to_spare() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (_device, memory) = (Device::open(), Memory::new(2, 1));
         let _region = memory.share();
         limit(Resource::RLIMIT_NOFILE, 32);

@@ -22,14 +22,17 @@ pub enum Host {
     OrdinaryUser,
     /// As under Docker's default filter.
     NoUserfault,
+    /// The same with `IBVRS_SHM_DIRECT=1`, without which it shares nothing.
+    Forced,
 }
 
 pub const EVERY_HOST: &[Host] = &[Host::AsStarted, Host::OrdinaryUser, Host::NoUserfault];
+pub const SHARING: &[Host] = &[Host::AsStarted, Host::OrdinaryUser, Host::Forced];
 pub const WITH_USERFAULT: &[Host] = &[Host::AsStarted, Host::OrdinaryUser];
 
-/// Runs a test on each host, with `IBVRS_SHM_DIRECT` unset.
+/// Runs a test on each host.
 pub fn on(hosts: &[Host], body: impl Fn()) {
-    hosts.iter().for_each(|&host| isolated(host, None, &body));
+    hosts.iter().for_each(|&host| isolated(host, (host == Host::Forced).then_some(c"1"), &body));
 }
 
 pub fn isolated(host: Host, direct: Option<&CStr>, body: impl FnOnce()) {
@@ -48,7 +51,7 @@ pub fn isolated(host: Host, direct: Option<&CStr>, body: impl FnOnce()) {
             setuid(Uid::from_raw(65534)).unwrap();
             nix::sys::prctl::set_dumpable(true).unwrap();
         }
-        if host == Host::NoUserfault {
+        if matches!(host, Host::NoUserfault | Host::Forced) {
             refuse(&[libc::SYS_userfaultfd]);
         }
         body();
@@ -128,4 +131,14 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 
 pub fn thread_count() -> usize {
     std::fs::read_dir("/proc/self/task").unwrap().count()
+}
+
+/// Returns once a thread sleeps in a system call whose number and arguments start like this.
+pub fn await_call(call: &str) {
+    until(|| {
+        let mut threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        threads.any(|it| {
+            std::fs::read_to_string(it.path().join("syscall")).is_ok_and(|it| it.starts_with(call))
+        })
+    });
 }

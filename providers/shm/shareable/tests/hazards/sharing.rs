@@ -4,11 +4,13 @@ use std::{os::fd::FromRawFd, thread};
 
 use ibvrs_shareable::{Extent, Pin, Sharing, can_share_in_background};
 
+use seccompiler::SeccompAction;
+
 use crate::{device::*, hosts::*, memory::*};
 
 #[test]
 fn whole_pages_move_in_and_out_with_their_contents() {
-    on(EVERY_HOST, || {
+    on(WITH_USERFAULT, || {
         let (device, memory) = (Device::open(), Memory::new(4, 1));
         let (region, inner) = (memory.bytes(1..pages(4) - 1).register(), memory.pages(1..3));
         assert!(region.extent() == Extent::default() && inner.is_anonymous());
@@ -32,9 +34,79 @@ fn the_variable_says_always_or_never() {
             assert_eq!(memory.register().extent().shared, memory.range());
         });
     }
-    isolated(Host::AsStarted, Some(c"0"), || {
+    isolated(Host::AsStarted, Some(c"off"), || {
+        let refusal = Pin::on_demand(0, 1).err().unwrap();
+        assert_eq!(refusal.cause(), r#"IBVRS_SHM_DIRECT is "off", not 0 or 1"#);
+    });
+    isolated(Host::AsStarted, Some(c" 0\r"), || {
         let region = Memory::new(2, 1).register();
         assert_eq!((region.share(), region.extent()), (Sharing::Finished, Extent::default()));
+    });
+}
+
+#[test]
+fn nothing_is_shared_unasked_where_a_write_could_be_lost_or_a_filter_may_kill() {
+    let stays_cold = || {
+        let region = Memory::new(2, 1).register();
+        assert_eq!((region.share(), region.extent()), (Sharing::Finished, Extent::default()));
+    };
+    on(&[Host::NoUserfault], stays_cold);
+    on(WITH_USERFAULT, || {
+        filter(
+            &[libc::SYS_wait4, libc::SYS_setpgid],
+            SeccompAction::KillProcess,
+            SeccompAction::Allow,
+        );
+        stays_cold();
+    });
+}
+
+#[test]
+fn nothing_more_is_shared_once_the_program_has_bypassed_the_hooks() {
+    on(WITH_USERFAULT, || {
+        let (_device, first) = (Device::open(), Memory::new(1, 1));
+        let _watched = first.register();
+        inline_call(libc::SYS_munmap, [first.start, first.length, 0, 0, 0, 0]);
+        let region = Memory::new(2, 1).register();
+        assert_eq!((region.share(), region.extent()), (Sharing::Finished, Extent::default()));
+    });
+}
+
+#[test]
+fn pages_stay_cold_while_another_device_may_reach_them_on_demand() {
+    on(WITH_USERFAULT, || {
+        let (_devices, memory) = ([Device::open(), Device::open()], Memory::new(1, 1));
+        let (everything, region) = (Pin::on_demand(0, usize::MAX).unwrap(), memory.register());
+        assert_eq!((region.share(), memory.is_shared()), (Sharing::Later, false));
+        drop(everything);
+        assert_eq!((region.share(), memory.is_shared()), (Sharing::Finished, true));
+    });
+}
+
+#[test]
+fn a_threads_stack_stays_cold() {
+    extern "C" fn wait(_: *mut libc::c_void) -> *mut libc::c_void {
+        loop {
+            // SAFETY: it polls no descriptor, for ever.
+            unsafe { libc::ppoll(std::ptr::null_mut(), 0, std::ptr::null(), std::ptr::null()) };
+        }
+    }
+    on(WITH_USERFAULT, || {
+        let (_device, stack) = (Device::open(), Memory::new(128, 0));
+        // SAFETY: the attributes are initialised first, and nothing else uses the stack.
+        unsafe {
+            let (mut attributes, mut thread) = std::mem::zeroed();
+            libc::pthread_attr_init(&raw mut attributes);
+            libc::pthread_attr_setstack(&raw mut attributes, stack.start as _, stack.length);
+            assert_eq!(
+                libc::pthread_create(&raw mut thread, &attributes, wait, std::ptr::null_mut()),
+                0
+            );
+        }
+        await_call(&format!("{} 0x0 0x0 ", libc::SYS_ppoll));
+        let region = stack.register();
+        region.share();
+        assert_eq!(region.extent(), Extent::default());
     });
 }
 
@@ -57,7 +129,7 @@ fn a_large_region_goes_in_steps_across_windows() {
 
 #[test]
 fn other_kinds_of_memory_stay_cold() {
-    on(EVERY_HOST, || {
+    on(WITH_USERFAULT, || {
         let (device, stack) = (Device::open(), [0u8; 200_000]);
         let with =
             |change: &dyn Fn(Memory)| Some(Memory::new(1, 1)).inspect(|&it| change(it)).unwrap();
@@ -86,7 +158,7 @@ fn other_kinds_of_memory_stay_cold() {
 
 #[test]
 fn a_library_thread_shares_only_if_it_can_hold_the_others() {
-    on(EVERY_HOST, || {
+    on(WITH_USERFAULT, || {
         let (_device, memory) = (Device::open(), Memory::new(1, 1));
         let in_background = |region: &Region| {
             let thread = thread::Builder::new().name("shm0-progress".into());
@@ -109,7 +181,7 @@ fn a_library_thread_shares_only_if_it_can_hold_the_others() {
 
 #[test]
 fn the_old_key_keeps_the_old_pages() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (device, memory) = (Device::open(), Memory::new(3, 1));
         let (old, peer) = (memory.share(), device.peer());
         let middle = memory.page(1).map_anew(2);
@@ -128,7 +200,7 @@ fn the_old_key_keeps_the_old_pages() {
 
 #[test]
 fn an_on_demand_region_follows_pages_that_move() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (device, memory, key) = (Device::open(), Memory::new(1, 1), Key::new());
         let (everything, peer) = (Pin::on_demand(0, usize::MAX).unwrap(), device.peer());
         assert_eq!(everything.share(), Sharing::Finished);
@@ -198,7 +270,7 @@ fn pinned(memory: Memory, body: impl FnOnce()) {
 
 #[test]
 fn pages_that_a_device_has_pinned_do_not_move() {
-    on(EVERY_HOST, || {
+    on(WITH_USERFAULT, || {
         let (_device, memory) = (Device::open(), Memory::new(3, 1));
         let region = memory.register();
         pinned(memory.page(1), || {
@@ -212,5 +284,9 @@ fn pages_that_a_device_has_pinned_do_not_move() {
         });
         Memory::new(1, 1).share();
         assert!(memory.is_anonymous() && memory.holds(1));
+    });
+    on(&[Host::Forced], || {
+        let (_device, memory) = (Device::open(), Memory::new(3, 1));
+        pinned(memory.page(1), || assert_eq!(memory.register().share(), Sharing::Later));
     });
 }

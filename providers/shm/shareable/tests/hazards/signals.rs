@@ -83,7 +83,7 @@ fn a_fiber_forks_on_a_stack_in_shared_pages() {
     extern "C" fn fiber() {
         succeeds(start_child(|| ()));
     }
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (_device, stack) = (Device::open(), Memory::new(64, 0));
         let _region = stack.share();
         // SAFETY: both contexts are filled before they are used, and outlive the fiber.

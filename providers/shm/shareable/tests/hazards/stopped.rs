@@ -51,7 +51,7 @@ fn stop(process: Pid) {
 
 #[test]
 fn while_it_moves_the_pages() {
-    on(EVERY_HOST, || writes_to_a_stopped_owner(|memory, _| drop(memory.share())));
+    on(SHARING, || writes_to_a_stopped_owner(|memory, _| drop(memory.share())));
 }
 
 #[test]

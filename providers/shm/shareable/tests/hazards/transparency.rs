@@ -8,7 +8,7 @@ const MAY_MOVE: i32 = libc::MREMAP_MAYMOVE;
 
 /// Runs a test on four pages, of which it is given the middle two in each state that they can be in.
 fn in_each_state(test: impl Fn(&Device, Memory, Option<Region>)) {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let device = Device::open();
         let [shared, restored, copied] = [(); 3].map(|()| {
             let memory = Memory::new(8, 1);
@@ -63,7 +63,7 @@ fn a_mapping_moves_and_grows_with_its_pages() {
 
 #[test]
 fn a_mapping_moves_back_to_the_hole_that_it_left() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (device, away) = (Device::open(), Memory::new(300, 0));
         let home = Memory::map(0, away.length, READ_WRITE, libc::MAP_PRIVATE);
         let (region, flags) = (home.share(), MAY_MOVE | libc::MREMAP_FIXED);
@@ -75,7 +75,7 @@ fn a_mapping_moves_back_to_the_hole_that_it_left() {
 
 #[test]
 fn growing_does_not_reveal_a_neighbours_pages() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (_device, memory) = (Device::open(), Memory::new(4, 1));
         let _regions = [memory.pages(0..2).share(), memory.pages(2..4).share()];
         let grown = memory.pages(0..2).remap(pages(4), MAY_MOVE, 0).unwrap();
@@ -87,7 +87,7 @@ fn growing_does_not_reveal_a_neighbours_pages() {
 
 #[test]
 fn realloc_keeps_the_contents() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (_device, mut block) = (Device::open(), vec![0u8; 40 << 20]);
         block[..1 << 20].fill(5);
         let region = Memory::of(&block[..1 << 20]).register();
@@ -115,7 +115,7 @@ fn discarding_gives_zeros_that_peers_do_not_reach() {
 
 #[test]
 fn what_is_set_while_pages_are_shared_outlasts_that() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (device, memory) = (Device::open(), Memory::new(5, 1));
         let region = memory.share();
         memory.page(0).protect(libc::PROT_NONE);

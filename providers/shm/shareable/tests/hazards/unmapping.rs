@@ -211,7 +211,7 @@ fn a_range_that_has_another_userfaultfd_is_watched_and_stays_cold() {
 
 #[test]
 fn process_madvise_discards_as_madvise_does() {
-    on(EVERY_HOST, || {
+    on(WITH_USERFAULT, || {
         let (_device, shared, cold) = (Device::open(), Memory::new(1, 1), Memory::new(1, 1));
         let regions = [shared.share(), cold.register()];
         let vector = [shared, cold].map(|memory| [memory.start, memory.length]);

@@ -2,12 +2,13 @@
 
 use std::{
     io::{Read, Write},
-    os::unix::net::UnixStream,
+    os::{fd::AsRawFd, unix::net::UnixStream},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
 };
 
 use ibvrs_shareable::{Pin, Sharing, can_share_in_background};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use crate::{device::*, hosts::*, memory::*};
 
@@ -35,7 +36,7 @@ fn move_beside(memory: Memory, writer: impl FnMut() + Send) -> usize {
 
 #[test]
 fn another_thread_loses_no_store() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let memory = Memory::new(COUNT, 0);
         for _ in 0..if can_share_in_background() { 1 } else { 5 } {
             assert_counted(memory, move_beside(memory, || count_on_every_page(memory)));
@@ -48,7 +49,7 @@ fn another_thread_loses_no_store() {
 
 #[test]
 fn another_threads_system_call_does_not_fail() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let memory = Memory::new(COUNT, 0);
         let ((mut near, mut far), mut byte) = (UnixStream::pair().unwrap(), 0u8);
         move_beside(memory, || {
@@ -77,7 +78,7 @@ fn another_threads_new_mapping_is_not_replaced() {
 
 #[test]
 fn a_cold_peer_loses_no_write() {
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (device, memory, key) = (Device::open(), Memory::new(COUNT, 0), Key::new());
         let _everything = Pin::on_demand(0, usize::MAX).unwrap();
         let [written, stop] = shared_words();
@@ -106,7 +107,7 @@ fn a_signal_handler_loses_no_store_and_may_map_memory() {
         Memory::new(1, 0).unmap();
         ROUNDS.fetch_add(1, Relaxed);
     }
-    on(EVERY_HOST, || {
+    on(SHARING, || {
         let (_device, memory) = (Device::open(), Memory::new(COUNT, 0));
         START.store(memory.start, Relaxed);
         let tick = |tv_usec| {
@@ -133,14 +134,7 @@ fn with_waiter(memory: Memory, flags: i32, body: impl FnOnce()) {
         inline_call(libc::SYS_futex, [memory.start, (operation | flags) as _, value, 0, 0, 0])
     };
     let waiter = thread::spawn(move || futex(libc::FUTEX_WAIT, 0));
-    let waiting = format!("{} {:#x} ", libc::SYS_futex, memory.start);
-    until(|| {
-        let mut threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
-        threads.any(|it| {
-            std::fs::read_to_string(it.path().join("syscall"))
-                .is_ok_and(|it| it.starts_with(&waiting))
-        })
-    });
+    await_call(&format!("{} {:#x} ", libc::SYS_futex, memory.start));
     body();
     assert_eq!(futex(libc::FUTEX_WAKE, 1), 1);
     waiter.join().unwrap();
@@ -149,12 +143,31 @@ fn with_waiter(memory: Memory, flags: i32, body: impl FnOnce()) {
 #[test]
 fn a_thread_that_waits_on_a_futex_is_woken() {
     for flags in [0, libc::FUTEX_PRIVATE_FLAG] {
-        on(EVERY_HOST, || {
+        on(WITH_USERFAULT, || {
             let (_device, shared, cold) = (Device::open(), Memory::new(1, 0), Memory::new(1, 0));
             let regions = (shared.share(), cold.register());
             with_waiter(shared, flags, || drop(regions.0));
             with_waiter(cold, flags, || _ = regions.1.share());
             assert_eq!(cold.is_shared(), flags != 0 && can_share_in_background());
+        });
+    }
+}
+
+/// A pipe stands in for a disk: it takes `O_DIRECT` too, and its read waits for as long as the test likes.
+#[test]
+fn pages_stay_shared_during_a_direct_read_into_them() {
+    for flags in [OFlag::O_DIRECT, OFlag::empty()] {
+        on(SHARING, || {
+            let (_device, memory) = (Device::open(), Memory::new(1, 0));
+            let (region, (from, to)) = (memory.share(), nix::unistd::pipe().unwrap());
+            fcntl(&from, FcntlArg::F_SETFL(flags)).unwrap();
+            let read = [from.as_raw_fd() as usize, memory.start, 1, 0, 0, 0];
+            let reader = thread::spawn(move || inline_call(libc::SYS_read, read));
+            await_call(&format!("{} {:#x} {:#x} ", libc::SYS_read, read[0], read[1]));
+            drop(region);
+            assert_eq!(memory.is_shared(), !flags.is_empty());
+            nix::unistd::write(to, &[7]).unwrap();
+            assert!(reader.join().unwrap() == 1 && memory.bytes(0..1).holds(7));
         });
     }
 }
