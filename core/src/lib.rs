@@ -1,4 +1,4 @@
-//! What a provider implements ([`Device`] and [`Provider`]), and the [`rules`] that all share.
+//! What a provider implements ([`Device`], [`Provider`] and [`Extended`]), and the [`rules`] that all share.
 //!
 //! Internal to libibverbs-rs; nothing here is a stable interface.
 
@@ -11,6 +11,7 @@ mod error;
 mod event;
 mod event_fd;
 mod event_queue;
+mod extended;
 mod glibc;
 mod keeper;
 pub mod log;
@@ -36,6 +37,7 @@ pub use self::{
     event::*,
     event_fd::EventFd,
     event_queue::Events,
+    extended::*,
     keeper::{Keeper, Kept},
     process::*,
     provider::*,

@@ -1,12 +1,13 @@
-//! The verbs whose objects hold state in this process: the queues, and the data path.
+//! The provider contract: a type for each object of the verbs, and the verbs on them.
 
-use std::{mem::MaybeUninit, os::fd::AsFd};
+use std::{
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd},
+};
 
 use ibvrs_abi::verbs::*;
 
-use crate::{
-    Cookie, Device, Error, EventCounts, Pd, RecvBatch, Result, SendBatch, WorkError, Xrcd,
-};
+use crate::{Cookie, Device, Error, EventCounts, RecvBatch, Result, SendBatch, WorkError};
 
 /// A new object, and what the device granted it, which may be more than was asked.
 #[derive(Debug)]
@@ -15,6 +16,35 @@ pub struct Created<T, Granted = ()> {
     pub object: T,
     pub handle: u32,
     pub granted: Granted,
+}
+
+impl<Granted> Created<(), Granted> {
+    /// Adds the provider's own object to what the kernel has made.
+    pub fn with<T>(self, object: T) -> Created<T, Granted> {
+        Created { object, handle: self.handle, granted: self.granted }
+    }
+}
+
+/// The numbers of a memory region, or of a memory window, which has no `lkey`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Keys {
+    pub handle: u32,
+    pub lkey: u32,
+    pub rkey: u32,
+}
+
+/// Memory to register.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    /// The address in this process, or the offset into a dma-buf.
+    pub start: u64,
+    /// In bytes.
+    pub length: u64,
+    /// The address by which work requests name the first byte.
+    pub iova: u64,
+    /// What the device and its peers may do.
+    pub access: ibv_access_flags,
 }
 
 /// What to make a CQ of.
@@ -29,9 +59,11 @@ pub struct CqSpec<'a, Channel> {
 
 /// What to make a QP of.
 #[allow(missing_docs)]
-pub struct QpSpec<'a, Cq, Srq> {
+pub struct QpSpec<'a, Pd, Cq, Srq> {
     pub kind: ibv_qp_type,
-    pub pd: Pd,
+    /// With `IBV_QPT_DRIVER`, which of the driver's own types it is. EFA's SRD is 0.
+    pub driver_kind: u32,
+    pub pd: &'a Pd,
     pub send_cq: &'a Cq,
     pub recv_cq: &'a Cq,
     pub srq: Option<&'a Srq>,
@@ -48,20 +80,31 @@ pub struct QpGrant {
     pub cap: ibv_qp_cap,
 }
 
-/// A kind of device.
+/// An open device of one kind, with whatever its provider keeps for that context. Dropping it closes
+/// the device, and ends every object that it made.
 ///
-/// Objects are used only with the device that made them. A `destroy_*` that fails leaves its
-/// object whole; after one that succeeds, the object is only dropped.
+/// Objects are used only with the provider that made them. A verb that destroys one leaves it whole
+/// if it fails; after one that succeeds, the object is only dropped. Verbs that only some devices
+/// have fail with `EOPNOTSUPP` by default.
 ///
-/// The data path (`poll_cq`, `begin_*` and the batches) allocates nothing, and is inlined into the
-/// functions that C calls.
-#[allow(unused_variables)]
-pub trait Provider: Device {
+/// The data path (`poll_cq`, `begin_*` and the batches) allocates only to queue an event, and is
+/// inlined into the functions that programs call.
+#[allow(unsafe_code, unused_variables)]
+pub trait Provider: Send + Sync + 'static {
+    /// A protection domain.
+    type Pd: Send + Sync;
+    /// A memory region.
+    type Mr: Send + Sync;
+    /// A memory window.
+    type Mw: Send + Sync;
+    /// An XRC domain.
+    type Xrcd: Send + Sync;
     /// A completion channel: readable while [`cq_event`](Self::cq_event) has something to return.
     type Channel: AsFd + Send + Sync;
     /// A completion queue.
     type Cq: Send + Sync;
-    /// A queue pair.
+    /// A queue pair. Where its completions have to be taken out of its CQs when it is destroyed or
+    /// reset, it keeps its own references to those.
     type Qp: Send + Sync;
     /// A shared receive queue.
     type Srq: Send + Sync;
@@ -71,6 +114,65 @@ pub trait Provider: Device {
     type Sends<'a>: SendBatch<Self::Ah>;
     /// Receives on their way into a QP or an SRQ.
     type Recvs<'a>: RecvBatch;
+
+    /// The device's queries and events.
+    fn device(&self) -> &impl Device;
+
+    /// `ibv_alloc_pd`.
+    fn alloc_pd(&self) -> Result<Created<Self::Pd>>;
+    /// `ibv_dealloc_pd`.
+    fn dealloc_pd(&self, pd: &Self::Pd) -> Result<()>;
+
+    /// `ibv_reg_mr_iova2`.
+    ///
+    /// # Safety
+    ///
+    /// Until it is deregistered, the memory stays mapped, and the device and its peers may do to
+    /// it whatever `region.access` allows.
+    unsafe fn reg_mr(&self, pd: &Self::Pd, region: &Region) -> Result<(Self::Mr, Keys)>;
+    /// `ibv_reg_dmabuf_mr`.
+    fn reg_dmabuf_mr(&self, pd: &Self::Pd, fd: i32, region: &Region) -> Result<(Self::Mr, Keys)> {
+        Err(Error::unsupported("dma-buf regions"))
+    }
+    /// `ibv_rereg_mr`. `pd` is the one that the region is to have, changed or not. Of `region`, only
+    /// what `change` names is used.
+    ///
+    /// # Safety
+    ///
+    /// As for [`reg_mr`](Self::reg_mr), with the region as changed.
+    unsafe fn rereg_mr(
+        &self,
+        mr: &Self::Mr,
+        change: ibv_rereg_mr_flags,
+        pd: &Self::Pd,
+        region: &Region,
+    ) -> Result<Keys> {
+        Err(Error::unsupported("re-registration"))
+    }
+    /// `ibv_advise_mr`.
+    fn advise_mr(&self, pd: &Self::Pd, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
+        Err(Error::unsupported("advice about on-demand paging"))
+    }
+    /// `ibv_dereg_mr`. Once it returns, nothing touches the memory through this region again.
+    fn dereg_mr(&self, mr: &Self::Mr) -> Result<()>;
+
+    /// `ibv_alloc_mw`.
+    fn alloc_mw(&self, pd: &Self::Pd, kind: ibv_mw_type) -> Result<(Self::Mw, Keys)> {
+        Err(Error::unsupported("memory windows"))
+    }
+    /// `ibv_dealloc_mw`.
+    fn dealloc_mw(&self, mw: &Self::Mw) -> Result<()> {
+        Err(Error::unsupported("memory windows"))
+    }
+
+    /// `ibv_open_xrcd`, of the domain of a file or else of a new one.
+    fn open_xrcd(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Created<Self::Xrcd>> {
+        Err(Error::unsupported("XRC"))
+    }
+    /// `ibv_close_xrcd`.
+    fn close_xrcd(&self, xrcd: &Self::Xrcd) -> Result<()> {
+        Err(Error::unsupported("XRC"))
+    }
 
     /// `ibv_create_comp_channel`.
     fn create_channel(&self) -> Result<Self::Channel>;
@@ -91,18 +193,6 @@ pub trait Provider: Device {
     fn arm_cq(&self, cq: &Self::Cq, solicited_only: bool) -> Result<(), WorkError>;
     /// `ibv_poll_cq`: fills the start of `out`, and returns how much of it.
     fn poll_cq(&self, cq: &Self::Cq, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError>;
-    /// Has a new CQ note the time of each completion, by [`Device::clock`].
-    fn stamp_cq(&self, cq: &Self::Cq) -> Result<()> {
-        Err(Error::unsupported("completion timestamps"))
-    }
-    /// Polls one completion of such a CQ, and returns its time.
-    fn poll_stamped(
-        &self,
-        cq: &Self::Cq,
-        out: &mut MaybeUninit<ibv_wc>,
-    ) -> Result<Option<u64>, WorkError> {
-        Err(WorkError::Invalid(&"the CQ has no timestamps"))
-    }
     /// `ibv_destroy_cq`.
     fn destroy_cq(&self, cq: &Self::Cq) -> Result<EventCounts>;
 
@@ -111,12 +201,12 @@ pub trait Provider: Device {
     /// `ibv_create_qp`.
     fn create_qp(
         &self,
-        spec: &QpSpec<'_, Self::Cq, Self::Srq>,
+        spec: &QpSpec<'_, Self::Pd, Self::Cq, Self::Srq>,
     ) -> Result<Created<Self::Qp, QpGrant>>;
     /// Makes the receiving end of an XRC connection or, given its `number`, opens one.
     fn xrc_target(
         &self,
-        xrcd: Xrcd,
+        xrcd: &Self::Xrcd,
         number: Option<u32>,
         cookie: Cookie,
     ) -> Result<Created<Self::Qp, u32>> {
@@ -140,16 +230,16 @@ pub trait Provider: Device {
     /// `ibv_create_srq`.
     fn create_srq(
         &self,
-        pd: Pd,
+        pd: &Self::Pd,
         attr: &ibv_srq_attr,
         cookie: Cookie,
     ) -> Result<Created<Self::Srq, ibv_srq_attr>>;
     /// Makes an SRQ of an XRC domain, whose receives complete on `cq`. Its handle is its number.
     fn create_xrc_srq(
         &self,
-        pd: Pd,
+        pd: &Self::Pd,
         attr: &ibv_srq_attr,
-        (xrcd, cq): (Xrcd, &Self::Cq),
+        (xrcd, cq): (&Self::Xrcd, &Self::Cq),
         cookie: Cookie,
     ) -> Result<Created<Self::Srq, ibv_srq_attr>> {
         Err(Error::unsupported("XRC"))
@@ -169,7 +259,11 @@ pub trait Provider: Device {
     fn destroy_srq(&self, srq: &Self::Srq) -> Result<EventCounts>;
 
     /// `ibv_create_ah`.
-    fn create_ah(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Created<Self::Ah>>;
+    fn create_ah(&self, pd: &Self::Pd, attr: &ibv_ah_attr) -> Result<Created<Self::Ah>> {
+        Err(Error::unsupported("address handles"))
+    }
     /// `ibv_destroy_ah`.
-    fn destroy_ah(&self, ah: &Self::Ah) -> Result<()>;
+    fn destroy_ah(&self, ah: &Self::Ah) -> Result<()> {
+        Err(Error::unsupported("address handles"))
+    }
 }

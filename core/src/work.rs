@@ -1,13 +1,12 @@
 //! Work requests, and the batches that carry them into a queue.
 //!
-//! A request is a view of the caller's own data. Both C interfaces (`ibv_post_send` and
-//! `ibv_wr_*`) make one, so a provider encodes each operation once.
+//! A request is a view of the caller's own data, which a provider encodes straight into its ring.
 
 #![allow(unsafe_code)]
 
 use ibvrs_abi::verbs::*;
 
-use crate::WorkError;
+use crate::{WorkError, gather};
 
 /// A request for a send queue.
 #[derive(Debug)]
@@ -67,12 +66,7 @@ impl<Ah> SendRequest<'_, Ah> {
         if !self.is_inline() {
             return checked_length(self.sges, cap.max_send_sge);
         }
-        if matches!(
-            self.opcode,
-            IBV_WR_RDMA_READ | IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD
-        ) {
-            return Err(WorkError::Invalid(&"a read or an atomic cannot be inline"));
-        }
+        check_inline_opcode(self.opcode)?;
         // Inline data takes no SGE of the queue's, so one buffer is always allowed.
         match checked_length(self.sges, cap.max_send_sge.max(1))? {
             length if length > cap.max_inline_data => {
@@ -88,14 +82,22 @@ impl<Ah> SendRequest<'_, Ah> {
     ///
     /// Each SGE is readable memory of this process, and `to` has room for their sum.
     #[inline(always)]
-    pub unsafe fn copy_inline(&self, mut to: *mut u8) {
-        for sge in self.sges.iter().filter(|sge| sge.length != 0) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                to.copy_from_nonoverlapping(sge.addr as *const u8, sge.length as usize);
-                to = to.add(sge.length as usize);
-            }
+    pub unsafe fn copy_inline(&self, to: *mut u8) {
+        let buffer =
+            |sge: &ibv_sge| ibv_data_buf { addr: sge.addr as _, length: sge.length as usize };
+        // SAFETY: `gather` asks the same of the buffers and of `to` as this function does.
+        unsafe { gather(self.sges.iter().map(buffer), to) }
+    }
+}
+
+/// Only data that is sent can be inline: see `IBV_SEND_INLINE` in ibv_post_send(3).
+#[inline(always)]
+pub(crate) fn check_inline_opcode(opcode: ibv_wr_opcode) -> Result<(), WorkError> {
+    match opcode {
+        IBV_WR_RDMA_READ | IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD => {
+            Err(WorkError::Invalid(&"a read or an atomic cannot be inline"))
         }
+        _ => Ok(()),
     }
 }
 
@@ -122,7 +124,7 @@ pub fn checked_length(sges: &[ibv_sge], max_sge: u32) -> Result<u32, WorkError> 
 /// `to` is aligned and has room for them.
 #[inline(always)]
 pub unsafe fn copy_sges(sges: &[ibv_sge], to: *mut ibv_sge) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `to` is aligned and has room for `sges.len()` elements, and no more are written.
     unsafe {
         match sges {
             [only] => to.write(*only),

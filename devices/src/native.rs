@@ -1,12 +1,13 @@
 //! Which native provider drives a device. This is the one place that knows them all.
 
+use std::ops::RangeInclusive;
+
 use ibvrs_abi::kernel::ioctl::RDMA_DRIVER_UNKNOWN;
-use ibvrs_core::{Provider, Result};
-use ibvrs_generic::Generic;
+use ibvrs_core::{Extended, Result};
 use ibvrs_rxe::Rxe;
 use ibvrs_shm::{Fabric, Shm};
 use ibvrs_siw::Siw;
-use ibvrs_uverbs::{Kernel, Node};
+use ibvrs_uverbs::Node;
 
 /// A provider written in Rust, with the device that it is bound to.
 #[derive(Clone, Debug)]
@@ -14,25 +15,21 @@ use ibvrs_uverbs::{Kernel, Node};
 pub enum Native {
     Rxe(Node),
     Siw(Node),
-    Generic(Node),
     Shm(Fabric),
 }
 
 impl Native {
     /// Chooses the provider for a kernel device.
     pub fn bind(node: &Node) -> Option<Self> {
-        fn drives<D: ibvrs_uverbs::Driver>(node: &Node, prefix: &str) -> bool {
+        let drives = |driver, abi: RangeInclusive<u64>, prefix| {
             // sysfs does not tell the driver, so there the name has to.
             let named = node.driver == RDMA_DRIVER_UNKNOWN && node.name.starts_with(prefix);
-            (named || node.driver == D::ID) && D::ABI.contains(&node.abi)
-        }
-
-        if drives::<Rxe>(node, "rxe") {
+            (named || node.driver == driver) && abi.contains(&node.abi)
+        };
+        if drives(Rxe::DRIVER, Rxe::ABI, "rxe") {
             Some(Self::Rxe(node.clone()))
-        } else if drives::<Siw>(node, "siw") {
+        } else if drives(Siw::DRIVER, Siw::ABI, "siw") {
             Some(Self::Siw(node.clone()))
-        } else if drives::<Generic>(node, "qib") {
-            Some(Self::Generic(node.clone()))
         } else {
             None
         }
@@ -43,7 +40,6 @@ impl Native {
         match self {
             Self::Rxe(_) => "rxe",
             Self::Siw(_) => "siw",
-            Self::Generic(_) => "generic",
             Self::Shm(_) => "shm",
         }
     }
@@ -51,7 +47,7 @@ impl Native {
     /// How the kernel lists the device, if it does.
     pub fn node(&self) -> Option<&Node> {
         match self {
-            Self::Rxe(node) | Self::Siw(node) | Self::Generic(node) => Some(node),
+            Self::Rxe(node) | Self::Siw(node) => Some(node),
             Self::Shm(_) => None,
         }
     }
@@ -64,7 +60,7 @@ impl Native {
     /// The node GUID, in host byte order.
     pub fn guid(&self) -> u64 {
         match self {
-            Self::Rxe(node) | Self::Siw(node) | Self::Generic(node) => node.guid,
+            Self::Rxe(node) | Self::Siw(node) => node.guid,
             Self::Shm(fabric) => fabric.guid(),
         }
     }
@@ -80,9 +76,8 @@ impl Native {
     /// Opens the device and gives it to `opener`.
     pub fn open<O: Opener>(&self, opener: O) -> Result<O::Output> {
         Ok(match self {
-            Self::Rxe(node) => opener.take(Kernel::<Rxe>::open(node)?),
-            Self::Siw(node) => opener.take(Kernel::<Siw>::open(node)?),
-            Self::Generic(node) => opener.take(Kernel::<Generic>::open(node)?),
+            Self::Rxe(node) => opener.take(Rxe::open(node)?),
+            Self::Siw(node) => opener.take(Siw::open(node)?),
             Self::Shm(fabric) => opener.take(Shm::open(fabric)?),
         })
     }
@@ -93,5 +88,5 @@ pub trait Opener {
     /// What becomes of the device.
     type Output;
     /// Takes the device.
-    fn take<P: Provider>(self, provider: P) -> Self::Output;
+    fn take<P: Extended>(self, provider: P) -> Self::Output;
 }

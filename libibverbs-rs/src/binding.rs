@@ -3,9 +3,11 @@
 use std::{cell::OnceCell, path::Path};
 
 use ibvrs_core::{Errno, Result, log};
-use ibvrs_devices::{Native, Opener};
+use ibvrs_devices::Native;
 use ibvrs_system::{Driven, Library};
 use ibvrs_uverbs::Node;
+
+use crate::backend::{Backend, Erase, erase};
 
 /// A provider, with the device that it is bound to.
 #[derive(Clone, Debug)]
@@ -23,11 +25,11 @@ impl Binding {
         }
     }
 
-    /// Opens the device and gives it to `opener`.
-    pub fn open<O: Opener>(&self, opener: O) -> Result<O::Output> {
+    /// Opens the device.
+    pub fn open(&self) -> Result<Box<dyn Backend>> {
         match self {
-            Self::Native(native) => native.open(opener),
-            Self::System { library, node, .. } => Ok(opener.take(library.open(&node.name)?)),
+            Self::Native(native) => native.open(Erase),
+            Self::System { library, node, .. } => library.open(&node.name).map(erase),
         }
     }
 }

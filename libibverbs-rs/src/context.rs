@@ -13,9 +13,7 @@ use ibvrs_devices::Tables;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::{
-    Device, Error, Event, Limits, Port, PortState, Result,
-    backend::{Backend, Erase},
-    cq::Abandoned,
+    Device, Error, Event, Limits, Port, PortState, Result, backend::Backend, cq::Abandoned,
 };
 
 /// An open device. Clones share it, and it closes once they and all that was made from it are gone.
@@ -36,7 +34,7 @@ struct Shared {
 
 impl Context {
     pub(crate) fn open(device: &Device) -> Result<Self> {
-        let backend = device.binding.open(Erase).map_err(Error::of("open device"))?;
+        let backend = device.binding.open().map_err(Error::of("open device"))?;
         readiness::never_block(backend.device().async_fd()).map_err(Error::of("open device"))?;
         let attr = backend.device().query_device().map_err(Error::of("query device"))?.orig_attr;
         Ok(Self(Arc::new(Shared {

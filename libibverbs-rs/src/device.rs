@@ -49,7 +49,7 @@ impl Device {
         }
     }
 
-    /// The provider that drives it: `rxe`, `siw`, `generic` or `shm`, or a
+    /// The provider that drives it: `rxe`, `siw` or `shm`, or a
     /// [hosted](Self::is_hosted) one such as `mlx5`. rdma-core's `libibverbs.so.1` does not name
     /// its providers, so they are all `system`.
     pub fn provider(&self) -> &str {

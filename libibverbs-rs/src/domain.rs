@@ -2,9 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use ibvrs_core::Pd;
-
-use crate::{Context, Error, Result, error::note};
+use crate::{Context, Error, Result, backend, error::note};
 
 /// A protection domain: the memory and the queues that may be used together. Clones share it.
 #[derive(Clone)]
@@ -12,7 +10,7 @@ use crate::{Context, Error, Result, error::note};
 pub struct ProtectionDomain(Arc<Shared>);
 
 struct Shared {
-    handle: Pd,
+    object: Box<dyn backend::Pd>,
     context: Context,
 }
 
@@ -24,8 +22,8 @@ impl Context {
     /// Makes a protection domain.
     #[doc(alias = "ibv_alloc_pd")]
     pub fn create_pd(&self) -> Result<ProtectionDomain> {
-        let handle = self.provider().alloc_pd().map_err(Error::of("create PD"))?;
-        Ok(ProtectionDomain(Arc::new(Shared { handle, context: self.clone() })))
+        let object = self.backend().alloc_pd().map_err(Error::of("create PD"))?;
+        Ok(ProtectionDomain(Arc::new(Shared { object, context: self.clone() })))
     }
 }
 
@@ -35,8 +33,9 @@ impl ProtectionDomain {
         &self.0.context
     }
 
-    pub(crate) fn handle(&self) -> Pd {
-        self.0.handle
+    #[allow(clippy::borrowed_box, reason = "a `QpSpec` borrows a sized type")]
+    pub(crate) fn object(&self) -> &Box<dyn backend::Pd> {
+        &self.0.object
     }
 
     #[inline]
@@ -47,7 +46,7 @@ impl ProtectionDomain {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let _ = note("destroy PD", self.context.provider().dealloc_pd(self.handle));
+        let _ = note("destroy PD", self.object.destroy());
     }
 }
 

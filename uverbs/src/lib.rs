@@ -7,22 +7,22 @@
 //!   `write()`, whichever the kernel has.
 //! - `object` has a file for each kind of kernel object, whose commands are methods of [`Uverbs`].
 //! - `inquiry` finds out why the kernel refused a command.
-//! - `provider` makes a whole provider, [`Kernel`], of those commands and a [`Driver`]'s rings.
+//! - [`Context`] is what a native provider holds: an open device, whose refusals come with their cause.
 
 pub mod cdev;
+mod context;
 mod inquiry;
 mod mapping;
 pub mod netlink;
 mod node;
 mod object;
-mod provider;
 mod transport;
 
 pub use self::{
+    context::{Context, HasHandle},
     inquiry::Inquiry,
     mapping::Mapping,
     node::{Node, read_attribute},
     object::*,
-    provider::{Driver, Kernel, Object, Qp},
     transport::{Bytes, Encoding, Udata, Uverbs, Wire, refused},
 };

@@ -89,11 +89,6 @@ impl Private {
         self.provider.downcast_ref().ok_or_else(|| Error::unsupported("another provider's calls"))
     }
 
-    /// The provider, as [`Ops::queries`] gives it.
-    pub fn queries_of<P: Queries + 'static>(&self) -> Result<&dyn Queries> {
-        Ok(self.provider::<P>()?)
-    }
-
     /// The error for an operation that the provider has not set.
     pub fn lacks(&self, op: usize) -> Error {
         if !self.layout.ops().any(|known| known == op) {

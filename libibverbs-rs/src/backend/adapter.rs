@@ -9,20 +9,28 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    Cookie, CqSpec, Device, Error, Pd, Provider, QpGrant, QpSpec, Result, WorkError, Xrcd,
+    Cookie, CqSpec, Device, Error, Extended, Keys, Provider, QpGrant, QpSpec, Region, Result,
+    WorkError,
 };
 use ibvrs_devices::Opener;
 
-use super::{Address, BATCH, Backend, Channel, Cq, Qp, Srq, post::Shared};
+use super::{
+    Address, BATCH, Backend, Channel, Cq, Destroy, ErasedQpSpec, Pd, Qp, Srq, Xrcd, post::Shared,
+};
 
-/// Opens a device as a [`Backend`].
+/// Makes a [`Backend`] of an open device.
+pub fn erase(provider: impl Provider) -> Box<dyn Backend> {
+    Box::new(Bound { provider: Arc::new(provider), object: () })
+}
+
+/// Opens a native provider's device as a [`Backend`].
 pub struct Erase;
 
 impl Opener for Erase {
     type Output = Box<dyn Backend>;
 
-    fn take<P: Provider>(self, provider: P) -> Self::Output {
-        Box::new(Bound { provider: Arc::new(provider), object: () })
+    fn take<P: Extended>(self, provider: P) -> Self::Output {
+        erase(provider)
     }
 }
 
@@ -51,7 +59,15 @@ impl<P: Provider, T> Bound<P, T> {
 
 impl<P: Provider> Backend for Bound<P, ()> {
     fn device(&self) -> &dyn Device {
-        &*self.provider
+        self.provider.device()
+    }
+
+    fn alloc_pd(&self) -> Result<Box<dyn Pd>> {
+        Ok(Box::new(self.bind(self.provider.alloc_pd()?.object)))
+    }
+
+    fn open_xrcd(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Box<dyn Xrcd>> {
+        Ok(Box::new(self.bind(self.provider.open_xrcd(file, oflags)?.object)))
     }
 
     fn create_channel(&self) -> Result<Box<dyn Channel>> {
@@ -66,44 +82,70 @@ impl<P: Provider> Backend for Bound<P, ()> {
         Ok((Box::new(self.bind(made.object)), made.granted))
     }
 
-    fn create_qp(
-        &self,
-        spec: &QpSpec<'_, Box<dyn Cq>, Arc<dyn Srq>>,
-    ) -> Result<(Arc<dyn Qp>, QpGrant)> {
-        let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie } = *spec;
+    fn create_qp(&self, spec: &ErasedQpSpec<'_>) -> Result<(Arc<dyn Qp>, QpGrant)> {
+        let QpSpec { kind, driver_kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie } =
+            *spec;
         if self.provider.send_operations(kind).is_empty() {
             return Err(Error::unsupported(format_args!("QPs of type {kind:?}")));
         }
         let (send_cq, recv_cq) = (self.own("CQ", &**send_cq)?, self.own("CQ", &**recv_cq)?);
+        let pd = self.own("PD", &**pd)?;
         let srq = srq.map(|srq| self.own("SRQ", srq.bound())).transpose()?;
-        let spec = QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie };
+        let spec = QpSpec { kind, driver_kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie };
         let made = self.provider.create_qp(&spec)?;
         Ok((Arc::new(self.bind(made.object)), made.granted))
     }
 
-    fn create_xrc_target(&self, xrcd: Xrcd, cookie: Cookie) -> Result<(Arc<dyn Qp>, u32)> {
-        let made = self.provider.xrc_target(xrcd, None, cookie)?;
+    fn create_xrc_target(&self, xrcd: &dyn Xrcd, cookie: Cookie) -> Result<(Arc<dyn Qp>, u32)> {
+        let made = self.provider.xrc_target(self.own("XRC domain", xrcd)?, None, cookie)?;
         Ok((Arc::new(self.bind(made.object)), made.granted))
     }
 
     fn create_srq(
         &self,
-        pd: Pd,
+        pd: &dyn Pd,
         attr: &ibv_srq_attr,
-        xrc: Option<(Xrcd, &dyn Cq)>,
+        xrc: Option<(&dyn Xrcd, &dyn Cq)>,
         cookie: Cookie,
     ) -> Result<(Arc<dyn Srq>, u32)> {
+        let pd = self.own("PD", pd)?;
         let made = match xrc {
             None => self.provider.create_srq(pd, attr, cookie)?,
             Some((xrcd, cq)) => {
-                self.provider.create_xrc_srq(pd, attr, (xrcd, self.own("CQ", cq)?), cookie)?
+                let place = (self.own("XRC domain", xrcd)?, self.own("CQ", cq)?);
+                self.provider.create_xrc_srq(pd, attr, place, cookie)?
             }
         };
         Ok((Arc::new(Shared(self.bind(made.object))), made.handle))
     }
+}
 
-    fn create_address(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Box<dyn Address>> {
-        Ok(Box::new(self.bind(self.provider.create_ah(pd, attr)?.object)))
+impl<P: Provider> Pd for Bound<P, P::Pd> {
+    unsafe fn reg_mr(&self, region: &Region) -> Result<(Destroy, Keys)> {
+        // SAFETY: this method has the contract of the provider's.
+        let (mr, keys) = unsafe { self.provider.reg_mr(&self.object, region) }?;
+        let provider = self.provider.clone();
+        Ok((Box::new(move || provider.dereg_mr(&mr)), keys))
+    }
+
+    fn alloc_mw(&self, kind: ibv_mw_type) -> Result<(Destroy, Keys)> {
+        let ((mw, keys), provider) =
+            (self.provider.alloc_mw(&self.object, kind)?, self.provider.clone());
+        Ok((Box::new(move || provider.dealloc_mw(&mw)), keys))
+    }
+
+    fn create_address(&self, attr: &ibv_ah_attr) -> Result<Box<dyn Address>> {
+        Ok(Box::new(self.bind(self.provider.create_ah(&self.object, attr)?.object)))
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.provider.dealloc_pd(&self.object)
+    }
+}
+
+impl<P: Provider> Xrcd for Bound<P, P::Xrcd> {
+    fn destroy(&self) -> Result<()> {
+        self.provider.close_xrcd(&self.object)
     }
 }
 

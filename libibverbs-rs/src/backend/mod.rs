@@ -9,38 +9,41 @@ use std::{any::Any, mem::MaybeUninit, os::fd::BorrowedFd, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    Cookie, CqSpec, Device, Pd, QpGrant, QpSpec, Rejected, Result, SendRequest, WorkError, Xrcd,
+    Cookie, CqSpec, Device, Keys, QpGrant, QpSpec, Region, Rejected, Result, SendRequest, WorkError,
 };
 
-pub use self::{adapter::Erase, handle::Handle};
+pub use self::{
+    adapter::{Erase, erase},
+    handle::Handle,
+};
 
 /// How many completions are taken from the device at once.
 pub const BATCH: usize = 16;
 
 /// A request for a send queue.
 pub type Job<'a> = SendRequest<'a, Box<dyn Address>>;
+/// What to make a QP of.
+pub type ErasedQpSpec<'a> = QpSpec<'a, Box<dyn Pd>, Box<dyn Cq>, Arc<dyn Srq>>;
 /// Adds a request, and its XRC SRQ, to a batch.
 pub type Push<'a> = &'a mut dyn FnMut(&Job<'_>, u32) -> Result<(), WorkError>;
 
 /// An open device. It refuses the objects of any other.
 pub trait Backend: Send + Sync {
     fn device(&self) -> &dyn Device;
+    fn alloc_pd(&self) -> Result<Box<dyn Pd>>;
+    fn open_xrcd(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Box<dyn Xrcd>>;
     fn create_channel(&self) -> Result<Box<dyn Channel>>;
     fn create_cq(&self, spec: &CqSpec<'_, Box<dyn Channel>>) -> Result<(Box<dyn Cq>, u32)>;
-    fn create_qp(
-        &self,
-        spec: &QpSpec<'_, Box<dyn Cq>, Arc<dyn Srq>>,
-    ) -> Result<(Arc<dyn Qp>, QpGrant)>;
-    fn create_xrc_target(&self, xrcd: Xrcd, cookie: Cookie) -> Result<(Arc<dyn Qp>, u32)>;
+    fn create_qp(&self, spec: &ErasedQpSpec<'_>) -> Result<(Arc<dyn Qp>, QpGrant)>;
+    fn create_xrc_target(&self, xrcd: &dyn Xrcd, cookie: Cookie) -> Result<(Arc<dyn Qp>, u32)>;
     /// Returns the number of an XRC SRQ too.
     fn create_srq(
         &self,
-        pd: Pd,
+        pd: &dyn Pd,
         attr: &ibv_srq_attr,
-        xrc: Option<(Xrcd, &dyn Cq)>,
+        xrc: Option<(&dyn Xrcd, &dyn Cq)>,
         cookie: Cookie,
     ) -> Result<(Arc<dyn Srq>, u32)>;
-    fn create_address(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Box<dyn Address>>;
 }
 
 pub trait Channel: Any + Send + Sync {
@@ -49,6 +52,23 @@ pub trait Channel: Any + Send + Sync {
 }
 
 // The owner of each of the rest destroys it when it is itself dropped, and so never uses it after.
+
+/// Destroys a region or a window, which is all that is done with the provider's object of one.
+pub type Destroy = Box<dyn Fn() -> Result<()> + Send + Sync>;
+
+pub trait Pd: Any + Send + Sync {
+    /// # Safety
+    ///
+    /// As for [`Provider::reg_mr`](ibvrs_core::Provider::reg_mr).
+    unsafe fn reg_mr(&self, region: &Region) -> Result<(Destroy, Keys)>;
+    fn alloc_mw(&self, kind: ibv_mw_type) -> Result<(Destroy, Keys)>;
+    fn create_address(&self, attr: &ibv_ah_attr) -> Result<Box<dyn Address>>;
+    fn destroy(&self) -> Result<()>;
+}
+
+pub trait Xrcd: Any + Send + Sync {
+    fn destroy(&self) -> Result<()>;
+}
 
 pub trait Cq: Any + Send + Sync {
     fn poll(&self, out: &mut [MaybeUninit<ibv_wc>; BATCH]) -> Result<usize, WorkError>;

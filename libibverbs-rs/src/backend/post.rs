@@ -53,7 +53,7 @@ impl<P: Provider> Bound<P, P::Qp> {
         let mut batch = self.provider.begin_sends(&self.object);
         batch.aim_at_srq(srq);
         batch.ends_with_next();
-        // SAFETY: the caller's promise.
+        // SAFETY: this has the contract of the batch's `push`, and passes on the same buffers.
         unsafe { batch.push(request) }.map_err(refused)?;
         batch.commit()
     }
@@ -62,7 +62,7 @@ impl<P: Provider> Bound<P, P::Qp> {
 impl<P: Provider> Qp for Bound<P, P::Qp> {
     unsafe fn send(&self, job: &Job<'_>, srq: u32) -> Result<(), Rejected> {
         let request = aimed(job, self.target(job).map_err(refused)?);
-        // SAFETY: the caller's promise.
+        // SAFETY: this has the contract of the batch's `push`, and passes on the same buffers.
         unsafe { self.send_one(&request, srq) }
     }
 
@@ -73,7 +73,7 @@ impl<P: Provider> Qp for Bound<P, P::Qp> {
         flags: ibv_send_flags,
     ) -> Result<(), Rejected> {
         let (opcode, target, sges) = (IBV_WR_SEND, Target::None, &[piece]);
-        // SAFETY: the caller's promise.
+        // SAFETY: this has the contract of the batch's `push`, and passes on the same buffers.
         unsafe { self.send_one(&SendRequest { id, opcode, flags, immediate: 0, target, sges }, 0) }
     }
 
@@ -82,7 +82,7 @@ impl<P: Provider> Qp for Bound<P, P::Qp> {
         fill(&mut |job, srq| {
             let request = aimed(job, self.target(job)?);
             batch.aim_at_srq(srq);
-            // SAFETY: the caller's promise.
+            // SAFETY: this has the contract of the batch's `push`, and passes on the same buffers.
             unsafe { batch.push(&request) }
         });
         batch.commit()
@@ -128,13 +128,13 @@ impl<Q: HasReceives> Receives for Q {
     #[inline(always)]
     unsafe fn receive(&self, id: u64, sges: &[ibv_sge]) -> Result<(), Rejected> {
         let mut batch = self.begin().map_err(refused)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: this has the contract of the batch's `push`, and passes on the same buffers.
         unsafe { batch.push(id, sges) }.map_err(refused)?;
         batch.commit()
     }
 
     unsafe fn receive_piece(&self, id: u64, piece: ibv_sge) -> Result<(), Rejected> {
-        // SAFETY: the caller's promise.
+        // SAFETY: this has the contract of the batch's `push`, and passes on the same buffers.
         unsafe { self.receive(id, &[piece]) }
     }
 }

@@ -5,7 +5,7 @@ use std::{any::Any, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
 use ibvrs_abi::verbs::ibv_access_flags;
 use ibvrs_core::{Errno, Error, Keys, Result};
 
-use crate::{ProtectionDomain, error::note};
+use crate::{ProtectionDomain, backend, error::note};
 
 /// What keeps some memory valid. It is not a `Box`, since moving one would claim sole access to the
 /// bytes that may be inside it.
@@ -46,7 +46,8 @@ impl Drop for Owner {
 pub struct Registration {
     pub keys: Keys,
     pub pd: ProtectionDomain,
-    is_registered: bool,
+    /// `None` once it has succeeded.
+    deregister: Option<backend::Destroy>,
     /// `None` for memory that is only borrowed.
     owner: Option<Owner>,
 }
@@ -68,8 +69,8 @@ impl Registration {
         let region = ibvrs_core::Region { start, length, iova: start, access };
         // SAFETY: `reg_mr` needs valid memory that the device may use as `access` allows, until it is
         // deregistered. The caller keeps it so until this is dropped, which deregisters.
-        let keys = unsafe { pd.context().provider().reg_mr(pd.handle(), &region) }?;
-        Ok(Self { keys, pd: pd.clone(), is_registered: true, owner: None })
+        let (deregister, keys) = unsafe { pd.object().reg_mr(&region) }?;
+        Ok(Self { keys, pd: pd.clone(), deregister: Some(deregister), owner: None })
     }
 
     /// Keeps `owner` until the memory has been deregistered, and for ever if that fails.
@@ -85,10 +86,8 @@ impl Registration {
     }
 
     fn deregister(&mut self) -> Result<()> {
-        if self.is_registered {
-            self.pd.context().provider().dereg_mr(self.keys.handle)?;
-            self.is_registered = false;
-        }
+        self.deregister.as_ref().map_or(Ok(()), |deregister| deregister())?;
+        self.deregister = None;
         Ok(())
     }
 }

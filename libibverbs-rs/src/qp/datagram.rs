@@ -50,7 +50,7 @@ impl ProtectionDomain {
         qp_number: u32,
         qkey: u32,
     ) -> Result<Destination> {
-        let made = self.context().backend().create_address(self.handle(), address);
+        let made = self.object().create_address(address);
         let handle = Handle { object: made.map_err(Error::of(CALL))?, pd: self.clone() };
         Ok(Destination { handle: Arc::new(handle), number: qp_number, qkey })
     }

@@ -74,8 +74,8 @@ impl<T: Service> SharedReceiveQueue<T> {
         xrc: Option<(&CompletionQueue, &XrcDomain)>,
     ) -> Result<Self> {
         let (id, attr) = (QueueId::new(), ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 });
-        let place = xrc.map(|(cq, domain)| (domain.handle(), &*cq.shared().object));
-        let made = pd.context().backend().create_srq(pd.handle(), &attr, place, id.0);
+        let place = xrc.map(|(cq, domain)| (domain.object(), &*cq.shared().object));
+        let made = pd.context().backend().create_srq(&**pd.object(), &attr, place, id.0);
         let ((object, number), producer) =
             (made.map_err(Error::of("create SRQ"))?, Producer::new(depth));
         let (table, _domain) = (producer.table().clone(), xrc.map(|(_, domain)| domain.clone()));

@@ -12,7 +12,7 @@ use ibvrs_core::{Keys, Target, lock};
 
 use super::{QueuePair, shared::SharedQp};
 use crate::{
-    Access, Error, ExposedRegion, Rc, Remote, Request, Result,
+    Access, Error, ExposedRegion, Rc, Remote, Request, Result, backend,
     error::note,
     in_flight::Dependency,
     memory::{registration::Registration, within},
@@ -49,6 +49,7 @@ use crate::{
 pub struct Window {
     /// With the key that it was last bound under.
     keys: Keys,
+    destroy: backend::Destroy,
     bindings: Arc<Bindings>,
     qp: Arc<SharedQp>,
 }
@@ -81,12 +82,9 @@ impl QueuePair<Rc> {
     /// Makes a window for this QP's peer, bound to nothing.
     #[doc(alias = "ibv_alloc_mw")]
     pub fn create_window(&self) -> Result<Window> {
-        let made = self.pd.context().provider().alloc_mw(self.pd.handle(), IBV_MW_TYPE_2);
-        Ok(Window {
-            keys: made.map_err(Error::of("create window"))?,
-            bindings: Arc::new(Bindings::new()),
-            qp: self.shared.clone(),
-        })
+        let made = self.pd.object().alloc_mw(IBV_MW_TYPE_2);
+        let (destroy, keys) = made.map_err(Error::of("create window"))?;
+        Ok(Window { keys, destroy, bindings: Arc::new(Bindings::new()), qp: self.shared.clone() })
     }
 
     /// Posts a request that binds a window to a range of `region`, under a new key. A later send on
@@ -165,7 +163,7 @@ impl QueuePair<Rc> {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        let _ = note("destroy window", self.qp.context.provider().dealloc_mw(self.keys.handle));
+        let _ = note("destroy window", (self.destroy)());
     }
 }
 

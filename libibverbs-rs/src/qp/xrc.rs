@@ -7,10 +7,11 @@ use std::{
 };
 
 use ibvrs_abi::verbs::IBV_QPT_XRC_RECV;
-use ibvrs_core::Xrcd;
 
 use super::{Endpoint, PathOptions, QpState, SharedReceiveQueue, shared::SharedQp};
-use crate::{CompletionQueue, Context, Error, ProtectionDomain, QueueId, Result, Xrc, error::note};
+use crate::{
+    CompletionQueue, Context, Error, ProtectionDomain, QueueId, Result, Xrc, backend, error::note,
+};
 
 /// SRQs, of any processes of one machine, that a remote [`QueuePair<Xrc>`](crate::QueuePair) reaches
 /// through a single [target](XrcTarget). Clones share it.
@@ -37,13 +38,13 @@ use crate::{CompletionQueue, Context, Error, ProtectionDomain, QueueId, Result, 
 pub struct XrcDomain(Arc<Shared>);
 
 struct Shared {
-    handle: Xrcd,
+    object: Box<dyn backend::Xrcd>,
     context: Context,
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let _ = note("close XRC domain", self.context.provider().close_xrcd(self.handle));
+        let _ = note("close XRC domain", self.object.destroy());
     }
 }
 
@@ -61,9 +62,9 @@ impl Context {
     }
 
     fn xrc_domain(&self, file: Option<BorrowedFd<'_>>) -> Result<XrcDomain> {
-        let opened = self.provider().open_xrcd(file, libc::O_CREAT);
-        let handle = opened.map_err(Error::of("open XRC domain"))?;
-        Ok(XrcDomain(Arc::new(Shared { handle, context: self.clone() })))
+        let opened = self.backend().open_xrcd(file, libc::O_CREAT);
+        let object = opened.map_err(Error::of("open XRC domain"))?;
+        Ok(XrcDomain(Arc::new(Shared { object, context: self.clone() })))
     }
 }
 
@@ -88,7 +89,7 @@ impl XrcDomain {
         const CALL: &str = "create XRC target";
         let (context, id) = (&self.0.context, QueueId::new());
         let path = path.resolve(CALL, context)?;
-        let made = context.backend().create_xrc_target(self.handle(), id.0);
+        let made = context.backend().create_xrc_target(self.object(), id.0);
         let (object, number) = made.map_err(Error::of(CALL))?;
         let shared = SharedQp {
             object,
@@ -106,8 +107,8 @@ impl XrcDomain {
         shared.start().map(|()| XrcTarget(shared)).map_err(Error::of(CALL))
     }
 
-    pub(super) fn handle(&self) -> Xrcd {
-        self.0.handle
+    pub(super) fn object(&self) -> &dyn backend::Xrcd {
+        &*self.0.object
     }
 }
 

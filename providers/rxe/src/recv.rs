@@ -1,18 +1,22 @@
 //! Receive queues, of a QP or shared.
 
-use ibvrs_abi::{kernel::rxe::*, verbs::ibv_sge};
+use ibvrs_abi::{kernel::rxe::*, verbs::*};
 use ibvrs_core::{
-    Batch, RecvBatch, Rejected, Result, SpinLock, WorkError, checked_length, copy_sges,
+    Batch, Cookie, Created, RecvBatch, Rejected, Result, SpinLock, WorkError, checked_length,
+    copy_sges,
 };
-use ibvrs_uverbs::Uverbs;
+use ibvrs_uverbs::{Context, HasHandle, Pd, Udata, Uverbs};
 
-use crate::ring::{HasRing, Producer, Ring};
+use crate::{
+    lost,
+    ring::{HasRing, Producer, Ring},
+};
 
 /// A ring of receives, each with room for `max_sge` SGEs.
 #[derive(Debug)]
 pub struct RecvQueue {
     ring: Ring<rxe_recv_wqe>,
-    pub(crate) max_sge: u32,
+    max_sge: u32,
 }
 
 impl RecvQueue {
@@ -30,6 +34,53 @@ impl HasRing for RecvQueue {
     #[inline(always)]
     fn ring(&self) -> &Ring<rxe_recv_wqe> {
         &self.ring
+    }
+}
+
+/// A shared receive queue.
+#[derive(Debug)]
+pub struct Srq {
+    pub(crate) handle: u32,
+    pub(crate) queue: SpinLock<RecvQueue>,
+}
+
+impl HasHandle for Srq {
+    fn handle(&self) -> u32 {
+        self.handle
+    }
+}
+
+impl Srq {
+    pub(crate) fn create(
+        context: &Context,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        cookie: Cookie,
+    ) -> Result<Created<Self, ibv_srq_attr>> {
+        let (uverbs, mut reply) = (&context.uverbs, rxe_create_srq_resp::default());
+        let made @ Created { handle, granted, .. } =
+            context.create_srq(pd, attr, cookie, Udata::reply(&mut reply))?;
+        let queue = RecvQueue::map(uverbs, &reply.mi, granted.max_sge)
+            .inspect_err(|_| _ = uverbs.destroy_srq(handle))?;
+        Ok(made.with(Self { handle, queue: queue.into() }))
+    }
+
+    /// To resize, the kernel moves the entries to a new ring, so nobody may use the old one meanwhile.
+    pub(crate) fn modify(
+        &self,
+        context: &Context,
+        attr: &ibv_srq_attr,
+        mask: ibv_srq_attr_mask,
+    ) -> Result<()> {
+        let resized = mask.contains(IBV_SRQ_MAX_WR).then(|| self.queue.lock());
+        // The command has no reply, so the request says where to describe the new ring.
+        let mut place = mminfo::default();
+        let request = rxe_modify_srq_cmd { mmap_info_addr: &raw mut place as u64 };
+        context.modify_srq(self.handle, attr, mask, Udata::new(&request, &mut ()))?;
+        if let Some(mut queue) = resized {
+            *queue = RecvQueue::map(&context.uverbs, &place, queue.max_sge).map_err(lost)?;
+        }
+        Ok(())
     }
 }
 

@@ -14,7 +14,7 @@ use std::{
 
 use ibvrs_abi::{
     kernel::rxe::{mminfo, rxe_queue_buf},
-    verbs::{IBV_WC_IP_CSUM_OK, IBV_WC_WITH_INV, ibv_wc},
+    verbs::ibv_wc,
 };
 use ibvrs_core::{Errno, Error, Result, SpinGuard, WorkError};
 use ibvrs_uverbs::{Mapping, Uverbs};
@@ -72,11 +72,15 @@ impl<T> Ring<T> {
 }
 
 impl Ring<ibv_wc> {
-    /// Moves completions to the start of `out`, and returns how many.
+    /// Moves completions to the start of `out`, shows each to `edit`, and returns how many.
     #[inline(always)]
-    pub fn consume(&mut self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
+    pub fn consume(
+        &mut self,
+        out: &mut [MaybeUninit<ibv_wc>],
+        edit: impl Fn(&mut ibv_wc),
+    ) -> usize {
         let mut count = 0;
-        while count < out.len() && self.take(&mut out[count]) {
+        while count < out.len() && self.take(&mut out[count], &edit) {
             count += 1;
         }
         count
@@ -85,7 +89,7 @@ impl Ring<ibv_wc> {
     /// Moves one completion, if there is one. Keeping nothing from one to the next leaves a poll so
     /// few values that it saves no registers.
     #[inline(always)]
-    fn take(&mut self, place: &mut MaybeUninit<ibv_wc>) -> bool {
+    fn take(&mut self, place: &mut MaybeUninit<ibv_wc>, edit: impl Fn(&mut ibv_wc)) -> bool {
         let (consumer, mask) = (self.consumer(), self.mask);
         let (producer, index) = (self.producer(), consumer.load(Relaxed) & mask);
         let entry = self.entry(index);
@@ -94,14 +98,53 @@ impl Ring<ibv_wc> {
         }
         // SAFETY: the entry is in the mapping and is ours until the store below. The kernel's
         // completion has the layout of `ibv_wc`, for which any bytes are valid.
-        let wc = place.write(unsafe { entry.read() });
-        // The kernel reports an invalidation with its internal flag, which is another one here.
-        if wc.wc_flags.contains(IBV_WC_IP_CSUM_OK) {
-            std::hint::cold_path();
-            wc.wc_flags = (wc.wc_flags - IBV_WC_IP_CSUM_OK) | IBV_WC_WITH_INV;
-        }
+        edit(place.write(unsafe { entry.read() }));
         consumer.store(index.wrapping_add(1) & mask, Release);
         true
+    }
+}
+
+/// Reads a ring's oldest completion in place. The kernel gets its entry back when this is dropped.
+pub struct Consumer<'a> {
+    ring: SpinGuard<'a, Ring<ibv_wc>>,
+    entry: *const ibv_wc,
+    /// The index after that of `entry`.
+    next: u32,
+}
+
+impl<'a> Consumer<'a> {
+    /// `None` if the ring is empty.
+    #[inline(always)]
+    pub fn new(ring: SpinGuard<'a, Ring<ibv_wc>>) -> Option<Self> {
+        let index = ring.consumer().load(Relaxed) & ring.mask;
+        let (entry, next) = (ring.entry(index), index.wrapping_add(1) & ring.mask);
+        (index != ring.producer().load(Acquire)).then(|| Self { ring, entry, next })
+    }
+
+    #[inline(always)]
+    pub fn read(&self) -> ibv_wc {
+        // SAFETY: the entry is in the mapping, and is ours until the consumer's index passes it. Any
+        // bytes are a valid `ibv_wc`.
+        unsafe { self.entry.read() }
+    }
+
+    /// Goes on to the next completion, if there is one.
+    #[inline(always)]
+    pub fn advance(&mut self) -> bool {
+        let (ring, index) = (&*self.ring, self.next);
+        let is_there = index != ring.producer().load(Acquire);
+        if is_there {
+            ring.consumer().store(index, Release);
+            (self.entry, self.next) = (ring.entry(index), index.wrapping_add(1) & ring.mask);
+        }
+        is_there
+    }
+}
+
+impl Drop for Consumer<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.ring.consumer().store(self.next, Release);
     }
 }
 
@@ -218,8 +261,16 @@ mod tests {
                     drop(producer);
                 }
 
+                if let Some(mut consumer) = Consumer::new(ring.lock()).filter(|consumer| {
+                    assert_eq!(Some(consumer.read().wr_id), model.pop_front());
+                    random.bool()
+                }) {
+                    assert_eq!(consumer.advance(), !model.is_empty());
+                    assert!(model.pop_front().is_none_or(|next| next == consumer.read().wr_id));
+                }
+
                 let mut out = vec![MaybeUninit::uninit(); random.usize(..mask as usize + 3)];
-                let count = ring.lock().consume(&mut out);
+                let count = ring.lock().consume(&mut out, |_| ());
                 assert_eq!(count, out.len().min(model.len()));
                 for wc in &out[..count] {
                     // SAFETY: `consume` wrote that many.

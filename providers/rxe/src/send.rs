@@ -2,15 +2,35 @@
 
 use ibvrs_abi::{kernel::rxe::*, verbs::*};
 use ibvrs_core::{
-    Batch, Rejected, Result, SendBatch, SendRequest, SpinLock, Target, WorkError, copy_sges,
-    operation_bit,
+    Batch, Rejected, Result, SendBatch, SendBuilder, SendRequest, SpinLock, Target, WorkError,
+    checked_inline, checked_length, copy_sges, gather, operation_bit,
 };
-use ibvrs_uverbs::{Doorbell, Driver, Object, Qp, Uverbs};
+use ibvrs_uverbs::{Doorbell, Uverbs};
 
 use crate::{
-    AhNumber, Queues, Rxe,
+    qp::{Ah, Qp},
     ring::{Producer, Ring},
 };
+
+const BAD_ATOMIC: WorkError =
+    WorkError::Invalid(&"an atomic needs 8 local bytes and an aligned address");
+const TAKES_NO_DATA: WorkError = WorkError::Invalid(&"this operation takes no data");
+
+/// What a QP of this kind can send.
+pub fn operations(kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags {
+    let datagram = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
+    let connected = IBV_QP_EX_WITH_RDMA_WRITE
+        | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+        | IBV_QP_EX_WITH_SEND_WITH_INV
+        | IBV_QP_EX_WITH_LOCAL_INV
+        | IBV_QP_EX_WITH_BIND_MW;
+    match kind {
+        IBV_QPT_UD => datagram,
+        IBV_QPT_UC => datagram | connected,
+        IBV_QPT_RC => ibv_qp_create_send_ops_flags::all() - IBV_QP_EX_WITH_TSO,
+        _ => ibv_qp_create_send_ops_flags::empty(),
+    }
+}
 
 /// A ring of sends, each with room for the QP's SGEs or its inline data.
 #[derive(Debug)]
@@ -21,14 +41,20 @@ pub struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn map(uverbs: &Uverbs, qp: &Qp<rxe_create_qp_resp>) -> Result<Self> {
-        let sges = qp.cap.max_send_sge as usize * size_of::<ibv_sge>();
+    /// For the QP with this handle and kind.
+    pub fn map(
+        uverbs: &Uverbs,
+        place: &mminfo,
+        (handle, kind): (u32, ibv_qp_type),
+        cap: &ibv_qp_cap,
+    ) -> Result<Self> {
+        let sges = cap.max_send_sge as usize * size_of::<ibv_sge>();
         // An atomic write keeps its eight bytes there whatever the QP's limits are.
-        let extra = sges.max(qp.cap.max_inline_data as usize).max(size_of::<u64>());
+        let extra = sges.max(cap.max_inline_data as usize).max(size_of::<u64>());
         Ok(Self {
-            ring: SpinLock::new(Ring::map(uverbs, &qp.inner.sq_mi, extra)?),
-            doorbell: Doorbell::new(qp.handle),
-            operations: Rxe::send_operations(qp.kind),
+            ring: SpinLock::new(Ring::map(uverbs, place, extra)?),
+            doorbell: Doorbell::new(handle),
+            operations: operations(kind),
         })
     }
 }
@@ -37,59 +63,48 @@ impl SendQueue {
 pub struct Sends<'a> {
     producer: Producer<'a, Ring<rxe_send_wqe>>,
     uverbs: &'a Uverbs,
-    qp: &'a Qp<Queues>,
+    qp: &'a Qp,
 }
 
 impl<'a> Sends<'a> {
     #[inline(always)]
-    pub(crate) fn begin(uverbs: &'a Uverbs, qp: &'a Qp<Queues>) -> Self {
-        Self { producer: Producer::new(qp.inner.send.ring.lock()), uverbs, qp }
+    pub(crate) fn begin(uverbs: &'a Uverbs, qp: &'a Qp) -> Self {
+        Self { producer: Producer::new(qp.send.ring.lock()), uverbs, qp }
     }
 
     /// Checks all that would otherwise fail only once the request is in the ring, where it cannot
-    /// be taken back. Returns the length of the data.
+    /// be taken back, and writes it to the next entry. `is_whole` is false if its data may follow.
+    ///
+    /// # Safety
+    ///
+    /// Inline data is readable.
     #[inline(always)]
-    fn check(&self, request: &SendRequest<'_, Object<AhNumber>>) -> Result<u32, WorkError> {
+    #[allow(unsafe_code)]
+    unsafe fn write(
+        &mut self,
+        request: &SendRequest<'_, Ah>,
+        is_whole: bool,
+    ) -> Result<*mut rxe_send_wqe, WorkError> {
         if self.qp.last_state().0 < IBV_QPS_RTS.0 {
             check_state(self.uverbs, self.qp.handle)?;
         }
-        if !self.qp.inner.send.operations.intersects(operation_bit(request.opcode)) {
+        if !self.qp.send.operations.intersects(operation_bit(request.opcode)) {
             return Err(WorkError::Opcode(request.opcode));
         }
         let length = request.checked_length(&self.qp.cap)?;
-        match request.target {
-            Target::Atomic { address, .. } if length < 8 || address % 8 != 0 => {
-                Err(WorkError::Invalid(&"an atomic needs 8 local bytes and an aligned address"))
+        let length = match request.target {
+            Target::Atomic { address, .. } if is_whole && length < 8 || address % 8 != 0 => {
+                return Err(BAD_ATOMIC);
             }
             Target::Window { .. } | Target::AtomicWrite { .. } | Target::Flush { .. }
                 if !request.sges.is_empty() =>
             {
-                Err(WorkError::Invalid(&"this operation takes no data"))
+                return Err(TAKES_NO_DATA);
             }
-            Target::AtomicWrite { .. } => Ok(8),
-            Target::Flush { length, .. } => Ok(length),
-            _ => Ok(length),
-        }
-    }
-}
-
-/// A QP that was never made ready to send may still have failed, and then it flushes requests.
-#[cold]
-fn check_state(uverbs: &Uverbs, qp: u32) -> Result<(), WorkError> {
-    match uverbs.query_qp(qp, IBV_QP_STATE).map_err(WorkError::Kernel)?.0.qp_state {
-        early @ (IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_RTR) => Err(WorkError::State(early)),
-        _ => Ok(()),
-    }
-}
-
-#[allow(unsafe_code)]
-impl SendBatch<Object<AhNumber>> for Sends<'_> {
-    #[inline(always)]
-    unsafe fn push(
-        &mut self,
-        request: &SendRequest<'_, Object<AhNumber>>,
-    ) -> Result<(), WorkError> {
-        let length = self.check(request)?;
+            Target::AtomicWrite { .. } => 8,
+            Target::Flush { length, .. } => length,
+            _ => length,
+        };
         let entry = self.producer.claim()?;
         let head = rxe_send_wqe {
             wr: rxe_send_wr {
@@ -103,7 +118,7 @@ impl SendBatch<Object<AhNumber>> for Sends<'_> {
             ..Default::default()
         };
         // SAFETY: the entry is ours, and has room after its head for as many SGEs or inline bytes
-        // as `check` let through. The caller promises that inline data is readable.
+        // as `checked_length` let through.
         unsafe {
             entry.write(head);
             write_target(&mut *entry, request.target);
@@ -116,13 +131,31 @@ impl SendBatch<Object<AhNumber>> for Sends<'_> {
                 copy_sges(request.sges, entry.add(1).cast());
             }
         }
-        Ok(())
+        Ok(entry)
+    }
+}
+
+/// A QP that was never made ready to send may still have failed, and then it flushes requests.
+#[cold]
+fn check_state(uverbs: &Uverbs, qp: u32) -> Result<(), WorkError> {
+    match uverbs.query_qp(qp, IBV_QP_STATE).map_err(WorkError::Kernel)?.0.qp_state {
+        early @ (IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_RTR) => Err(WorkError::State(early)),
+        _ => Ok(()),
+    }
+}
+
+#[allow(unsafe_code)]
+impl SendBatch<Ah> for Sends<'_> {
+    #[inline(always)]
+    unsafe fn push(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
+        // SAFETY: the contract of `push` has inline data readable.
+        unsafe { self.write(request, true) }.map(drop)
     }
 }
 
 #[inline(always)]
 #[allow(unsafe_code)]
-fn write_target(entry: &mut rxe_send_wqe, target: Target<'_, Object<AhNumber>>) {
+fn write_target(entry: &mut rxe_send_wqe, target: Target<'_, Ah>) {
     /// The union in `rxe_send_wr`, as its member `T`.
     fn member<T>(wr: &mut rxe_send_wr) -> &mut T {
         const { assert!(size_of::<T>() <= size_of::<[u64; 15]>() && align_of::<T>() <= 8) };
@@ -135,7 +168,7 @@ fn write_target(entry: &mut rxe_send_wqe, target: Target<'_, Object<AhNumber>>) 
         Target::None => {}
         Target::Datagram { ah, qpn, qkey } => {
             let ud: &mut rxe_send_ud = member(&mut entry.wr);
-            (ud.ah_num, ud.remote_qpn, ud.remote_qkey) = (ah.inner.0, qpn, qkey);
+            (ud.ah_num, ud.remote_qpn, ud.remote_qkey) = (ah.number, qpn, qkey);
         }
         Target::Memory { address, rkey } | Target::AtomicWrite { address, rkey, .. } => {
             *member(&mut entry.wr) = rxe_send_rdma { remote_addr: address, rkey, reserved: 0 };
@@ -171,7 +204,96 @@ impl Batch for Sends<'_> {
     fn commit(self) -> Result<(), Rejected> {
         match self.producer.publish() {
             0 => Ok(()),
-            count => self.qp.inner.send.doorbell.ring(self.uverbs, count),
+            count => self.qp.send.doorbell.ring(self.uverbs, count),
         }
+    }
+}
+
+/// A batch of sends that `ibv_wr_*` writes.
+pub struct Builder<'a> {
+    sends: Sends<'a>,
+    /// The entry of the last request, once there is one.
+    entry: *mut rxe_send_wqe,
+}
+
+impl<'a> From<Sends<'a>> for Builder<'a> {
+    #[inline(always)]
+    fn from(sends: Sends<'a>) -> Self {
+        Self { sends, entry: std::ptr::null_mut() }
+    }
+}
+
+/// Describes `length` bytes of data in an entry's head: these many SGEs or, without a count, inline.
+#[inline(always)]
+fn describe_data(
+    entry: &mut rxe_send_wqe,
+    length: u32,
+    sges: Option<u32>,
+) -> Result<(), WorkError> {
+    match ibv_wr_opcode(entry.wr.opcode) {
+        IBV_WR_RDMA_WRITE
+        | IBV_WR_RDMA_WRITE_WITH_IMM
+        | IBV_WR_SEND
+        | IBV_WR_SEND_WITH_IMM
+        | IBV_WR_RDMA_READ => {}
+        IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD if length < 8 => {
+            return Err(BAD_ATOMIC);
+        }
+        IBV_WR_BIND_MW | IBV_WR_ATOMIC_WRITE | IBV_WR_FLUSH => {
+            return if sges == Some(0) { Ok(()) } else { Err(TAKES_NO_DATA) };
+        }
+        _ => {}
+    }
+    let mut flags = ibv_send_flags(entry.wr.send_flags);
+    flags.set(IBV_SEND_INLINE, sges.is_none());
+    (entry.wr.send_flags, entry.dma.num_sge) = (flags.0, sges.unwrap_or(0));
+    (entry.dma.length, entry.dma.resid) = (length, length);
+    Ok(())
+}
+
+#[allow(unsafe_code)]
+impl SendBuilder<Ah> for Builder<'_> {
+    #[inline(always)]
+    unsafe fn open(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
+        // SAFETY: the request has no inline data.
+        self.entry = unsafe { self.sends.write(request, false) }?;
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn set_sges(&mut self, sges: &[ibv_sge]) -> Result<(), WorkError> {
+        let (length, entry) = (checked_length(sges, self.sends.qp.cap.max_send_sge)?, self.entry);
+        // SAFETY: `open` has claimed the entry, which has room for `max_send_sge` SGEs after its head.
+        unsafe {
+            describe_data(&mut *entry, length, Some(sges.len() as u32))?;
+            copy_sges(sges, entry.add(1).cast());
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn set_inline(&mut self, buffers: &[ibv_data_buf]) -> Result<(), WorkError> {
+        let (limit, entry) = (self.sends.qp.cap.max_inline_data, self.entry);
+        // SAFETY: `open` has claimed the entry, which has room for `max_inline_data` bytes after its
+        // head. The trait's contract has the buffers readable.
+        unsafe {
+            let length = checked_inline(ibv_wr_opcode((*entry).wr.opcode), buffers, limit)?;
+            describe_data(&mut *entry, length, None)?;
+            gather(buffers.iter().copied(), entry.add(1).cast());
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn set_destination(&mut self, ah: &Ah, qpn: u32, qkey: u32) {
+        // SAFETY: `open` has claimed the entry.
+        write_target(unsafe { &mut *self.entry }, Target::Datagram { ah, qpn, qkey });
+    }
+}
+
+impl Batch for Builder<'_> {
+    #[inline(always)]
+    fn commit(self) -> Result<(), Rejected> {
+        self.sends.commit()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use ibvrs_abi::verbs::ibv_event_type;
-use ibvrs_core::{Errno, Error, Events, Pd, PerProcess, Result};
+use ibvrs_core::{Errno, Error, Events, PerProcess, Result};
 use ibvrs_shareable::{Accessors, Locator, Membership, View};
 use rustc_hash::FxHashMap;
 
@@ -24,6 +24,10 @@ use crate::{
     srq::Srq,
     xrcd::Domain,
 };
+
+/// A protection domain: its index in the context.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pd(pub(crate) u32);
 
 pub struct Context {
     pub home: Home,

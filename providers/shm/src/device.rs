@@ -1,4 +1,4 @@
-//! The open device: its attributes, and the verbs whose objects are plain handles.
+//! The open device: its attributes, its port and its events.
 
 use std::{
     mem::ManuallyDrop,
@@ -7,10 +7,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{
-    AsyncEvent, Device, Errno, Error, Keys, Pd, Queries, Region, Result, WorkError, Xrcd, c_text,
-    rules,
-};
+use ibvrs_core::{AsyncEvent, Device, Errno, Error, Queries, Result, WorkError, c_text, rules};
 
 use crate::{Fabric, context::Context, limits::*, os, progress::Progress};
 
@@ -186,7 +183,6 @@ impl Queries for Shm {
     }
 }
 
-#[allow(unsafe_code)]
 impl Device for Shm {
     fn command_fd(&self) -> Option<BorrowedFd<'_>> {
         None
@@ -211,62 +207,5 @@ impl Device for Shm {
 
     fn clock(&self) -> Result<u64> {
         self.present().map(|_| os::clock())
-    }
-
-    fn open_xrcd(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Xrcd> {
-        self.present()?.open_domain(file, oflags)
-    }
-
-    fn close_xrcd(&self, xrcd: Xrcd) -> Result<()> {
-        self.end(|context| context.close_domain(xrcd))
-    }
-
-    fn alloc_pd(&self) -> Result<Pd> {
-        let mut tables = self.present()?.tables();
-        let handle = tables.pd_slots.take()?;
-        tables.pds.insert(handle, 0);
-        Ok(Pd(handle))
-    }
-
-    fn dealloc_pd(&self, pd: Pd) -> Result<()> {
-        self.end(|context| {
-            let mut tables = context.tables();
-            if let users @ 1.. = *tables.users(pd)? {
-                return Err(Error::new(Errno::EBUSY, format!("{users} objects still use the PD")));
-            }
-            tables.pds.remove(&pd.0);
-            tables.pd_slots.free(pd.0);
-            Ok(())
-        })
-    }
-
-    unsafe fn reg_mr(&self, pd: Pd, region: &Region) -> Result<Keys> {
-        self.present()?.register(&self.limits(), pd, region)
-    }
-
-    unsafe fn rereg_mr(
-        &self,
-        handle: u32,
-        change: ibv_rereg_mr_flags,
-        pd: Pd,
-        region: &Region,
-    ) -> Result<Keys> {
-        self.present()?.reregister(&self.limits(), handle, change, (pd, region))
-    }
-
-    fn advise_mr(&self, pd: Pd, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
-        self.present()?.advise(pd, advice, flags, ranges)
-    }
-
-    fn dereg_mr(&self, handle: u32) -> Result<()> {
-        self.end(|context| context.deregister(handle))
-    }
-
-    fn alloc_mw(&self, pd: Pd, kind: ibv_mw_type) -> Result<Keys> {
-        self.present()?.alloc_window(pd, kind)
-    }
-
-    fn dealloc_mw(&self, handle: u32) -> Result<()> {
-        self.end(|context| context.dealloc_window(handle))
     }
 }

@@ -1,21 +1,23 @@
-//! The verbs of queues.
+//! The verbs.
 
-use std::{mem::MaybeUninit, sync::Arc};
+use std::{mem::MaybeUninit, os::fd::BorrowedFd, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    Cookie, CqSpec, Created, Device, Error, EventCounts, Events, Pd, Provider, QpGrant, QpSpec,
-    Result, WorkError, Xrcd, rules,
+    Cookie, CqSpec, Created, Device, Errno, Error, EventCounts, Events, Extended, Keys, Provider,
+    QpGrant, QpSpec, Region, Result, WorkError, rules,
 };
 
 use crate::{
     Shm,
-    cq::{Channel, Cq},
+    context::Pd,
+    cq::{Channel, Cq, Poller},
     limits::MAX_INLINE,
     qp::{Ah, QpHandle, Sends, operations},
     receive::Recvs,
     shared::Urgency,
     srq::Srq,
+    xrcd::Xrcd,
 };
 
 impl Shm {
@@ -34,7 +36,12 @@ impl Shm {
     }
 }
 
+#[allow(unsafe_code)]
 impl Provider for Shm {
+    type Pd = Pd;
+    type Mr = u32;
+    type Mw = u32;
+    type Xrcd = Xrcd;
     type Channel = Channel;
     type Cq = Arc<Cq>;
     type Qp = QpHandle;
@@ -42,6 +49,68 @@ impl Provider for Shm {
     type Ah = Ah;
     type Sends<'a> = Sends<'a>;
     type Recvs<'a> = Recvs<'a>;
+
+    fn device(&self) -> &impl Device {
+        self
+    }
+
+    fn alloc_pd(&self) -> Result<Created<Pd>> {
+        let mut tables = self.present()?.tables();
+        let handle = tables.pd_slots.take()?;
+        tables.pds.insert(handle, 0);
+        Ok(Created { object: Pd(handle), handle, granted: () })
+    }
+
+    fn dealloc_pd(&self, &pd: &Pd) -> Result<()> {
+        self.end(|context| {
+            let mut tables = context.tables();
+            if let users @ 1.. = *tables.users(pd)? {
+                return Err(Error::new(Errno::EBUSY, format!("{users} objects still use the PD")));
+            }
+            tables.pds.remove(&pd.0);
+            tables.pd_slots.free(pd.0);
+            Ok(())
+        })
+    }
+
+    unsafe fn reg_mr(&self, pd: &Pd, region: &Region) -> Result<(u32, Keys)> {
+        self.present()?.register(&self.limits(), *pd, region).map(|keys| (keys.handle, keys))
+    }
+
+    unsafe fn rereg_mr(
+        &self,
+        mr: &u32,
+        change: ibv_rereg_mr_flags,
+        pd: &Pd,
+        region: &Region,
+    ) -> Result<Keys> {
+        self.present()?.reregister(&self.limits(), *mr, change, (*pd, region))
+    }
+
+    fn advise_mr(&self, pd: &Pd, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
+        self.present()?.advise(*pd, advice, flags, ranges)
+    }
+
+    fn dereg_mr(&self, mr: &u32) -> Result<()> {
+        self.end(|context| context.deregister(*mr))
+    }
+
+    fn alloc_mw(&self, pd: &Pd, kind: ibv_mw_type) -> Result<(u32, Keys)> {
+        self.present()?.alloc_window(*pd, kind).map(|keys| (keys.handle, keys))
+    }
+
+    fn dealloc_mw(&self, mw: &u32) -> Result<()> {
+        self.end(|context| context.dealloc_window(*mw))
+    }
+
+    fn open_xrcd(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Created<Xrcd>> {
+        let object = self.present()?.open_domain(file, oflags)?;
+        Ok(Created { object, handle: object.0, granted: () })
+    }
+
+    fn close_xrcd(&self, xrcd: &Xrcd) -> Result<()> {
+        self.end(|context| context.close_domain(*xrcd))
+    }
 
     fn create_channel(&self) -> Result<Channel> {
         self.present()?;
@@ -78,21 +147,6 @@ impl Provider for Shm {
         cq.poll(self.context()?, out, drop)
     }
 
-    fn stamp_cq(&self, cq: &Arc<Cq>) -> Result<()> {
-        cq.start_stamping();
-        Ok(())
-    }
-
-    fn poll_stamped(
-        &self,
-        cq: &Arc<Cq>,
-        out: &mut MaybeUninit<ibv_wc>,
-    ) -> Result<Option<u64>, WorkError> {
-        let mut stamp = None;
-        cq.poll(self.context()?, std::slice::from_mut(out), |time| stamp = Some(time))?;
-        Ok(stamp)
-    }
-
     fn destroy_cq(&self, cq: &Arc<Cq>) -> Result<EventCounts> {
         self.end(|context| cq.close(context).inspect(|_| context.tables().cq_slots.free(cq.index)))
     }
@@ -103,7 +157,7 @@ impl Provider for Shm {
 
     fn create_qp(
         &self,
-        spec: &QpSpec<'_, Arc<Cq>, Arc<Srq>>,
+        spec: &QpSpec<'_, Pd, Arc<Cq>, Arc<Srq>>,
     ) -> Result<Created<QpHandle, QpGrant>> {
         if operations(spec.kind).is_empty() {
             return Err(Error::unsupported(format_args!("QPs of type {:?}", spec.kind)));
@@ -124,7 +178,7 @@ impl Provider for Shm {
 
     fn xrc_target(
         &self,
-        xrcd: Xrcd,
+        &xrcd: &Xrcd,
         number: Option<u32>,
         cookie: Cookie,
     ) -> Result<Created<QpHandle, u32>> {
@@ -174,7 +228,7 @@ impl Provider for Shm {
 
     fn create_srq(
         &self,
-        pd: Pd,
+        &pd: &Pd,
         attr: &ibv_srq_attr,
         cookie: Cookie,
     ) -> Result<Created<Arc<Srq>, ibv_srq_attr>> {
@@ -183,12 +237,12 @@ impl Provider for Shm {
 
     fn create_xrc_srq(
         &self,
-        pd: Pd,
+        &pd: &Pd,
         attr: &ibv_srq_attr,
-        xrc: (Xrcd, &Arc<Cq>),
+        (&xrcd, cq): (&Xrcd, &Arc<Cq>),
         cookie: Cookie,
     ) -> Result<Created<Arc<Srq>, ibv_srq_attr>> {
-        self.new_srq(pd, attr, Some(xrc), cookie)
+        self.new_srq(pd, attr, Some((xrcd, cq)), cookie)
     }
 
     fn modify_srq(
@@ -213,7 +267,7 @@ impl Provider for Shm {
         self.end(|context| srq.destroy(context))
     }
 
-    fn create_ah(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Created<Ah>> {
+    fn create_ah(&self, &pd: &Pd, attr: &ibv_ah_attr) -> Result<Created<Ah>> {
         rules::check_address(self, attr)?;
         *self.present()?.tables().users(pd)? += 1;
         Ok(Created { object: Ah { pd, path: *attr }, handle: 0, granted: () })
@@ -221,5 +275,25 @@ impl Provider for Shm {
 
     fn destroy_ah(&self, ah: &Ah) -> Result<()> {
         self.end(|context| context.tables().users(ah.pd).map(|users| *users -= 1))
+    }
+}
+
+impl Extended for Shm {
+    type Builder<'a> = Sends<'a>;
+    type Poller<'a> = Poller<'a>;
+
+    #[inline(always)]
+    fn start_sends<'a>(&'a self, handle: &'a QpHandle) -> Sends<'a> {
+        self.begin_sends(handle)
+    }
+
+    fn stamp_cq(&self, cq: &Arc<Cq>) -> Result<()> {
+        cq.start_stamping();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn start_poll<'a>(&'a self, cq: &'a Arc<Cq>) -> Result<Option<Poller<'a>>, WorkError> {
+        Poller::start(self.context()?, cq)
     }
 }

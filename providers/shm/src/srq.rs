@@ -6,14 +6,15 @@ use std::sync::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Cookie, Errno, Error, EventCounts, Pd, Result, Subject, Xrcd, rules};
+use ibvrs_core::{Cookie, Errno, Error, EventCounts, Result, Subject, rules};
 
 use crate::{
-    context::Context,
+    context::{Context, Pd},
     cq::Cq,
     lock,
     receive::{Queue, Receiver, Record, SharedQueue},
     shared::{LIMIT_REACHED, SRQ},
+    xrcd::Xrcd,
 };
 
 pub struct Srq {

@@ -2,10 +2,14 @@
 
 use std::os::fd::BorrowedFd;
 
-use ibvrs_core::{Doing, Errno, Error, Kept, PrivateFd, Result, Xrcd};
+use ibvrs_core::{Doing, Errno, Error, Kept, PrivateFd, Result};
 use libc::{O_CREAT, O_EXCL};
 
 use crate::context::{Context, Tables};
+
+/// A handle of an XRC domain.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Xrcd(pub(crate) u32);
 
 pub struct Domain {
     /// Never zero.

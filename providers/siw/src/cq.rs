@@ -1,32 +1,78 @@
 //! Completion queues.
 
-use std::{mem::MaybeUninit, sync::atomic::Ordering::SeqCst};
+use std::{mem::MaybeUninit, os::fd::OwnedFd, sync::atomic::Ordering::SeqCst};
 
 use ibvrs_abi::{kernel::siw::*, verbs::*};
-use ibvrs_core::Result;
-use ibvrs_uverbs::Uverbs;
+use ibvrs_core::{CqSpec, Created, Result, WorkError};
+use ibvrs_uverbs::{Context, HasHandle, Udata};
 
-use crate::ring::Ring;
+use crate::ring::{Consumer, Ring};
 
 /// A ring of completions, followed by the word that arms it.
 #[derive(Debug)]
-pub struct Cq(Ring<siw_cqe>);
+pub struct Cq {
+    pub(crate) handle: u32,
+    ring: Ring<siw_cqe>,
+}
+
+impl HasHandle for Cq {
+    fn handle(&self) -> u32 {
+        self.handle
+    }
+}
 
 impl Cq {
-    pub(crate) fn map(uverbs: &Uverbs, reply: &siw_uresp_create_cq) -> Result<Self> {
-        Ring::map(uverbs, reply.cq_key, reply.num_cqe, size_of::<siw_cq_ctrl>()).map(Self)
+    pub(crate) fn create(
+        context: &Context,
+        spec: &CqSpec<'_, OwnedFd>,
+    ) -> Result<Created<Self, u32>> {
+        let (uverbs, mut reply) = (&context.uverbs, siw_uresp_create_cq::default());
+        let made @ Created { handle, .. } = context.create_cq(spec, Udata::reply(&mut reply))?;
+        let ring = Ring::map(uverbs, reply.cq_key, reply.num_cqe, size_of::<siw_cq_ctrl>())
+            .inspect_err(|_| _ = uverbs.destroy_cq(handle))?;
+        Ok(made.with(Self { handle, ring }))
     }
 
     #[inline(always)]
     pub(crate) fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
-        self.0.consume(out.len(), |at, entry| _ = out[at].write(completion(entry)))
+        let Some(mut consumer) = (!out.is_empty()).then(|| self.ring.consumer()).flatten() else {
+            return 0;
+        };
+        let mut count = 0;
+        loop {
+            out[count].write(completion(&consumer.read()));
+            count += 1;
+            if count == out.len() || !consumer.advance() {
+                return count;
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn start_poll(&self) -> Option<Poller<'_>> {
+        self.ring.consumer().map(Poller)
     }
 
     #[inline(always)]
     pub(crate) fn arm(&self, solicited_only: bool) {
         let next = if solicited_only { 0 } else { SIW_NOTIFY_NEXT_COMPLETION };
         // Ordered before the poll that follows, so that a completion is seen or else signalled.
-        self.0.control().fetch_or(SIW_NOTIFY_SOLICITED | next, SeqCst);
+        self.ring.control().fetch_or(SIW_NOTIFY_SOLICITED | next, SeqCst);
+    }
+}
+
+/// An extended poll.
+pub struct Poller<'a>(Consumer<'a>);
+
+impl ibvrs_core::Poller for Poller<'_> {
+    #[inline(always)]
+    fn current(&self) -> ibv_wc {
+        completion(&self.0.read())
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) -> Result<bool, WorkError> {
+        Ok(self.0.advance())
     }
 }
 

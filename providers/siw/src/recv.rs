@@ -1,8 +1,10 @@
 //! Receive queues, of a QP or shared.
 
-use ibvrs_abi::{kernel::siw::*, verbs::ibv_sge};
-use ibvrs_core::{Batch, RecvBatch, Rejected, Result, WorkError, checked_length, copy_sges};
-use ibvrs_uverbs::Uverbs;
+use ibvrs_abi::{kernel::siw::*, verbs::*};
+use ibvrs_core::{
+    Batch, Cookie, Created, RecvBatch, Rejected, Result, WorkError, checked_length, copy_sges,
+};
+use ibvrs_uverbs::{Context, HasHandle, Pd, Udata, Uverbs};
 
 use crate::ring::{Producer, Ring};
 
@@ -24,6 +26,35 @@ impl RecvQueue {
     #[inline(always)]
     pub(crate) fn begin(&self) -> Recvs<'_> {
         Recvs { producer: self.ring.producer(), max_sge: self.max_sge }
+    }
+}
+
+/// A shared receive queue.
+#[derive(Debug)]
+pub struct Srq {
+    pub(crate) handle: u32,
+    pub(crate) queue: RecvQueue,
+}
+
+impl HasHandle for Srq {
+    fn handle(&self) -> u32 {
+        self.handle
+    }
+}
+
+impl Srq {
+    pub(crate) fn create(
+        context: &Context,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        cookie: Cookie,
+    ) -> Result<Created<Self, ibv_srq_attr>> {
+        let mut reply = siw_uresp_create_srq::default();
+        let made = context.create_srq(pd, attr, cookie, Udata::reply(&mut reply))?;
+        let (uverbs, handle, max_sge) = (&context.uverbs, made.handle, made.granted.max_sge);
+        let queue = RecvQueue::map(uverbs, reply.srq_key, reply.num_rqe, max_sge);
+        Ok(made
+            .with(Self { handle, queue: queue.inspect_err(|_| _ = uverbs.destroy_srq(handle))? }))
     }
 }
 

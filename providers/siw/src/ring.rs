@@ -72,24 +72,23 @@ impl<T> Ring<T> {
 }
 
 impl Ring<siw_cqe> {
-    /// Passes up to `most` completions to `take`, with their ordinals, and returns how many.
+    /// Locks the ring, unless it has no completion.
     #[inline(always)]
-    pub fn consume(&self, most: usize, mut take: impl FnMut(usize, &siw_cqe)) -> usize {
-        let mut cursor = self.cursor.lock();
-        let most = if self.count == 0 { 0 } else { most };
-        for taken in 0..most {
-            let entry = self.entry(cursor.next);
-            // SAFETY: the flags are in the mapping, and both sides access them atomically.
-            let flags = unsafe { AtomicU8::from_ptr(&raw mut (*entry).flags) };
-            if u16::from(flags.load(Acquire)) & SIW_WQE_VALID == 0 {
-                return taken;
-            }
-            // SAFETY: a valid entry is ours until its flags are cleared.
-            take(taken, &unsafe { entry.read() });
-            flags.store(0, Release);
-            cursor.next = cursor.next.wrapping_add(1);
-        }
-        most
+    pub fn consumer(&self) -> Option<Consumer<'_>> {
+        let cursor = self.cursor.lock();
+        (self.count != 0 && self.is_valid(cursor.next)).then(|| Consumer { ring: self, cursor })
+    }
+
+    /// The flags of the entry at `position`, in a ring that has entries.
+    #[inline(always)]
+    fn flags(&self, position: u32) -> &AtomicU8 {
+        // SAFETY: the flags are in the mapping, and both sides access them atomically.
+        unsafe { AtomicU8::from_ptr(&raw mut (*self.entry(position)).flags) }
+    }
+
+    #[inline(always)]
+    fn is_valid(&self, position: u32) -> bool {
+        u16::from(self.flags(position).load(Acquire)) & SIW_WQE_VALID != 0
     }
 
     /// The word after the entries, if the ring was mapped with that trailer.
@@ -100,6 +99,43 @@ impl Ring<siw_cqe> {
         assert!(length >= entries * size_of::<siw_cqe>() + size_of::<siw_cq_ctrl>());
         // SAFETY: it is in the mapping, as just checked, and both sides access it atomically.
         unsafe { AtomicU32::from_ptr(self.start().add(entries).cast()) }
+    }
+}
+
+/// Reads a ring's oldest completion in place. The kernel gets its entry back when this is dropped.
+pub struct Consumer<'a> {
+    ring: &'a Ring<siw_cqe>,
+    cursor: SpinGuard<'a, Cursor>,
+}
+
+impl Consumer<'_> {
+    #[inline(always)]
+    pub fn read(&self) -> siw_cqe {
+        // SAFETY: the entry at the cursor was found valid, so it is ours until its flags are cleared.
+        unsafe { self.ring.entry(self.cursor.next).read() }
+    }
+
+    /// Goes on to the next completion, if there is one. In a ring of one entry, that would be this one.
+    #[inline(always)]
+    pub fn advance(&mut self) -> bool {
+        let is_there = self.ring.count > 1 && self.ring.is_valid(self.cursor.next.wrapping_add(1));
+        if is_there {
+            self.release();
+        }
+        is_there
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
+        self.ring.flags(self.cursor.next).store(0, Release);
+        self.cursor.next = self.cursor.next.wrapping_add(1);
+    }
+}
+
+impl Drop for Consumer<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.release();
     }
 }
 
@@ -127,6 +163,14 @@ impl<T> Producer<'_, T> {
         }
         self.cursor.staged.push(flags | SIW_WQE_VALID);
         Ok(self.ring.entry(self.cursor.next.wrapping_add(offset)))
+    }
+
+    /// The entry that was claimed last, and the flags that it is to have.
+    #[inline(always)]
+    pub fn last(&mut self) -> Option<(*mut T, &mut u16)> {
+        let offset = self.cursor.staged.len().checked_sub(1)?;
+        let entry = self.ring.entry(self.cursor.next.wrapping_add(offset as u32));
+        Some((entry, &mut self.cursor.staged[offset]))
     }
 
     /// How many entries have been claimed.

@@ -84,7 +84,7 @@ impl<R: Request> Chain<R> {
     pub unsafe fn push(&mut self, mut request: R, sges: &[ibv_sge]) {
         let (_, list, count) = request.links();
         (*list, *count) = (self.sges.as_mut_ptr().wrapping_add(self.sges.len()), sges.len() as i32);
-        // SAFETY: the caller's promise.
+        // SAFETY: there is room, so the vector has capacity for that many more SGEs, which this writes.
         unsafe {
             ibvrs_core::copy_sges(sges, *list);
             self.sges.set_len(self.sges.len() + sges.len());
@@ -101,7 +101,7 @@ impl<R: Request> Chain<R> {
     /// There is [room](Self::check_room) for the request, which is pushed next.
     #[inline(always)]
     pub unsafe fn keep<Ah>(&mut self, request: &SendRequest<'_, Ah>, length: u32) -> ibv_sge {
-        // SAFETY: the caller's promise.
+        // SAFETY: the data is readable, and the vector has capacity for its `length` bytes, which this writes.
         unsafe {
             let copy = self.inline.as_mut_ptr().add(self.inline.len());
             request.copy_inline(copy);
@@ -122,7 +122,7 @@ impl<R: Request> Chain<R> {
             return Ok(());
         }
         let mut refused = ptr::null_mut();
-        // SAFETY: the indices are in bounds, and the rest is the caller's promise.
+        // SAFETY: the indices are in bounds, and `post` is the function of this live queue.
         let status = unsafe {
             (1..count).for_each(|at| *(*first.add(at - 1)).links().0 = first.add(at));
             post(queue, first, &raw mut refused)

@@ -4,7 +4,7 @@
 
 use std::{
     mem, process,
-    sync::{Arc, Mutex, atomic::AtomicU32},
+    sync::{Arc, Mutex},
 };
 
 use ibvrs_abi::verbs::*;
@@ -48,8 +48,6 @@ pub(crate) struct Objects {
     pub addresses: Table<ibv_ah>,
     pub srqs: Table<ibv_srq, Arc<Subscriber>>,
     pub domains: Table<ibv_xrcd>,
-    /// How many XRC domains were ever opened. That names the next, for C shows no handle of one.
-    pub domains_opened: AtomicU32,
     pub cqs: Table<ibv_cq, Arc<Subscriber>>,
     pub regions: Table<ibv_mr>,
     pub pds: Table<ibv_pd>,
@@ -80,7 +78,7 @@ impl Drop for System {
             return mem::forget(mem::take(&mut self.objects));
         }
         for (qp, gid, lid) in lock(&self.objects.groups).iter() {
-            if let Ok(qp) = self.objects.qps.get(qp.name()) {
+            if let Ok(qp) = self.objects.qps.get(qp) {
                 // SAFETY: the QP is live.
                 unsafe { (self.verbs.ibv_detach_mcast)(qp.as_ptr(), gid, *lid) };
             }

@@ -4,7 +4,7 @@
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Error, Provider, Queries, Region, Result, rules};
 
-use crate::{System, queues::Qp};
+use crate::{System, provider::Qp};
 
 /// What the kernel means by refusing to open the XRC domain of a file.
 pub fn check_domain_of_file(oflags: i32, errno: Errno) -> Result<()> {

@@ -28,8 +28,8 @@ impl<T> Raw<T> {
         self.0.as_ptr()
     }
 
-    /// Its name in a [`Table`], if it has no handle to go by.
-    pub fn name(&self) -> usize {
+    /// Its name in a [`Table`].
+    fn name(&self) -> usize {
         self.0.addr().get()
     }
 }
@@ -86,7 +86,7 @@ impl<T, Keeps> Drop for Owned<T, Keeps> {
     }
 }
 
-/// A device's live objects of one kind, each under a name. No verb is called under its lock.
+/// A device's live objects of one kind, each under its address. No verb is called under its lock.
 #[derive(Debug)]
 pub struct Table<T, Keeps = ()>(Mutex<Entries<T, Keeps>>);
 
@@ -104,8 +104,8 @@ impl<T, Keeps> Default for Table<T, Keeps> {
 }
 
 impl<T, Keeps> Table<T, Keeps> {
-    pub fn insert(&self, name: usize, object: impl Into<Arc<Owned<T, Keeps>>>) {
-        let (object, mut entries) = (object.into(), lock(&self.0));
+    fn insert(&self, object: Arc<Owned<T, Keeps>>) {
+        let (name, mut entries) = (object.raw.name(), lock(&self.0));
         entries.names.extend(object.key.map(|key| (key, name)));
         entries.objects.insert(name, object);
     }
@@ -113,13 +113,13 @@ impl<T, Keeps> Table<T, Keeps> {
     /// Adds an object under its address, and returns that.
     pub fn adopt(&self, object: Owned<T, Keeps>) -> Raw<T> {
         let raw = object.raw();
-        self.insert(raw.name(), object);
+        self.insert(object.into());
         raw
     }
 
     /// An object, which cannot be destroyed while the result is held.
-    pub fn get(&self, name: usize) -> Result<Arc<Owned<T, Keeps>>> {
-        lock(&self.0).objects.get(&name).cloned().ok_or_else(Self::unknown)
+    pub fn get(&self, object: &Raw<T>) -> Result<Arc<Owned<T, Keeps>>> {
+        lock(&self.0).objects.get(&object.name()).cloned().ok_or_else(Self::unknown)
     }
 
     /// The object that has this key. It allocates nothing.
@@ -131,28 +131,28 @@ impl<T, Keeps> Table<T, Keeps> {
     /// Lends `body` an object that no other call is using.
     pub fn exclusively<R>(
         &self,
-        name: usize,
+        object: &Raw<T>,
         body: impl FnOnce(&mut Owned<T, Keeps>) -> Result<R>,
     ) -> Result<R> {
         // It leaves the table first: once it is destroyed, a new object may get its name or key.
         let mut entries = lock(&self.0);
-        let mut object = entries.objects.remove(&name).ok_or_else(Self::unknown)?;
+        let mut object = entries.objects.remove(&object.name()).ok_or_else(Self::unknown)?;
         object.key.map(|key| entries.names.remove(&key));
         drop(entries);
 
         let result = Arc::get_mut(&mut object).ok_or_else(|| refused(Errno::EBUSY)).and_then(body);
         if object.destroy.is_some() {
-            self.insert(name, object);
+            self.insert(object);
         }
         result
     }
 
     /// Destroys an object, and returns what it kept. If that fails, the object stays.
-    pub fn destroy(&self, name: usize) -> Result<Keeps>
+    pub fn destroy(&self, object: &Raw<T>) -> Result<Keeps>
     where
         Keeps: Clone,
     {
-        self.exclusively(name, |object| object.end().map(|()| object.keeps.clone()))
+        self.exclusively(object, |object| object.end().map(|()| object.keeps.clone()))
     }
 
     fn unknown() -> Error {

@@ -10,8 +10,8 @@ use ibvrs_core::{
 use crate::{
     System,
     chain::Chain,
-    device::window_key,
-    queues::{Ah, Qp},
+    memory::window_key,
+    provider::{Ah, Qp},
 };
 
 /// What stands for the region when a window is unbound. Some providers read its key all the same.

@@ -2,22 +2,22 @@
 
 #![allow(unsafe_code)]
 
-use std::{
-    os::fd::{AsRawFd, BorrowedFd},
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Cookie, Created, Errno, Error, Pd, Result, Xrcd, rules};
+use ibvrs_core::{Cookie, Created, Errno, Error, Result, rules};
 
 use crate::{
     System,
     events::{Parent, Subscriber},
     explain::{Explained, check_domain_of_file},
-    object::Owned,
-    queues::{Cq, Qp, Srq},
+    memory::Pd,
+    object::{Owned, Raw},
+    provider::{Cq, Qp, Srq},
     status::{filled, offered},
 };
+
+pub type Xrcd = Raw<ibv_xrcd>;
 
 impl System {
     pub(crate) fn has_xrc(&self) -> bool {
@@ -29,11 +29,11 @@ impl System {
         offered(slot.filter(|_| self.has_xrc()), "XRC")
     }
 
-    fn domain(&self, Xrcd(name): Xrcd) -> Result<Arc<Owned<ibv_xrcd>>> {
-        self.objects.domains.get(name as usize)
-    }
-
-    pub(crate) fn open_domain(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Xrcd> {
+    pub(crate) fn open_domain(
+        &self,
+        file: Option<BorrowedFd<'_>>,
+        oflags: i32,
+    ) -> Result<Created<Xrcd>> {
         let (open, close) = self.xrc_verb(self.slots.open_xrcd.zip(self.slots.close_xrcd))?;
         let fd = file.map_or(-1, |file| file.as_raw_fd());
         let mut init = ibv_xrcd_init_attr { comp_mask: ibv_xrcd_init_attr_mask::all(), fd, oflags };
@@ -41,18 +41,18 @@ impl System {
         let domain =
             unsafe { Owned::new(|| open(self.context.as_ptr(), &raw mut init), close, ()) }
                 .explained(|errno| file.map_or(Ok(()), |_| check_domain_of_file(oflags, errno)))?;
-        let name = self.objects.domains_opened.fetch_add(1, Relaxed);
-        self.objects.domains.insert(name as usize, domain);
-        Ok(Xrcd(name))
+        // C shows no handle of a domain.
+        Ok(Created { object: self.objects.domains.adopt(domain), handle: 0, granted: () })
     }
 
     pub(crate) fn target_in_domain(
         &self,
-        xrcd: Xrcd,
+        xrcd: &Xrcd,
         number: Option<u32>,
         cookie: Cookie,
     ) -> Result<Created<Qp, u32>> {
-        let (create, domain) = (self.xrc_verb(self.slots.create_qp_ex)?, self.domain(xrcd)?);
+        let (create, domain) =
+            (self.xrc_verb(self.slots.create_qp_ex)?, self.objects.domains.get(xrcd)?);
         let (context, xrcd, qp_type) = (self.context.as_ptr(), domain.as_ptr(), IBV_QPT_XRC_RECV);
         let (subscriber, qp_context) = Subscriber::new(cookie, Parent::Domain(domain));
         let destroy = self.verbs.ibv_destroy_qp;
@@ -79,15 +79,18 @@ impl System {
 
     pub(crate) fn srq_in_domain(
         &self,
-        pd: Pd,
+        pd: &Pd,
         attr: &ibv_srq_attr,
-        (xrcd, cq): (Xrcd, &Cq),
+        (xrcd, cq): (&Xrcd, &Cq),
         cookie: Cookie,
     ) -> Result<Created<Srq, ibv_srq_attr>> {
         let (create, number_of) =
             self.xrc_verb(self.slots.create_srq_ex.zip(self.slots.get_srq_num))?;
-        let (pd, cq, domain) =
-            (self.pd(pd)?, self.objects.cqs.get(cq.0.name())?, self.domain(xrcd)?);
+        let (pd, cq, domain) = (
+            self.objects.pds.get(pd)?,
+            self.objects.cqs.get(&cq.0)?,
+            self.objects.domains.get(xrcd)?,
+        );
         let xrcd = domain.as_ptr();
         let (subscriber, srq_context) = Subscriber::new(cookie, Parent::Domain(domain));
         let mut init = ibv_srq_init_attr_ex {

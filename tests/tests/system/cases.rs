@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::fs;
 
-use ibvrs_core::Provider;
+use ibvrs_core::{Extended, Provider};
 use ibvrs_devices::Opener;
 
 use crate::rig::Rig;
@@ -31,10 +31,16 @@ pub struct Case<'a> {
 }
 
 impl Opener for Case<'_> {
-    /// Whether there is another case.
     type Output = bool;
 
-    fn take<P: Provider>(self, provider: P) -> bool {
+    fn take<P: Extended>(self, provider: P) -> bool {
+        self.run(provider)
+    }
+}
+
+impl Case<'_> {
+    /// Returns whether there is another case.
+    pub fn run<P: Provider>(self, provider: P) -> bool {
         let cases = [
             control::queries,
             control::regions,

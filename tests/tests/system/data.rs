@@ -132,7 +132,7 @@ pub fn a_resized_cq_holds_more<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
 
 pub fn datagrams<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
     let device = &rig.device;
-    let ah = match device.create_ah(rig.pd, &rig.own_address()) {
+    let ah = match device.create_ah(&rig.pd, &rig.own_address()) {
         Ok(ah) => ah.object,
         lacking => return notes.add("address handle", errno(lacking)),
     };
@@ -146,9 +146,9 @@ pub fn datagrams<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
     let [_, wc] = rig.completions(&cq);
     assert_eq!((wc.src_qp, wc.byte_len, rig.word(105)), (granted.number, 48, 7));
     device.destroy_ah(&ah).unwrap();
-    if device.query_port(1).unwrap().link_layer == IBV_LINK_LAYER_ETHERNET {
+    if device.device().query_port(1).unwrap().link_layer == IBV_LINK_LAYER_ETHERNET {
         let local = ibv_ah_attr { is_global: 0, ..rig.own_address() };
-        assert_explained(device.create_ah(rig.pd, &local), "needs a GRH");
+        assert_explained(device.create_ah(&rig.pd, &local), "needs a GRH");
     }
 
     let group = ibv_gid { raw: "ff0e::1".parse::<std::net::Ipv6Addr>().unwrap().octets() };
@@ -158,13 +158,13 @@ pub fn datagrams<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
     assert!(device.set_multicast(&qp, &group, 0xc001, false).is_err());
     // These are left for the device's end.
     device.set_multicast(&qp, &group, 0xc001, true).unwrap();
-    device.create_ah(rig.pd, &rig.own_address()).unwrap();
+    device.create_ah(&rig.pd, &rig.own_address()).unwrap();
 }
 
 pub fn windows<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
     let (device, (qp, _cq)) = (&rig.device, rig.looped());
     for (kind, word) in [(IBV_MW_TYPE_1, 100), (IBV_MW_TYPE_2, 110)] {
-        let window = match device.alloc_mw(rig.pd, kind) {
+        let (mw, window) = match device.alloc_mw(&rig.pd, kind) {
             Ok(window) => window,
             lacking => return notes.add("window", errno(lacking)),
         };
@@ -188,8 +188,8 @@ pub fn windows<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
                 }
             });
         }
-        device.dealloc_mw(window.handle).unwrap();
+        device.dealloc_mw(&mw).unwrap();
     }
     // This is left for the device's end.
-    device.alloc_mw(rig.pd, IBV_MW_TYPE_2).unwrap();
+    device.alloc_mw(&rig.pd, IBV_MW_TYPE_2).unwrap();
 }

@@ -74,7 +74,7 @@ pub fn a_reader_races_with_destroys<P: Provider>(rig: &Rig<P>, _: &mut Notes) {
 }
 
 pub fn an_overrun_names_its_cq<P: Provider>(rig: &Rig<P>, _: &mut Notes) {
-    assert_nothing_ready(rig.device.async_fd(), || rig.device.async_event());
+    assert_nothing_ready(rig.device.device().async_fd(), || rig.device.device().async_event());
     let cq = rig.cq(1, None, COOKIE);
     let qp = rig.qp(&QpSpec { send_cq: &cq, ..rig.qp_spec(&rig.cq) }).object;
     rig.send_to_raise_an_event(
@@ -99,12 +99,12 @@ pub fn a_drain_names_its_qp<P: Provider>(rig: &Rig<P>, _: &mut Notes) {
 
 pub fn an_srq_grows_and_reaches_its_limit<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
     let (device, attr) = (&rig.device, ibv_srq_attr { max_wr: 3, max_sge: 1, srq_limit: 0 });
-    let srq = match device.create_srq(rig.pd, &attr, COOKIE) {
+    let srq = match device.create_srq(&rig.pd, &attr, COOKIE) {
         Ok(srq) => srq.object,
         lacking => return notes.add("SRQ", errno(lacking)),
     };
     let wide = ibv_srq_attr { max_sge: 999, ..attr };
-    assert_explained(device.create_srq(rig.pd, &wide, 0), "max_sge is 999");
+    assert_explained(device.create_srq(&rig.pd, &wide, 0), "max_sge is 999");
     device.modify_srq(&srq, &ibv_srq_attr { max_wr: 31, ..attr }, IBV_SRQ_MAX_WR).unwrap();
     rig.receive_into(device.begin_srq_recvs(&srq), (100..120).map(|at| at..at + 1));
     device.modify_srq(&srq, &ibv_srq_attr { srq_limit: 20, ..attr }, IBV_SRQ_LIMIT).unwrap();
@@ -121,5 +121,5 @@ pub fn an_srq_grows_and_reaches_its_limit<P: Provider>(rig: &Rig<P>, notes: &mut
     device.destroy_qp(&qp).unwrap();
     assert_eq!(device.destroy_srq(&srq).unwrap().asynchronous, 1);
     // This is left for the device's end.
-    device.create_srq(rig.pd, &attr, 0).unwrap();
+    device.create_srq(&rig.pd, &attr, 0).unwrap();
 }

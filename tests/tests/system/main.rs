@@ -22,8 +22,8 @@ use std::path::{Path, PathBuf};
 use std::{env, process};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Device, Errno, Provider, QpSpec, SendBatch, Target, WorkError};
-use ibvrs_devices::{Choice, Native, Opener, search};
+use ibvrs_core::{Errno, Provider, QpSpec, SendBatch, Target, WorkError};
+use ibvrs_devices::{Choice, Native, search};
 use ibvrs_system::{Driven, Library, System};
 use ibvrs_tests::{Guest, Kernel, Release, shell};
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -61,7 +61,7 @@ fn native(device: &str) -> Native {
 fn compare(library: &Library, device: &str, lacks: &[&str]) {
     let native = native(device);
     let expected = cases::run_all(|case| native.open(case).unwrap());
-    let found = cases::run_all(|case| case.take(library.open(device).unwrap()));
+    let found = cases::run_all(|case| case.run(library.open(device).unwrap()));
     assert_eq!(expected.without(lacks), found.without(lacks));
 }
 
@@ -79,9 +79,9 @@ fn shm0_through_our_library_is_as_it_is_natively() {
 
 /// That would crash mlx5's provider.
 fn an_opened_target_cannot_be_reset(device: &System) {
-    let xrcd = device.open_xrcd(None, nix::libc::O_CREAT).unwrap();
-    let made = device.xrc_target(xrcd, None, 0).unwrap();
-    let opened = device.xrc_target(xrcd, Some(made.granted), 0).unwrap();
+    let xrcd = device.open_xrcd(None, nix::libc::O_CREAT).unwrap().object;
+    let made = device.xrc_target(&xrcd, None, 0).unwrap();
+    let opened = device.xrc_target(&xrcd, Some(made.granted), 0).unwrap();
     let reset = ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() };
     assert_explained(device.modify_qp(&opened.object, &reset, IBV_QP_STATE), "only opened it");
     device.modify_qp(&made.object, &reset, IBV_QP_STATE).unwrap();
@@ -130,7 +130,7 @@ fn what_would_crash_a_c_provider_does_not_reach_it() {
     on_the_distributions_library(|rig| {
         let (device, (connected, cq)) = (&rig.device, rig.looped());
         let datagram = rig.qp(&QpSpec { kind: IBV_QPT_UD, ..rig.qp_spec(&cq) }).object;
-        let (rkey, lkey) = (device.alloc_mw(rig.pd, IBV_MW_TYPE_2).unwrap().rkey, rig.keys.lkey);
+        let (rkey, lkey) = (device.alloc_mw(&rig.pd, IBV_MW_TYPE_2).unwrap().1.rkey, rig.keys.lkey);
         let bind = |rkey, lkey| Target::Window {
             rkey,
             new_rkey: rkey,

@@ -34,10 +34,11 @@ pub type Qp<P> = Created<<P as Provider>::Qp, QpGrant>;
 
 pub struct Rig<P: Provider> {
     pub device: P,
-    pub pd: Pd,
+    pub pd: P::Pd,
     /// For the completions of sends.
     pub cq: P::Cq,
     pub region: Region,
+    pub mr: P::Mr,
     pub keys: Keys,
     /// Word `n` starts as `n`. It is dropped after the device.
     memory: Box<[AtomicU64]>,
@@ -48,25 +49,37 @@ impl<P: Provider> Rig<P> {
         let memory: Box<[_]> = (0..256).map(AtomicU64::new).collect();
         let (start, length) = (memory.as_ptr() as u64, size_of_val(&*memory) as u64);
         let mut region = Region { start, length, iova: start, access: ACCESS };
-        region.access.set(IBV_ACCESS_MW_BIND, device.query_device().unwrap().orig_attr.max_mw > 0);
-        let pd = device.alloc_pd().unwrap();
+        region
+            .access
+            .set(IBV_ACCESS_MW_BIND, device.device().query_device().unwrap().orig_attr.max_mw > 0);
+        let pd = device.alloc_pd().unwrap().object;
         // SAFETY: the memory is atomic, and outlives the device.
-        let keys = unsafe { device.reg_mr(pd, &region) }.unwrap();
+        let (mr, keys) = unsafe { device.reg_mr(&pd, &region) }.unwrap();
         let cq = device.create_cq(&cq_spec(256, None, 0)).unwrap().object;
-        Self { device, pd, cq, region, keys, memory }
+        Self { device, pd, cq, region, mr, keys, memory }
     }
 
     pub fn cq(&self, entries: u32, channel: Option<&P::Channel>, cookie: Cookie) -> P::Cq {
         self.device.create_cq(&cq_spec(entries, channel, cookie)).unwrap().object
     }
 
-    pub fn qp_spec<'a>(&'a self, recv_cq: &'a P::Cq) -> QpSpec<'a, P::Cq, P::Srq> {
-        let (kind, pd, send_cq, cookie) = (IBV_QPT_RC, self.pd, &self.cq, QP_COOKIE);
-        QpSpec { kind, pd, send_cq, recv_cq, srq: None, cap: CAP, signal_all: true, cookie }
+    pub fn qp_spec<'a>(&'a self, recv_cq: &'a P::Cq) -> QpSpec<'a, P::Pd, P::Cq, P::Srq> {
+        let (kind, pd, send_cq, cookie) = (IBV_QPT_RC, &self.pd, &self.cq, QP_COOKIE);
+        QpSpec {
+            kind,
+            driver_kind: 0,
+            pd,
+            send_cq,
+            recv_cq,
+            srq: None,
+            cap: CAP,
+            signal_all: true,
+            cookie,
+        }
     }
 
     /// A QP in RTS that is its own peer.
-    pub fn qp(&self, spec: &QpSpec<'_, P::Cq, P::Srq>) -> Qp<P> {
+    pub fn qp(&self, spec: &QpSpec<'_, P::Pd, P::Cq, P::Srq>) -> Qp<P> {
         let qp = self.device.create_qp(spec).unwrap();
         self.connect(&qp.object, spec.kind, qp.granted.number);
         qp
@@ -114,10 +127,10 @@ impl<P: Provider> Rig<P> {
     }
 
     pub fn own_address(&self) -> ibv_ah_attr {
-        let port = self.device.query_port(1).unwrap();
+        let port = self.device.device().query_port(1).unwrap();
         let mut address = ibv_ah_attr { dlid: port.lid, port_num: 1, ..Default::default() };
         if port.link_layer == IBV_LINK_LAYER_ETHERNET {
-            let dgid = self.device.query_gid(1, 1).unwrap().unwrap().gid;
+            let dgid = self.device.device().query_gid(1, 1).unwrap().unwrap().gid;
             let grh = ibv_global_route { dgid, sgid_index: 1, hop_limit: 1, ..Default::default() };
             (address.is_global, address.grh) = (1, grh);
         }
@@ -208,8 +221,8 @@ impl<P: Provider> Rig<P> {
     }
 
     pub fn next_async_event(&self) -> AsyncEvent {
-        await_readable(self.device.async_fd());
-        self.device.async_event().unwrap()
+        await_readable(self.device.device().async_fd());
+        self.device.device().async_event().unwrap()
     }
 }
 

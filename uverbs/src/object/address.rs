@@ -4,10 +4,10 @@ use ibvrs_abi::{
     kernel::{ioctl::*, write::*},
     verbs::*,
 };
-use ibvrs_core::{Cookie, Errno, Pd, convert};
+use ibvrs_core::{Cookie, Errno, convert};
 
 use super::Destroy;
-use crate::{Udata, Uverbs};
+use crate::{Pd, Udata, Uverbs};
 
 impl Uverbs {
     /// `CREATE_AH`. Returns the handle.

@@ -6,10 +6,14 @@ use ibvrs_abi::{
     kernel::{ioctl::*, write::*},
     verbs::*,
 };
-use ibvrs_core::{Errno, Keys, Pd, Region};
+use ibvrs_core::{Errno, Keys, Region};
 
 use super::{Destroy, byte};
 use crate::{Encoding, Udata, Uverbs, transport::Method};
+
+/// The handle of a protection domain.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pd(pub u32);
 
 impl Uverbs {
     /// `ALLOC_PD`.
@@ -34,7 +38,7 @@ impl Uverbs {
     ///
     /// # Safety
     ///
-    /// As for [`Device::reg_mr`](ibvrs_core::Device::reg_mr).
+    /// As for [`Provider::reg_mr`](ibvrs_core::Provider::reg_mr).
     #[allow(unsafe_code)]
     pub unsafe fn reg_mr(&self, pd: Pd, region: &Region, udata: Udata<'_>) -> Result<Keys, Errno> {
         let request = ib_uverbs_reg_mr {
@@ -85,7 +89,7 @@ impl Uverbs {
         if self.try_method(method.udata(&mut udata))? {
             return Ok(Keys { handle: method.created(), lkey, rkey });
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: a dma-buf needs the native method, so this is memory, for which the caller answers.
         unsafe { self.reg_mr(pd, region, udata) }
     }
 
@@ -106,7 +110,7 @@ impl Uverbs {
     ///
     /// # Safety
     ///
-    /// As for [`Device::rereg_mr`](ibvrs_core::Device::rereg_mr).
+    /// As for [`Provider::rereg_mr`](ibvrs_core::Provider::rereg_mr).
     #[allow(unsafe_code)]
     pub unsafe fn rereg_mr(
         &self,

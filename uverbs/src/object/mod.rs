@@ -26,6 +26,7 @@ pub use self::{
     cq::{CqBuffer, CqRequest},
     event::{EventFile, read_async_event, read_cq_event},
     flow::{EspAction, FlowSpec},
+    memory::Pd,
     post::{Doorbell, RecvQueue, encode_send},
     qp::{QpOwner, QpRequest},
     srq::{SrqGrant, SrqKind, SrqRequest},

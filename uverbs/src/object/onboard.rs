@@ -3,10 +3,10 @@
 use std::os::fd::OwnedFd;
 
 use ibvrs_abi::{kernel::ioctl::*, verbs::*};
-use ibvrs_core::{Errno, Keys, Pd, Region};
+use ibvrs_core::{Errno, Keys, Region};
 
 use super::event::adopt;
-use crate::{Udata, Uverbs, transport::Method};
+use crate::{Pd, Udata, Uverbs, transport::Method};
 
 impl Uverbs {
     /// `DM_ALLOC`. Returns the handle.

@@ -4,10 +4,10 @@ use ibvrs_abi::{
     kernel::{ioctl::*, write::*},
     verbs::*,
 };
-use ibvrs_core::{Cookie, Errno, EventCounts, Pd, QpGrant, convert};
+use ibvrs_core::{Cookie, Errno, EventCounts, QpGrant, convert};
 
 use super::{Destroy, EventFile, byte};
-use crate::{Encoding, Udata, Uverbs, transport::Method};
+use crate::{Encoding, Pd, Udata, Uverbs, transport::Method};
 
 /// What a QP belongs to.
 #[derive(Clone, Copy, Debug)]

@@ -4,10 +4,10 @@ use ibvrs_abi::{
     kernel::{ioctl::*, write::*},
     verbs::*,
 };
-use ibvrs_core::{Cookie, Errno, EventCounts, Pd, convert};
+use ibvrs_core::{Cookie, Errno, EventCounts, convert};
 
 use super::{Destroy, EventFile};
-use crate::{Encoding, Udata, Uverbs, transport::Method};
+use crate::{Encoding, Pd, Udata, Uverbs, transport::Method};
 
 /// A type of SRQ, with the handles of the objects that it needs.
 #[derive(Clone, Copy, Debug)]

@@ -4,11 +4,11 @@ use ibvrs_abi::{
     kernel::{ioctl::*, write::*},
     verbs::*,
 };
-use ibvrs_core::{Cookie, Errno, EventCounts, Pd, convert};
+use ibvrs_core::{Cookie, Errno, EventCounts, convert};
 use zerocopy::IntoBytes;
 
 use super::{Destroy, EventFile};
-use crate::{Encoding, Udata, Uverbs, transport::Method};
+use crate::{Encoding, Pd, Udata, Uverbs, transport::Method};
 
 /// What to make a work queue of.
 #[derive(Clone, Copy, Debug)]

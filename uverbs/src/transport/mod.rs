@@ -88,7 +88,7 @@ impl Uverbs {
         method: u16,
         attributes: &mut [ib_uverbs_attr],
     ) -> Result<(), Errno> {
-        // SAFETY: the caller's promise.
+        // SAFETY: this function has the contract of `with_attributes`, and `udata` ends with it.
         let mut udata = unsafe { Udata::default().with_attributes(attributes) };
         self.method(Method::<0>::new(object, method).udata(&mut udata))
     }

@@ -1,10 +1,11 @@
 //! Commands that are a fixed struct, carried by `INVOKE_WRITE` or else by `write()`.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use ibvrs_abi::kernel::{ioctl::*, write::*};
 use ibvrs_core::{Errno, errno_of};
 use smallvec::{SmallVec, smallvec};
+use syscalls::{Sysno, syscall};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::{Method, Udata, Uverbs, Wire};
@@ -72,10 +73,14 @@ impl Uverbs {
 
 /// Writes one whole command. The kernel takes all of it or none.
 ///
-/// rustix makes the system call in line. The C library's `write` would be a cancellation point.
+/// The system call is made in line. The C library's `write` would be a cancellation point.
 #[inline(always)]
+#[allow(unsafe_code)]
 pub(crate) fn write_raw(fd: BorrowedFd<'_>, message: &[u8]) -> Result<(), Errno> {
-    rustix::io::write(fd, message).map(drop).map_err(|errno| errno_of(errno.raw_os_error()))
+    // SAFETY: `write` only reads the message, and takes its length.
+    unsafe { syscall!(Sysno::write, fd.as_raw_fd(), message.as_ptr(), message.len()) }
+        .map(drop)
+        .map_err(|errno| errno_of(errno.into_raw()))
 }
 
 /// Lays a command out for `write()`, with its replies to go to the address `response`.
@@ -119,6 +124,7 @@ fn frame(
 
 #[cfg(test)]
 mod tests {
+    use syscalls::{Sysno, syscall};
     use zerocopy::FromBytes;
 
     use super::*;

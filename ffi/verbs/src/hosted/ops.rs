@@ -9,7 +9,7 @@ use ibvrs_uverbs::{Inquiry, read_async_event, read_cq_event, refused};
 use super::{CProvider, Hosted};
 use crate::{
     args::Live,
-    context::{InContext, Private},
+    context::InContext,
     ops::{Diagnosis, Ops},
 };
 
@@ -21,7 +21,7 @@ pub fn kernel_ops() -> Ops {
         destroy_comp_channel,
         get_cq_event,
         get_async_event,
-        queries: Private::queries_of::<Hosted>,
+        queries: |private| Ok(private.provider::<Hosted>()?),
         explain,
     }
 }

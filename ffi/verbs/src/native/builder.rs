@@ -1,57 +1,65 @@
-//! `ibv_wr_*`: requests built by a series of calls.
+//! `ibv_wr_*`: requests built by a series of calls, as ibv_wr_post(3) describes.
 //!
-//! An operation opens a request and the setters add to it, in any order. It joins the provider's
-//! batch whole, when the next one opens or the series completes. The first failure is kept for
-//! `wr_complete`, which then posts nothing. (Where posting is a kernel command, the kernel may
-//! still refuse a request after it has taken those before.)
+//! Each call goes straight to the provider's [`SendBuilder`], which writes to its ring. This file keeps
+//! the calls in the order that the trait requires, and keeps the first failure for `wr_complete`, which
+//! then posts nothing.
 //!
 //! # Safety
 //!
 //! C calls these through the table of a QP of `P`, between `wr_start` and `wr_complete` or
-//! `wr_abort`. That thread then holds the batch, whose lock guards the builder.
+//! `wr_abort`. That thread then holds the provider's builder, whose lock guards the [`Series`].
 
 use std::{
     cell::UnsafeCell,
     ffi::{c_int, c_void},
+    mem::MaybeUninit,
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Batch, Errno, Provider, SendBatch, SendRequest, Target, WorkError};
+use ibvrs_core::{Batch, Errno, Extended, SendBuilder, SendRequest, Target, WorkError};
 
 use super::{
     object::Qp,
-    post::{datagram, window},
+    post::{address_handle, window},
     refuse_as,
 };
 use crate::args::array;
 
-/// The state of an extended QP. Its `'static` stands for "until the series ends".
-pub struct Builder<P: Provider>(UnsafeCell<Series<P>>);
+/// The state of an extended QP.
+pub struct Builder<P: Extended>(UnsafeCell<Series<P>>);
 
-struct Series<P: Provider> {
-    batch: Option<P::Sends<'static>>,
-    /// The open request, without its data.
-    open: Option<SendRequest<'static, P::Ah>>,
-    /// Its data. For inline data, one SGE that describes `inline`.
-    sges: Vec<ibv_sge>,
-    /// Inline buffers may be reused as soon as their setter returns, so they are gathered here.
-    inline: Vec<u8>,
-    error: Option<WorkError>,
-    kind: ibv_qp_type,
-    cap: ibv_qp_cap,
+struct Series<P: Extended> {
+    /// It is there unless the state is `ENDED`. Its `'static` stands for "until the series ends".
+    builder: MaybeUninit<P::Builder<'static>>,
+    state: State,
+    /// The state after an operation, on this kind of QP.
+    opened: State,
+    /// Why the state is `FAILED`.
+    error: WorkError,
 }
 
-impl<P: Provider> Builder<P> {
-    pub fn new(kind: ibv_qp_type, cap: &ibv_qp_cap) -> Box<Self> {
-        Box::new(Self(UnsafeCell::new(Series {
-            batch: None,
-            open: None,
-            sges: Vec::with_capacity(cap.max_send_sge.max(1) as usize),
-            inline: Vec::with_capacity(cap.max_inline_data as usize),
-            error: None,
-            kind,
-            cap: *cap,
-        })))
+bitflags::bitflags! {
+    /// What stands in the way of some call. Each call tests for all that concerns it at once.
+    #[derive(Clone, Copy)]
+    struct State: u8 {
+        const ENDED = 1;
+        const FAILED = 2;
+        const NO_REQUEST = 4;
+        const NEEDS_DESTINATION = 8;
+        const NEEDS_BUFFER = 16;
+
+        /// No setter may be called.
+        const CLOSED = Self::ENDED.bits() | Self::FAILED.bits() | Self::NO_REQUEST.bits();
+        /// There can be no further request, and no commit.
+        const UNFINISHED = !Self::NO_REQUEST.bits();
+    }
+}
+
+impl<P: Extended> Builder<P> {
+    pub fn new(kind: ibv_qp_type) -> Self {
+        let opened = if P::is_datagram(kind) { State::NEEDS_DESTINATION } else { State::empty() };
+        let (builder, state, error) = (MaybeUninit::uninit(), State::ENDED, NOT_STARTED);
+        Self(UnsafeCell::new(Series { builder, state, opened, error }))
     }
 
     /// Every function is there, so an operation that the QP lacks is an error and not a crash.
@@ -84,111 +92,137 @@ impl<P: Provider> Builder<P> {
     }
 }
 
-impl<P: Provider> Series<P> {
-    /// Moves the open request, if there is one, to the batch.
-    unsafe fn close(&mut self) -> Result<(), WorkError> {
-        let Some(request) = self.open.take() else { return Ok(()) };
-        if self.kind == IBV_QPT_UD && !matches!(request.target, Target::Datagram { .. }) {
-            return Err(WorkError::Invalid(&"a datagram needs ibv_wr_set_ud_addr"));
-        }
-        let batch = self.batch.as_mut().ok_or(NOT_STARTED)?;
-        // SAFETY: inline data is in `self.inline`, and the rest is the caller's to keep.
-        unsafe { batch.push(&SendRequest { sges: &self.sges, ..request }) }
-    }
-
-    /// Removes the data of the open request, and says whether its next data is inline.
-    fn clear_data(&mut self, inline: bool) -> Result<(), WorkError> {
-        self.open.as_mut().ok_or(NO_REQUEST)?.flags.set(IBV_SEND_INLINE, inline);
-        self.sges.clear();
-        self.inline.clear();
-        Ok(())
-    }
-}
-
 const NOT_STARTED: WorkError = WorkError::Invalid(&"ibv_wr_start was not called");
-const NO_REQUEST: WorkError = WorkError::Invalid(&"a setter came before any operation");
 const NULL_DATA: WorkError = WorkError::Invalid(&"a pointer to data is NULL");
 
-#[inline(always)]
-unsafe fn series<'a, P: Provider>(qp: *mut ibv_qp_ex) -> &'a mut Series<P> {
-    // SAFETY: only a QP with a builder has these functions, and the module says who may call.
-    unsafe { &mut *Qp::<P>::of(qp).inner.1.as_ref().unwrap_unchecked().0.get() }
-}
+impl<P: Extended> Series<P> {
+    /// Fails a call that the state stands in the way of. An earlier error stays.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn refuse(&mut self) {
+        self.error = match self.state {
+            state if state.contains(State::FAILED) => self.error,
+            state if state.contains(State::ENDED) => NOT_STARTED,
+            state if state.contains(State::NO_REQUEST) => {
+                WorkError::Invalid(&"a setter came before any operation")
+            }
+            state if state.contains(State::NEEDS_DESTINATION) => {
+                WorkError::Invalid(&"a datagram needs ibv_wr_set_ud_addr")
+            }
+            _ => WorkError::Invalid(&"an atomic needs a buffer for its result"),
+        };
+        self.state |= State::FAILED;
+    }
 
-/// Runs one step of the series, unless an earlier one has failed.
-#[inline(always)]
-unsafe fn step<P: Provider>(
-    qp: *mut ibv_qp_ex,
-    body: impl FnOnce(&mut Series<P>) -> Result<(), WorkError>,
-) {
-    // SAFETY: as the module requires.
-    let series = unsafe { series::<P>(qp) };
-    if series.error.is_none() {
-        series.error = body(series).err();
+    /// Runs `body` unless the state has any of `obstacles`, which include `ENDED`.
+    #[inline(always)]
+    fn step(
+        &mut self,
+        obstacles: State,
+        body: impl FnOnce(&mut P::Builder<'static>, &mut State) -> Result<(), WorkError>,
+    ) {
+        if self.state.intersects(obstacles | State::ENDED) {
+            return self.refuse();
+        }
+        // SAFETY: the series has not ended, so `wr_start` has put the builder there.
+        if let Err(error) = body(unsafe { self.builder.assume_init_mut() }, &mut self.state) {
+            std::hint::cold_path();
+            (self.state, self.error) = (self.state | State::FAILED, error);
+        }
+    }
+
+    /// Ends the series. Once the result is dropped, another thread may start one.
+    #[inline(always)]
+    fn end(&mut self) -> Option<P::Builder<'static>> {
+        let state = std::mem::replace(&mut self.state, State::ENDED);
+        // SAFETY: the builder was there, and the state now says that it is not.
+        (!state.contains(State::ENDED)).then(|| unsafe { self.builder.assume_init_read() })
     }
 }
 
+/// # Safety
+///
+/// As the module requires, and the result is not used once the series has ended.
 #[inline(always)]
-unsafe fn open<P: Provider>(
+unsafe fn series<'a, P: Extended>(qp: *mut ibv_qp_ex) -> &'a mut Series<P> {
+    // SAFETY: the QP is `P`'s, and this thread holds the lock that guards the series.
+    unsafe { &mut *Qp::<P>::of(qp).inner.1.0.get() }
+}
+
+#[inline(always)]
+unsafe fn open<P: Extended>(
     qp: *mut ibv_qp_ex,
     opcode: ibv_wr_opcode,
     immediate: u32,
     target: Result<Target<'static, P::Ah>, WorkError>,
 ) {
-    // SAFETY: as the module requires.
+    // SAFETY: as the module requires. The state shows that the last request has all its parts.
     unsafe {
-        step::<P>(qp, |series| {
-            series.close()?;
-            let (id, flags, target) = ((*qp).wr_id, (*qp).wr_flags, target?);
-            series.open = Some(SendRequest { id, opcode, flags, immediate, target, sges: &[] });
-            series.clear_data(false)
+        let series = series::<P>(qp);
+        let opened = series.opened;
+        series.step(State::UNFINISHED, |builder, state| {
+            let (id, flags, target) = ((*qp).wr_id, (*qp).wr_flags - IBV_SEND_INLINE, target?);
+            *state = opened;
+            state.set(State::NEEDS_BUFFER, matches!(target, Target::Atomic { .. }));
+            builder.open(&SendRequest { id, opcode, flags, immediate, target, sges: &[] })
         });
     }
 }
 
-unsafe extern "C" fn start<P: Provider>(qp: *mut ibv_qp_ex) {
-    // SAFETY: the QP is `P`'s. The builder is touched only once the batch has taken the lock.
+unsafe extern "C" fn start<P: Extended>(qp: *mut ibv_qp_ex) {
+    // SAFETY: the QP is `P`'s. The series is touched only once the builder has taken the lock.
     unsafe {
         let object = Qp::<P>::of(qp);
-        let batch = object.provider().begin_sends(&object.inner.0);
+        let builder = object.provider().start_sends(&object.inner.0);
         let series = series::<P>(qp);
-        (series.batch, series.open, series.error) = (Some(batch), None, None);
+        series.builder.write(builder);
+        series.state = State::NO_REQUEST;
     }
 }
 
-unsafe extern "C" fn complete<P: Provider>(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: as the module requires. The builder is let go before the batch unlocks it.
-    let (error, batch) = unsafe {
-        step::<P>(qp, |series| {
-            series.batch.iter_mut().for_each(SendBatch::ends_with_next);
-            series.close()
-        });
-        let series = series::<P>(qp);
-        (series.error, series.batch.take())
-    };
-    let error = match (error, batch) {
-        (None, Some(batch)) => batch.commit().err().map(|rejected| rejected.error),
-        (error, _) => error.or(Some(NOT_STARTED)),
-    };
-    error.map_or(0, |error| {
-        use WorkError::{InlineTooLong, QueueFull, TooManySges};
-        // This interface has one errno for all that does not fit.
-        let no_room = matches!(error, QueueFull(_) | TooManySges(_) | InlineTooLong(_));
-        refuse_as(if no_room { Errno::ENOSPC } else { error.errno() }, "ibv_wr_complete", error)
-    })
+unsafe extern "C" fn complete<P: Extended>(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: as the module requires.
+    let series = unsafe { series::<P>(qp) };
+    if series.state.intersects(State::UNFINISHED) {
+        // SAFETY: likewise.
+        return unsafe { discard::<P>(qp) };
+    }
+    match series.end().map(Batch::commit) {
+        Some(Err(rejected)) => refuse_completion(rejected.error),
+        _ => 0,
+    }
 }
 
-unsafe extern "C" fn abort<P: Provider>(qp: *mut ibv_qp_ex) {
-    // SAFETY: as the module requires. The builder is let go before the batch unlocks it.
-    let batch = unsafe { series::<P>(qp).batch.take() };
-    drop(batch);
+/// Ends a series that cannot be posted, and reports why.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn discard<P: Extended>(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: as the module requires.
+    let series = unsafe { series::<P>(qp) };
+    series.refuse();
+    let (error, builder) = (series.error, series.end());
+    drop(builder);
+    refuse_completion(error)
+}
+
+#[cold]
+fn refuse_completion(error: WorkError) -> c_int {
+    use WorkError::{InlineTooLong, QueueFull, TooManySges};
+    // This interface has one errno for all that does not fit.
+    let no_room = matches!(error, QueueFull(_) | TooManySges(_) | InlineTooLong(_));
+    refuse_as(if no_room { Errno::ENOSPC } else { error.errno() }, "ibv_wr_complete", error)
+}
+
+unsafe extern "C" fn abort<P: Extended>(qp: *mut ibv_qp_ex) {
+    // SAFETY: as the module requires.
+    drop(unsafe { series::<P>(qp) }.end());
 }
 
 /// Defines the functions that open a request, from their opcode, 32-bit word and target.
 macro_rules! operations {
     ($(fn $name:ident$(<$code:ident>)?($($argument:ident: $type:ty),*) =>
         $opcode:expr, $word:expr, $target:expr;)*) => {$(
-        unsafe extern "C" fn $name<P: Provider $(, const $code: u32)?>(
+        unsafe extern "C" fn $name<P: Extended $(, const $code: u32)?>(
             qp: *mut ibv_qp_ex,
             $($argument: $type),*
         ) {
@@ -222,63 +256,70 @@ operations! {
         IBV_WR_TSO, 0, Err(WorkError::Opcode(IBV_WR_TSO));
 }
 
-unsafe extern "C" fn set_ud_addr<P: Provider>(
+unsafe extern "C" fn set_ud_addr<P: Extended>(
     qp: *mut ibv_qp_ex,
     ah: *mut ibv_ah,
-    remote_qpn: u32,
-    remote_qkey: u32,
+    qpn: u32,
+    qkey: u32,
 ) {
-    // SAFETY: as the module requires.
+    // SAFETY: as the module requires, and the state shows that a request is open.
     unsafe {
-        step::<P>(qp, |series| {
-            if series.kind != IBV_QPT_UD {
+        series::<P>(qp).step(State::CLOSED, |builder, state| {
+            if !P::is_datagram((*qp).qp_base.qp_type) {
                 return Err(WorkError::Invalid(&"only a UD QP takes an address handle"));
             }
-            let to = ibv_send_ud { ah, remote_qpn, remote_qkey };
-            series.open.as_mut().ok_or(NO_REQUEST)?.target =
-                datagram::<P>((*qp).qp_base.context, to)?;
+            builder.set_destination(address_handle::<P>((*qp).qp_base.context, ah)?, qpn, qkey);
+            *state -= State::NEEDS_DESTINATION;
             Ok(())
         });
     }
 }
 
-unsafe extern "C" fn set_xrc_srqn<P: Provider>(qp: *mut ibv_qp_ex, srq: u32) {
-    // SAFETY: as the module requires.
+unsafe extern "C" fn set_xrc_srqn<P: Extended>(qp: *mut ibv_qp_ex, srq: u32) {
+    // SAFETY: as the module requires, and the state shows that a request is open.
     unsafe {
-        step::<P>(qp, |series| {
-            if series.kind != IBV_QPT_XRC_SEND {
-                return Err(WorkError::Invalid(&"only an XRC QP takes an SRQ number"));
+        series::<P>(qp).step(State::CLOSED, |builder, _| match (*qp).qp_base.qp_type {
+            IBV_QPT_XRC_SEND => {
+                builder.set_srq(srq);
+                Ok(())
             }
-            series.batch.as_mut().ok_or(NOT_STARTED).map(|batch| batch.aim_at_srq(srq))
+            _ => Err(WorkError::Invalid(&"only an XRC QP takes an SRQ number")),
         });
     }
 }
 
-unsafe extern "C" fn set_sge<P: Provider>(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
+unsafe extern "C" fn set_sge<P: Extended>(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
     // SAFETY: as the module requires. An empty buffer is no SGE at all.
-    unsafe { set_sge_list::<P>(qp, usize::from(length != 0), &ibv_sge { addr, length, lkey }) }
+    unsafe {
+        match length {
+            0 => set_sge_list::<P>(qp, 0, std::ptr::null()),
+            _ => set_sges::<P>(qp, Some(&[ibv_sge { addr, length, lkey }])),
+        }
+    }
 }
 
-#[inline(always)]
-unsafe extern "C" fn set_sge_list<P: Provider>(
+#[inline(never)]
+unsafe extern "C" fn set_sge_list<P: Extended>(
     qp: *mut ibv_qp_ex,
     count: usize,
     list: *const ibv_sge,
 ) {
     // SAFETY: as the module requires, and the list has that many elements.
+    unsafe { set_sges::<P>(qp, array(list, count)) }
+}
+
+#[inline(always)]
+unsafe fn set_sges<P: Extended>(qp: *mut ibv_qp_ex, sges: Option<&[ibv_sge]>) {
+    // SAFETY: as the module requires, and the state shows that a request is open.
     unsafe {
-        step::<P>(qp, |series| {
-            if count > series.cap.max_send_sge as usize {
-                return Err(WorkError::TooManySges(series.cap.max_send_sge));
-            }
-            series.clear_data(false)?;
-            series.sges.extend_from_slice(array(list, count).ok_or(NULL_DATA)?);
-            Ok(())
+        series::<P>(qp).step(State::CLOSED, |builder, state| {
+            *state -= State::NEEDS_BUFFER;
+            builder.set_sges(sges.ok_or(NULL_DATA)?)
         });
     }
 }
 
-unsafe extern "C" fn set_inline_data<P: Provider>(
+unsafe extern "C" fn set_inline_data<P: Extended>(
     qp: *mut ibv_qp_ex,
     addr: *mut c_void,
     length: usize,
@@ -288,26 +329,14 @@ unsafe extern "C" fn set_inline_data<P: Provider>(
 }
 
 #[inline(always)]
-unsafe extern "C" fn set_inline_data_list<P: Provider>(
+unsafe extern "C" fn set_inline_data_list<P: Extended>(
     qp: *mut ibv_qp_ex,
     count: usize,
     list: *const ibv_data_buf,
 ) {
-    // SAFETY: as the module requires, and the list and its buffers are readable.
+    // SAFETY: as the module requires, a request is open, and the list and its buffers are readable.
     unsafe {
-        step::<P>(qp, |series| {
-            series.clear_data(true)?;
-            let limit = series.cap.max_inline_data;
-            for buffer in array(list, count).ok_or(NULL_DATA)? {
-                if buffer.length > limit as usize - series.inline.len() {
-                    return Err(WorkError::InlineTooLong(limit));
-                }
-                let bytes = array(buffer.addr.cast::<u8>(), buffer.length).ok_or(NULL_DATA)?;
-                series.inline.extend_from_slice(bytes);
-            }
-            let (addr, length) = (series.inline.as_ptr() as u64, series.inline.len() as u32);
-            series.sges.push(ibv_sge { addr, length, lkey: 0 });
-            Ok(())
-        });
+        let buffers = array(list, count).ok_or(NULL_DATA);
+        series::<P>(qp).step(State::CLOSED, |builder, _| builder.set_inline(buffers?));
     }
 }

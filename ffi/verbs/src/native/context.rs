@@ -3,7 +3,7 @@
 use std::{ffi::c_int, os::fd::AsRawFd, ptr::NonNull};
 
 use ibvrs_abi::{private::*, verbs::*};
-use ibvrs_core::{Error, Provider, Result};
+use ibvrs_core::{Device as _, Error, Extended, Queries, Result};
 use ibvrs_devices::{Native, Opener};
 
 use super::{address, cq, memory, qp, srq};
@@ -27,12 +27,12 @@ struct NewContext<'a>(&'a Device);
 impl Opener for NewContext<'_> {
     type Output = Live<ibv_context>;
 
-    fn take<P: Provider>(self, provider: P) -> Self::Output {
+    fn take<P: Extended>(self, provider: P) -> Self::Output {
         let layout = &RELEASES[RELEASES.len() - 1];
         let mut whole = Box::new(slots::with_defaults(layout));
-        whole.context.cmd_fd = provider.command_fd().map_or(-1, |fd| fd.as_raw_fd());
-        whole.context.async_fd = provider.async_fd().as_raw_fd();
-        whole.context.num_comp_vectors = provider.completion_vectors().cast_signed();
+        whole.context.cmd_fd = provider.device().command_fd().map_or(-1, |fd| fd.as_raw_fd());
+        whole.context.async_fd = provider.device().async_fd().as_raw_fd();
+        whole.context.num_comp_vectors = provider.device().completion_vectors().cast_signed();
         let verbs = verbs_of(&provider);
         let private = Private {
             ops: Ops {
@@ -40,12 +40,14 @@ impl Opener for NewContext<'_> {
                 create_comp_channel: cq::create_comp_channel::<P>,
                 destroy_comp_channel: cq::destroy_comp_channel::<P>,
                 get_cq_event: cq::get_cq_event::<P>,
-                get_async_event: |context| context.private().provider::<P>()?.async_event(),
-                queries: Private::queries_of::<P>,
+                get_async_event: |context| {
+                    context.private().provider::<P>()?.device().async_event()
+                },
+                queries: |private| Ok(private.provider::<P>()?.device()),
                 explain: |_, errno, _| already_explained(errno),
             },
             layout,
-            pins_pages: provider.command_fd().is_some(),
+            pins_pages: provider.device().command_fd().is_some(),
             provider: Box::new(provider),
             device: self.0.clone(),
         };
@@ -61,7 +63,7 @@ impl Opener for NewContext<'_> {
     }
 }
 
-fn verbs_of<P: Provider>(provider: &P) -> verbs_context_ops {
+fn verbs_of<P: Extended>(provider: &P) -> verbs_context_ops {
     let mut table = verbs_context_ops::default();
     set_ops!(table: free_context query_device_ex query_rt_values query_port query_port_speed);
     memory::set_ops(provider, &mut table);
@@ -74,7 +76,7 @@ fn verbs_of<P: Provider>(provider: &P) -> verbs_context_ops {
 
 /// Objects that still exist on the context are leaked, as in rdma-core.
 #[allow(clippy::extra_unused_type_parameters, reason = "`set_ops!` names each operation so")]
-unsafe extern "C" fn free_context<P: Provider>(context: Live<ibv_context>) {
+unsafe extern "C" fn free_context<P: Extended>(context: Live<ibv_context>) {
     Call("ibv_close_device").or_nothing(|| {
         // SAFETY: `take` leaked both parts, and by ibv_open_device(3) neither is used again.
         unsafe {
@@ -85,7 +87,7 @@ unsafe extern "C" fn free_context<P: Provider>(context: Live<ibv_context>) {
     });
 }
 
-unsafe extern "C" fn query_device_ex<P: Provider>(
+unsafe extern "C" fn query_device_ex<P: Extended>(
     context: Live<ibv_context>,
     input: In<'_, ibv_query_device_ex_input>,
     attr: Versioned<ibv_device_attr_ex>,
@@ -93,18 +95,18 @@ unsafe extern "C" fn query_device_ex<P: Provider>(
 ) -> c_int {
     call!(ibv_query_device_ex(context, input, size)).or_errno(|| {
         check_device_query(&input, size)?;
-        let found = context.private().provider::<P>()?.query_device()?;
+        let found = context.private().provider::<P>()?.device().query_device()?;
         // SAFETY: `verbs.h` and `ibv_query_device` pass the size of the struct at `attr`.
         unsafe { attr.write(&[found], size) }
     })
 }
 
-extern "C" fn query_rt_values<P: Provider>(
+extern "C" fn query_rt_values<P: Extended>(
     context: Live<ibv_context>,
     values: InOut<'_, ibv_values_ex>,
 ) -> c_int {
     call!(ibv_query_rt_values_ex(context)).or_errno(|| {
-        let (now, values) = (context.private().provider::<P>()?.clock()?, values.get()?);
+        let (now, values) = (context.private().provider::<P>()?.device().clock()?, values.get()?);
         if !ibv_values_mask::all().contains(values.comp_mask) {
             return Err(Error::invalid(format!("comp_mask is {:?}", values.comp_mask)));
         }
@@ -116,20 +118,21 @@ extern "C" fn query_rt_values<P: Provider>(
     })
 }
 
-extern "C" fn query_port<P: Provider>(
+extern "C" fn query_port<P: Extended>(
     context: Live<ibv_context>,
     port: u8,
     attr: Out<'_, ibv_port_attr>,
 ) -> c_int {
     Call("ibv_query_port")
-        .or_errno(|| attr.fill(|| context.private().provider::<P>()?.query_port(port)))
+        .or_errno(|| attr.fill(|| context.private().provider::<P>()?.device().query_port(port)))
 }
 
-extern "C" fn query_port_speed<P: Provider>(
+extern "C" fn query_port_speed<P: Extended>(
     context: Live<ibv_context>,
     port: u32,
     speed: Out<'_, u64>,
 ) -> c_int {
-    Call("ibv_query_port_speed")
-        .or_errno(|| speed.fill(|| context.private().provider::<P>()?.query_port_speed(port)))
+    Call("ibv_query_port_speed").or_errno(|| {
+        speed.fill(|| context.private().provider::<P>()?.device().query_port_speed(port))
+    })
 }

@@ -6,11 +6,11 @@ use std::{
 };
 
 use ibvrs_abi::{private::verbs_context_ops, verbs::*};
-use ibvrs_core::{Cookie, CqSpec, Error, Provider, Result};
+use ibvrs_core::{Cookie, CqSpec, Error, Extended, Result};
 
 use super::{
     object::{Channel, Cq},
-    poll::{CqHead, poll_cq, req_notify_cq},
+    poll::{FIELDS, Polling, TIMES, poll_cq, req_notify_cq},
 };
 use crate::{
     acks::HasEvents,
@@ -19,11 +19,11 @@ use crate::{
     context::InContext,
 };
 
-pub fn set_ops<P: Provider>(table: &mut verbs_context_ops) {
+pub fn set_ops<P: Extended>(table: &mut verbs_context_ops) {
     set_ops!(table: create_cq create_cq_ex resize_cq modify_cq destroy_cq poll_cq req_notify_cq);
 }
 
-pub fn create_comp_channel<P: Provider>(
+pub fn create_comp_channel<P: Extended>(
     context: Live<ibv_context>,
 ) -> Result<Live<ibv_comp_channel>> {
     let provider = context.private().provider::<P>()?;
@@ -33,12 +33,12 @@ pub fn create_comp_channel<P: Provider>(
     Ok(Channel::<P>::wrap(provider, c, channel))
 }
 
-pub unsafe fn destroy_comp_channel<P: Provider>(channel: Live<ibv_comp_channel>) {
+pub unsafe fn destroy_comp_channel<P: Extended>(channel: Live<ibv_comp_channel>) {
     // SAFETY: the contract of an operation makes it `P`'s, and the application gives it up.
     drop(unsafe { channel.reclaim::<Channel<P>>() });
 }
 
-pub unsafe fn get_cq_event<P: Provider>(channel: Live<ibv_comp_channel>) -> Result<Cookie> {
+pub unsafe fn get_cq_event<P: Extended>(channel: Live<ibv_comp_channel>) -> Result<Cookie> {
     // SAFETY: the contract of an operation makes it `P`'s.
     let channel = unsafe { Channel::<P>::of(channel.as_ptr()) };
     channel.provider().cq_event(&channel.inner)
@@ -49,11 +49,11 @@ pub unsafe fn get_cq_event<P: Provider>(channel: Live<ibv_comp_channel>) -> Resu
 /// # Safety
 ///
 /// `attr.channel` is NULL or live.
-unsafe fn create<P: Provider>(
+unsafe fn create<P: Extended>(
     context: Live<ibv_context>,
     attr: &ibv_cq_init_attr_ex,
 ) -> Result<Live<ibv_cq>> {
-    let (fields, mask) = (attr.wc_flags - CqHead::FIELDS, attr.comp_mask);
+    let (fields, mask) = (attr.wc_flags - FIELDS, attr.comp_mask);
     if !fields.is_empty() {
         return Err(Error::unsupported(format_args!("{fields:?}")));
     }
@@ -68,25 +68,24 @@ unsafe fn create<P: Provider>(
     };
     let ignore_overrun = mask.contains(IBV_CQ_INIT_ATTR_MASK_FLAGS)
         && attr.flags.contains(IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN);
-    let timestamps = attr.wc_flags.intersects(CqHead::TIMES);
-    let c = ibv_cq_ex { context: context.as_ptr(), ..Default::default() };
-    let (cq, (handle, granted)) =
-        Cq::<P>::create(provider, CqHead::new::<P>(timestamps, c), |cookie| {
-            let (entries, vector) = (attr.cqe, attr.comp_vector);
-            let made =
-                provider.create_cq(&CqSpec { entries, channel, vector, ignore_overrun, cookie })?;
-            if timestamps {
-                provider
-                    .stamp_cq(&made.object)
-                    .inspect_err(|_| _ = provider.destroy_cq(&made.object))?;
-            }
-            Ok((made.object, (made.handle, made.granted)))
-        })?;
+    let timestamps = attr.wc_flags.intersects(TIMES);
+    let c = ibv_cq_ex { context: context.as_ptr(), ..Polling::<P>::functions() };
+    let (cq, (handle, granted)) = Cq::<P>::create(provider, c, |cookie| {
+        let (entries, vector) = (attr.cqe, attr.comp_vector);
+        let made =
+            provider.create_cq(&CqSpec { entries, channel, vector, ignore_overrun, cookie })?;
+        if timestamps {
+            provider
+                .stamp_cq(&made.object)
+                .inspect_err(|_| _ = provider.destroy_cq(&made.object))?;
+        }
+        Ok(((made.object, Polling::new()), (made.handle, made.granted)))
+    })?;
     set!(cq { handle: handle, cqe: granted.cast_signed() });
     Ok(cq)
 }
 
-unsafe extern "C" fn create_cq<P: Provider>(
+unsafe extern "C" fn create_cq<P: Extended>(
     context: Live<ibv_context>,
     cqe: u32,
     channel: *mut ibv_comp_channel,
@@ -97,7 +96,7 @@ unsafe extern "C" fn create_cq<P: Provider>(
     Call("ibv_create_cq").or_null(|| unsafe { create::<P>(context, &attr) })
 }
 
-unsafe extern "C" fn create_cq_ex<P: Provider>(
+unsafe extern "C" fn create_cq_ex<P: Extended>(
     context: Live<ibv_context>,
     attr: In<'_, ibv_cq_init_attr_ex>,
 ) -> *mut ibv_cq {
@@ -105,21 +104,21 @@ unsafe extern "C" fn create_cq_ex<P: Provider>(
     Call("ibv_create_cq_ex").or_null(|| unsafe { create::<P>(context, attr.get()?) })
 }
 
-extern "C" fn resize_cq<P: Provider>(cq: &Cq<P>, entries: u32) -> c_int {
+extern "C" fn resize_cq<P: Extended>(cq: &Cq<P>, entries: u32) -> c_int {
     Call("ibv_resize_cq").or_errno(|| {
-        let (c, granted) = (cq.public(), cq.provider().resize_cq(&cq.inner, entries)?);
+        let (c, granted) = (cq.public(), cq.provider().resize_cq(&cq.inner.0, entries)?);
         set!(c.cqe = granted.cast_signed());
         Ok(())
     })
 }
 
-extern "C" fn modify_cq<P: Provider>(cq: &Cq<P>, attr: In<'_, ibv_modify_cq_attr>) -> c_int {
-    call!(ibv_modify_cq(cq, attr)).or_errno(|| cq.provider().modify_cq(&cq.inner, attr.get()?))
+extern "C" fn modify_cq<P: Extended>(cq: &Cq<P>, attr: In<'_, ibv_modify_cq_attr>) -> c_int {
+    call!(ibv_modify_cq(cq, attr)).or_errno(|| cq.provider().modify_cq(&cq.inner.0, attr.get()?))
 }
 
-unsafe extern "C" fn destroy_cq<P: Provider>(cq: Live<ibv_cq>) -> c_int {
-    let end = |provider: &P, inner: &_| {
-        provider.destroy_cq(inner).map(|events| ibv_cq::wait_for_acks(cq, events))
+unsafe extern "C" fn destroy_cq<P: Extended>(cq: Live<ibv_cq>) -> c_int {
+    let end = |provider: &P, inner: &(_, _)| {
+        provider.destroy_cq(&inner.0).map(|events| ibv_cq::wait_for_acks(cq, events))
     };
     // SAFETY: the contract of an operation makes it `P`'s, and the application gives it up.
     Call("ibv_destroy_cq").or_errno(|| unsafe { Cq::<P>::destroy(cq, end) })

@@ -1,4 +1,4 @@
-//! The adapter that fills a context's [table](crate::ops) from any [`Provider`](ibvrs_core::Provider).
+//! The adapter that fills a context's [table](crate::ops) from any [provider](ibvrs_core::Extended).
 //!
 //! Each function here is an operation of that table, with the C signature that rdma-core gives it,
 //! and each provider has its own copy. A file has the operations of one kind of object, and a

@@ -3,9 +3,9 @@
 use std::{cell::UnsafeCell, fmt, mem::MaybeUninit, ptr::NonNull};
 
 use ibvrs_abi::{private::*, verbs::*};
-use ibvrs_core::{Cookie, Errno, Error, Keys, Provider, Result};
+use ibvrs_core::{Cookie, Errno, Error, Provider, Result};
 
-use super::{builder::Builder, poll::CqHead};
+use super::{builder::Builder, poll::Polling};
 use crate::{
     args::{Handle, Live},
     context::InContext,
@@ -22,13 +22,13 @@ pub struct Object<C, P, T> {
     handle: Option<u32>,
 }
 
-pub type Pd<P> = Object<ibv_pd, P, ibvrs_core::Pd>;
-pub type Mr<P> = Object<verbs_mr, P, Keys>;
-pub type Mw<P> = Object<ibv_mw, P, Keys>;
-pub type Xrcd<P> = Object<verbs_xrcd, P, ibvrs_core::Xrcd>;
+pub type Pd<P> = Object<ibv_pd, P, <P as Provider>::Pd>;
+pub type Mr<P> = Object<verbs_mr, P, <P as Provider>::Mr>;
+pub type Mw<P> = Object<ibv_mw, P, <P as Provider>::Mw>;
+pub type Xrcd<P> = Object<verbs_xrcd, P, <P as Provider>::Xrcd>;
 pub type Channel<P> = Object<ibv_comp_channel, P, <P as Provider>::Channel>;
-pub type Cq<P> = Object<CqHead, P, <P as Provider>::Cq>;
-pub type Qp<P> = Object<VerbsQp, P, (<P as Provider>::Qp, Option<Box<Builder<P>>>)>;
+pub type Cq<P> = Object<ibv_cq_ex, P, (<P as Provider>::Cq, Polling<P>)>;
+pub type Qp<P> = Object<VerbsQp, P, (<P as Provider>::Qp, Builder<P>)>;
 pub type Srq<P> = Object<verbs_srq, P, <P as Provider>::Srq>;
 pub type Ah<P> = Object<ibv_ah, P, <P as Provider>::Ah>;
 
@@ -70,7 +70,7 @@ macro_rules! c_structs {
 
 c_structs! {
     ibv_pd: ibv_pd [handle], verbs_mr: ibv_mr [ibv_mr.handle], ibv_mw: ibv_mw [handle],
-    verbs_xrcd: ibv_xrcd, ibv_comp_channel: ibv_comp_channel, CqHead: ibv_cq,
+    verbs_xrcd: ibv_xrcd, ibv_comp_channel: ibv_comp_channel, ibv_cq_ex: ibv_cq,
     VerbsQp: ibv_qp, verbs_srq: ibv_srq, ibv_ah: ibv_ah
 }
 

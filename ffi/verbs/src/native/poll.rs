@@ -4,15 +4,15 @@
 //!
 //! C calls these through the table of the CQ or of its context, so the CQ is one of `P`'s.
 
-use std::{ffi::c_int, mem::MaybeUninit};
+use std::{cell::UnsafeCell, ffi::c_int};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, Provider, SpinLock, WorkError};
+use ibvrs_core::{Errno, Extended, Poller, WorkError};
 use nix::{sys::time::TimeValLike, time::ClockId};
 
 use super::{object::Cq, refuse};
 
-pub unsafe extern "C" fn poll_cq<P: Provider>(
+pub unsafe extern "C" fn poll_cq<P: Extended>(
     cq: *mut ibv_cq,
     most: c_int,
     wc: *mut ibv_wc,
@@ -23,7 +23,7 @@ pub unsafe extern "C" fn poll_cq<P: Provider>(
     // SAFETY: as the module requires, and the caller has room for that many.
     let (cq, out) =
         unsafe { (Cq::<P>::of(cq), std::slice::from_raw_parts_mut(wc.cast(), most as usize)) };
-    let polled = cq.provider().poll_cq(&cq.inner, out);
+    let polled = cq.provider().poll_cq(&cq.inner.0, out);
     polled.map_or_else(|error| -refuse("ibv_poll_cq", error), |count| count as c_int)
 }
 
@@ -36,56 +36,57 @@ extern "C" fn poll_into_nothing(most: c_int) -> c_int {
     }
 }
 
-pub unsafe extern "C" fn req_notify_cq<P: Provider>(cq: *mut ibv_cq, solicited: c_int) -> c_int {
+pub unsafe extern "C" fn req_notify_cq<P: Extended>(cq: *mut ibv_cq, solicited: c_int) -> c_int {
     // SAFETY: as the module requires.
     let cq = unsafe { Cq::<P>::of(cq) };
-    let armed = cq.provider().arm_cq(&cq.inner, solicited != 0);
+    let armed = cq.provider().arm_cq(&cq.inner.0, solicited != 0);
     armed.map_or_else(|error| refuse("ibv_req_notify_cq", error), |()| 0)
 }
 
-/// The C part of every CQ.
+/// The fields of a completion that ask for its time.
+pub const TIMES: ibv_create_cq_wc_flags =
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.union(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
+/// The fields that an extended CQ can be asked for.
+pub const FIELDS: ibv_create_cq_wc_flags =
+    ibv_create_cq_wc_flags(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.0 - 1).union(TIMES);
+
+/// Holds the provider's poller from a successful `start_poll` until `end_poll`, which is what its
+/// `'static` stands for. The poller's lock guards it.
+pub struct Polling<P: Extended>(UnsafeCell<Option<P::Poller<'static>>>);
+
+/// # Safety
 ///
-/// An extended poll takes one completion at a time out of the queue and into `current`. The
-/// provider's own lock is not held in between, so the application may post or deregister there.
-#[repr(C)]
-pub struct CqHead {
-    c: ibv_cq_ex,
-    /// Held from a successful `start_poll` until `end_poll`. It guards `current`.
-    session: SpinLock<()>,
-    current: [MaybeUninit<ibv_wc>; 1],
-    time: u64,
+/// As the module requires, and no other thread is in an extended poll of the CQ.
+#[inline(always)]
+unsafe fn poller<'a, P: Extended>(cq: *mut ibv_cq_ex) -> &'a mut Option<P::Poller<'static>> {
+    // SAFETY: the CQ is `P`'s, and only the thread that is polling touches this.
+    unsafe { &mut *Cq::<P>::of(cq).inner.1.0.get() }
 }
 
-/// A function that reads a field of the current completion.
+/// A function that reads a field of the current completion. Outside a poll, all are zero.
 macro_rules! reader {
     ($field:ident: $type:ty) => {{
-        unsafe extern "C" fn read(cq: *mut ibv_cq_ex) -> $type {
-            // SAFETY: the CQ starts a `CqHead`, whose `current` is always initialised.
-            unsafe { (*cq.cast::<CqHead>()).current[0].assume_init_ref().$field.into() }
+        unsafe extern "C" fn read<P: Extended>(cq: *mut ibv_cq_ex) -> $type {
+            // SAFETY: ibv_create_cq_ex(3) allows this only in the thread that is polling.
+            let poller = unsafe { poller::<P>(cq) };
+            poller.as_ref().map(|poller| poller.current().$field).unwrap_or_default().into()
         }
-        Some(read)
+        Some(read::<P>)
     }};
 }
 
-impl CqHead {
-    /// The fields of a completion that ask for its time.
-    pub const TIMES: ibv_create_cq_wc_flags =
-        IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.union(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
-    /// The fields that an extended CQ can be asked for.
-    pub const FIELDS: ibv_create_cq_wc_flags =
-        ibv_create_cq_wc_flags(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.0 - 1).union(Self::TIMES);
+impl<P: Extended> Polling<P> {
+    pub fn new() -> Self {
+        Self(None.into())
+    }
 
-    pub(super) fn new<P: Provider>(timestamps: bool, c: ibv_cq_ex) -> Self {
-        let c = ibv_cq_ex {
-            start_poll: Some(if timestamps {
-                start_poll::<P, true>
-            } else {
-                start_poll::<P, false>
-            }),
-            next_poll: Some(if timestamps { next_poll::<P, true> } else { next_poll::<P, false> }),
-            read_completion_ts: Some(read_time),
-            read_completion_wallclock_ns: Some(read_wall_clock),
-            end_poll: Some(end_poll),
+    pub fn functions() -> ibv_cq_ex {
+        ibv_cq_ex {
+            start_poll: Some(start_poll::<P>),
+            next_poll: Some(next_poll::<P>),
+            end_poll: Some(end_poll::<P>),
+            read_completion_ts: Some(read_time::<P>),
+            read_completion_wallclock_ns: Some(read_wall_clock::<P>),
             read_opcode: reader!(opcode: ibv_wc_opcode),
             read_vendor_err: reader!(vendor_err: u32),
             read_byte_len: reader!(byte_len: u32),
@@ -96,66 +97,78 @@ impl CqHead {
             read_slid: reader!(slid: u32),
             read_sl: reader!(sl: u8),
             read_dlid_path_bits: reader!(dlid_path_bits: u8),
-            ..c
-        };
-        Self { c, session: SpinLock::new(()), current: [MaybeUninit::zeroed()], time: 0 }
+            ..Default::default()
+        }
     }
 }
 
-unsafe extern "C" fn read_time(cq: *mut ibv_cq_ex) -> u64 {
-    // SAFETY: the CQ starts a `CqHead`.
-    unsafe { (*cq.cast::<CqHead>()).time }
+unsafe extern "C" fn read_time<P: Extended>(cq: *mut ibv_cq_ex) -> u64 {
+    // SAFETY: ibv_create_cq_ex(3) allows this only in the thread that is polling.
+    unsafe { poller::<P>(cq) }.as_ref().map_or(0, Poller::timestamp)
 }
 
-unsafe extern "C" fn read_wall_clock(cq: *mut ibv_cq_ex) -> u64 {
+unsafe extern "C" fn read_wall_clock<P: Extended>(cq: *mut ibv_cq_ex) -> u64 {
     let [wall, device] = [ClockId::CLOCK_REALTIME, ClockId::CLOCK_MONOTONIC]
         .map(|clock| clock.now().map_or(0, |now| now.num_nanoseconds()));
-    // SAFETY: as the module requires.
-    unsafe { read_time(cq) }.wrapping_add_signed(wall - device)
+    // SAFETY: the two functions have one contract.
+    unsafe { read_time::<P>(cq) }.wrapping_add_signed(wall - device)
 }
 
-unsafe extern "C" fn start_poll<P: Provider, const STAMPED: bool>(
+/// Puts the two fields of the current completion that have no function into the CQ.
+#[inline(always)]
+unsafe fn show(cq: *mut ibv_cq_ex, poller: &impl Poller) -> c_int {
+    let ibv_wc { status, wr_id, .. } = poller.current();
+    // SAFETY: the CQ is live, and only the thread that is polling touches these fields.
+    unsafe { ((*cq).status, (*cq).wr_id) = (status, wr_id) };
+    0
+}
+
+/// Says that there is no completion.
+#[inline(never)]
+extern "C" fn none() -> c_int {
+    Errno::ENOENT.set();
+    Errno::ENOENT as c_int
+}
+
+unsafe extern "C" fn start_poll<P: Extended>(
     cq: *mut ibv_cq_ex,
     _: *mut ibv_poll_cq_attr,
 ) -> c_int {
-    // SAFETY: the CQ starts a `CqHead`, and the session is locked for the poll.
+    // SAFETY: as the module requires. A poller has the lock that keeps other threads out, and the last
+    // one was taken before it unlocked, so nothing is overwritten.
     unsafe {
-        let session = (*cq.cast::<CqHead>()).session.lock();
-        let status = next_poll::<P, STAMPED>(cq);
-        if status == 0 {
-            std::mem::forget(session);
+        let object = Cq::<P>::of(cq);
+        match object.provider().start_poll(&object.inner.0) {
+            Ok(Some(started)) => {
+                show(cq, &started);
+                std::ptr::write(poller::<P>(cq), Some(started));
+                0
+            }
+            Ok(None) => none(),
+            Err(error) => refuse("ibv_start_poll", error),
         }
-        status
     }
 }
 
-#[inline(always)]
-unsafe extern "C" fn next_poll<P: Provider, const STAMPED: bool>(cq: *mut ibv_cq_ex) -> c_int {
-    // SAFETY: as the module requires, and this thread holds the session.
+unsafe extern "C" fn next_poll<P: Extended>(cq: *mut ibv_cq_ex) -> c_int {
+    // SAFETY: ibv_create_cq_ex(3) allows this only in the thread that is polling.
     unsafe {
-        let (object, current) = (Cq::<P>::of(cq), &mut (*cq.cast::<CqHead>()).current);
-        let note = |time| (*cq.cast::<CqHead>()).time = time;
-        let polled = match STAMPED {
-            false => object.provider().poll_cq(&object.inner, current),
-            true => (object.provider().poll_stamped(&object.inner, &mut current[0]))
-                .map(|time| time.map(note).is_some().into()),
+        let Some(poller) = poller::<P>(cq) else {
+            return refuse(
+                "ibv_next_poll",
+                WorkError::Invalid(&"ibv_start_poll has not succeeded"),
+            );
         };
-        match polled {
-            Ok(0) => {
-                Errno::ENOENT.set();
-                Errno::ENOENT as c_int
-            }
-            Ok(_) => {
-                let wc = current[0].assume_init_ref();
-                ((*cq).status, (*cq).wr_id) = (wc.status, wc.wr_id);
-                0
-            }
+        match poller.advance() {
+            Ok(true) => show(cq, poller),
+            Ok(false) => none(),
             Err(error) => refuse("ibv_next_poll", error),
         }
     }
 }
 
-unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
-    // SAFETY: the CQ starts a `CqHead`, whose session `start_poll` left locked.
-    unsafe { (*cq.cast::<CqHead>()).session.force_unlock() }
+unsafe extern "C" fn end_poll<P: Extended>(cq: *mut ibv_cq_ex) {
+    // SAFETY: ibv_create_cq_ex(3) allows this only in the thread that is polling. The poller leaves the
+    // CQ before it unlocks.
+    drop(unsafe { poller::<P>(cq) }.take());
 }

@@ -8,7 +8,7 @@
 use std::ffi::c_int;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Batch, Provider, RecvBatch, Rejected, SendBatch, SendRequest, Target, WorkError};
+use ibvrs_core::{Batch, Extended, RecvBatch, Rejected, SendBatch, SendRequest, Target, WorkError};
 
 use super::{
     object::{Ah, Qp, Srq},
@@ -110,19 +110,18 @@ pub unsafe fn sges<'a>(list: *const ibv_sge, count: i32) -> Result<&'a [ibv_sge]
     sges.ok_or(WorkError::Invalid(&"num_sge is negative, or sg_list is NULL"))
 }
 
-/// The destination of a datagram from a QP of `context`.
+/// The provider's address handle, for a datagram from a QP of `context`.
 #[inline(always)]
-pub(super) unsafe fn datagram<'a, P: Provider>(
+pub(super) unsafe fn address_handle<'a, P: Extended>(
     context: *mut ibv_context,
-    to: ibv_send_ud,
-) -> Result<Target<'a, P::Ah>, WorkError> {
+    ah: *mut ibv_ah,
+) -> Result<&'a P::Ah, WorkError> {
     // SAFETY: the handle is NULL or live, and one of the same context is one of `P`'s.
     unsafe {
-        if to.ah.is_null() || (*to.ah).context != context {
+        if ah.is_null() || (*ah).context != context {
             return Err(WorkError::Invalid(&"a datagram needs an address handle of its context"));
         }
-        let ah = &Ah::<P>::of(to.ah).inner;
-        Ok(Target::Datagram { ah, qpn: to.remote_qpn, qkey: to.remote_qkey })
+        Ok(&Ah::<P>::of(ah).inner)
     }
 }
 
@@ -142,7 +141,7 @@ pub(super) unsafe fn window<'a, Ah>(bind: &ibv_send_bind_mw) -> Result<Target<'a
 }
 
 #[inline(always)]
-unsafe fn push_send<P: Provider>(
+unsafe fn push_send<P: Extended>(
     batch: &mut P::Sends<'_>,
     qp: *mut ibv_qp,
     wr: &ibv_send_wr,
@@ -161,7 +160,10 @@ unsafe fn push_send<P: Provider>(
         // The common targets each get their own copy of the provider's code, in which the target is
         // a constant.
         let target = match opcode {
-            _ if (*qp).qp_type == IBV_QPT_UD => datagram::<P>((*qp).context, wr.wr.ud)?,
+            _ if P::is_datagram((*qp).qp_type) => {
+                let ibv_send_ud { ah, remote_qpn: qpn, remote_qkey: qkey } = wr.wr.ud;
+                Target::Datagram { ah: address_handle::<P>((*qp).context, ah)?, qpn, qkey }
+            }
             IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => return batch.push(&request(Target::None)),
             IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM | IBV_WR_RDMA_READ => {
                 let ibv_send_rdma { remote_addr: address, rkey } = wr.wr.rdma;
@@ -180,7 +182,7 @@ unsafe fn push_send<P: Provider>(
     }
 }
 
-pub unsafe extern "C" fn post_send<P: Provider>(
+pub unsafe extern "C" fn post_send<P: Extended>(
     qp: *mut ibv_qp,
     wr: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
@@ -199,7 +201,7 @@ unsafe fn push_recv(batch: &mut impl RecvBatch, wr: &ibv_recv_wr) -> Result<(), 
     unsafe { batch.push(wr.wr_id, sges(wr.sg_list, wr.num_sge)?) }
 }
 
-pub unsafe extern "C" fn post_recv<P: Provider>(
+pub unsafe extern "C" fn post_recv<P: Extended>(
     qp: *mut ibv_qp,
     wr: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
@@ -212,7 +214,7 @@ pub unsafe extern "C" fn post_recv<P: Provider>(
     }
 }
 
-pub unsafe extern "C" fn post_srq_recv<P: Provider>(
+pub unsafe extern "C" fn post_srq_recv<P: Extended>(
     srq: *mut ibv_srq,
     wr: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
@@ -226,7 +228,7 @@ pub unsafe extern "C" fn post_srq_recv<P: Provider>(
 }
 
 /// Binds a window of type 1: a send request, under a key that the library chooses.
-pub unsafe extern "C" fn bind_mw<P: Provider>(
+pub unsafe extern "C" fn bind_mw<P: Extended>(
     qp: *mut ibv_qp,
     mw: *mut ibv_mw,
     bind: *mut ibv_mw_bind,

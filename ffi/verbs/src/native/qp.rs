@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use ibvrs_abi::{private::*, verbs::*};
-use ibvrs_core::{Error, Provider, QpSpec, Result, convert};
+use ibvrs_core::{Error, Extended, QpSpec, Result, convert};
 
 use super::{
     builder::Builder,
@@ -19,14 +19,14 @@ use crate::{
     removal::destroyed,
 };
 
-pub fn set_ops<P: Provider>(table: &mut verbs_context_ops) {
+pub fn set_ops<P: Extended>(table: &mut verbs_context_ops) {
     set_ops!(table: create_qp create_qp_ex open_qp modify_qp query_qp destroy_qp);
     set_ops!(table: attach_mcast detach_mcast post_send post_recv);
 }
 
 /// Checks that the device has QPs of this type, and that they can send `wanted`.
 fn check_operations(
-    provider: &impl Provider,
+    provider: &impl Extended,
     kind: ibv_qp_type,
     wanted: ibv_qp_create_send_ops_flags,
 ) -> Result<()> {
@@ -50,7 +50,7 @@ fn check_operations(
 /// # Safety
 ///
 /// The queues that `attr` names are NULL or live.
-unsafe fn create<P: Provider>(
+unsafe fn create<P: Extended>(
     pd: &Pd<P>,
     attr: &mut ibv_qp_init_attr,
     operations: Option<ibv_qp_create_send_ops_flags>,
@@ -63,7 +63,7 @@ unsafe fn create<P: Provider>(
         let send_cq = Cq::<P>::named(context, attr.send_cq)?;
         let recv_cq = if receives { Cq::<P>::named(context, attr.recv_cq)? } else { send_cq };
         let srq = (receives && !attr.srq.is_null()).then(|| Srq::<P>::named(context, attr.srq));
-        (&send_cq.inner, &recv_cq.inner, srq.transpose()?.map(|srq| &srq.inner))
+        (&send_cq.inner.0, &recv_cq.inner.0, srq.transpose()?.map(|srq| &srq.inner))
     };
     let qp_base = convert!(attr => ibv_qp {
         qp_context, send_cq, recv_cq, srq, qp_type;
@@ -77,10 +77,10 @@ unsafe fn create<P: Provider>(
     c.qp_ex.qp_base = qp_base;
     let (cap, signal_all) = (attr.cap, attr.sq_sig_all != 0);
     let (qp, (handle, granted)) = Qp::<P>::create(provider, c, |cookie| {
-        let spec = QpSpec { kind, pd: pd.inner, send_cq, recv_cq, srq, cap, signal_all, cookie };
+        let (driver_kind, pd) = (0, &pd.inner);
+        let spec = QpSpec { kind, driver_kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie };
         let made = provider.create_qp(&spec)?;
-        let builder = operations.map(|_| Builder::new(kind, &made.granted.cap));
-        Ok(((made.object, builder), (made.handle, made.granted)))
+        Ok(((made.object, Builder::new(kind)), (made.handle, made.granted)))
     })?;
     set!(qp { handle: handle, qp_num: granted.number });
     attr.cap = granted.cap;
@@ -88,7 +88,7 @@ unsafe fn create<P: Provider>(
 }
 
 /// Makes the receiving end of an XRC connection or, given its `number`, opens one.
-fn xrc_target<P: Provider>(
+fn xrc_target<P: Extended>(
     xrcd: &Xrcd<P>,
     number: Option<u32>,
     qp_context: *mut c_void,
@@ -98,14 +98,14 @@ fn xrc_target<P: Provider>(
     let mut c = VerbsQp::default();
     c.qp_ex.qp_base = ibv_qp { context, qp_context, state, qp_type, ..Default::default() };
     let (qp, (handle, number)) = Qp::<P>::create(xrcd.provider(), c, |cookie| {
-        let made = xrcd.provider().xrc_target(xrcd.inner, number, cookie)?;
-        Ok(((made.object, None), (made.handle, made.granted)))
+        let made = xrcd.provider().xrc_target(&xrcd.inner, number, cookie)?;
+        Ok(((made.object, Builder::new(qp_type)), (made.handle, made.granted)))
     })?;
     set!(qp { handle: handle, qp_num: number });
     Ok(qp)
 }
 
-unsafe extern "C" fn create_qp<P: Provider>(
+unsafe extern "C" fn create_qp<P: Extended>(
     pd: &Pd<P>,
     attr: InOut<'_, ibv_qp_init_attr>,
 ) -> *mut ibv_qp {
@@ -114,7 +114,7 @@ unsafe extern "C" fn create_qp<P: Provider>(
 }
 
 /// The struct may be an older, shorter one, which has the fields that its `comp_mask` names.
-unsafe extern "C" fn create_qp_ex<P: Provider>(
+unsafe extern "C" fn create_qp_ex<P: Extended>(
     context: Live<ibv_context>,
     attr: Handle<ibv_qp_init_attr_ex>,
 ) -> *mut ibv_qp {
@@ -151,7 +151,7 @@ unsafe extern "C" fn create_qp_ex<P: Provider>(
     })
 }
 
-unsafe extern "C" fn open_qp<P: Provider>(
+unsafe extern "C" fn open_qp<P: Extended>(
     context: Live<ibv_context>,
     attr: In<'_, ibv_qp_open_attr>,
 ) -> *mut ibv_qp {
@@ -171,7 +171,7 @@ unsafe extern "C" fn open_qp<P: Provider>(
     })
 }
 
-extern "C" fn modify_qp<P: Provider>(
+extern "C" fn modify_qp<P: Extended>(
     qp: &Qp<P>,
     attr: In<'_, ibv_qp_attr>,
     mask: ibv_qp_attr_mask,
@@ -180,7 +180,7 @@ extern "C" fn modify_qp<P: Provider>(
         .or_errno(|| qp.provider().modify_qp(&qp.inner.0, &masked(&attr, mask)?, mask))
 }
 
-extern "C" fn query_qp<P: Provider>(
+extern "C" fn query_qp<P: Extended>(
     qp: &Qp<P>,
     attr: Out<'_, ibv_qp_attr>,
     mask: ibv_qp_attr_mask,
@@ -195,20 +195,20 @@ extern "C" fn query_qp<P: Provider>(
     })
 }
 
-extern "C" fn attach_mcast<P: Provider>(qp: &Qp<P>, gid: In<'_, [u8; 16]>, lid: u16) -> c_int {
+extern "C" fn attach_mcast<P: Extended>(qp: &Qp<P>, gid: In<'_, [u8; 16]>, lid: u16) -> c_int {
     Call("ibv_attach_mcast").or_errno(|| {
         qp.provider().set_multicast(&qp.inner.0, &ibv_gid { raw: *gid.get()? }, lid, true)
     })
 }
 
-extern "C" fn detach_mcast<P: Provider>(qp: &Qp<P>, gid: In<'_, [u8; 16]>, lid: u16) -> c_int {
+extern "C" fn detach_mcast<P: Extended>(qp: &Qp<P>, gid: In<'_, [u8; 16]>, lid: u16) -> c_int {
     Call("ibv_detach_mcast").or_errno(|| {
         let gid = ibv_gid { raw: *gid.get()? };
         destroyed(qp.provider().set_multicast(&qp.inner.0, &gid, lid, false))
     })
 }
 
-unsafe extern "C" fn destroy_qp<P: Provider>(qp: Live<ibv_qp>) -> c_int {
+unsafe extern "C" fn destroy_qp<P: Extended>(qp: Live<ibv_qp>) -> c_int {
     let end = |provider: &P, inner: &(_, _)| {
         provider.destroy_qp(&inner.0).map(|events| ibv_qp::wait_for_acks(qp, events))
     };

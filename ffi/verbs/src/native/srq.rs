@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use ibvrs_abi::{private::*, verbs::*};
-use ibvrs_core::{Error, Provider, Result};
+use ibvrs_core::{Error, Extended, Result};
 
 use super::{
     object::{Cq, Pd, Srq, Xrcd},
@@ -16,13 +16,13 @@ use crate::{
     context::InContext,
 };
 
-pub fn set_ops<P: Provider>(table: &mut verbs_context_ops) {
+pub fn set_ops<P: Extended>(table: &mut verbs_context_ops) {
     set_ops!(table: create_srq create_srq_ex get_srq_num modify_srq query_srq destroy_srq);
     set_ops!(table: post_srq_recv);
 }
 
 /// Makes an SRQ, of an XRC domain if there is one. `attr` becomes what was granted.
-fn create<P: Provider>(
+fn create<P: Extended>(
     pd: &Pd<P>,
     srq_context: *mut c_void,
     attr: &mut ibv_srq_attr,
@@ -34,9 +34,9 @@ fn create<P: Provider>(
     let c = verbs_srq { srq, srq_type, ..Default::default() };
     let (srq, (handle, granted)) = Srq::<P>::create(provider, c, |cookie| {
         let made = match xrc {
-            None => provider.create_srq(pd.inner, attr, cookie),
+            None => provider.create_srq(&pd.inner, attr, cookie),
             Some((xrcd, cq)) => {
-                provider.create_xrc_srq(pd.inner, attr, (xrcd.inner, &cq.inner), cookie)
+                provider.create_xrc_srq(&pd.inner, attr, (&xrcd.inner, &cq.inner.0), cookie)
             }
         }?;
         Ok((made.object, (made.handle, made.granted)))
@@ -46,7 +46,7 @@ fn create<P: Provider>(
     Ok(srq)
 }
 
-extern "C" fn create_srq<P: Provider>(
+extern "C" fn create_srq<P: Extended>(
     pd: &Pd<P>,
     init: InOut<'_, ibv_srq_init_attr>,
 ) -> *mut ibv_srq {
@@ -55,7 +55,7 @@ extern "C" fn create_srq<P: Provider>(
 }
 
 /// The struct may be an older, shorter one, which has the fields that its `comp_mask` names.
-unsafe extern "C" fn create_srq_ex<P: Provider>(
+unsafe extern "C" fn create_srq_ex<P: Extended>(
     context: Live<ibv_context>,
     init: Handle<ibv_srq_init_attr_ex>,
 ) -> *mut ibv_srq {
@@ -95,7 +95,7 @@ unsafe extern "C" fn create_srq_ex<P: Provider>(
 }
 
 #[allow(clippy::extra_unused_type_parameters, reason = "`set_ops!` names each operation so")]
-extern "C" fn get_srq_num<P: Provider>(srq: Live<verbs_srq>, number: Out<'_, u32>) -> c_int {
+extern "C" fn get_srq_num<P: Extended>(srq: Live<verbs_srq>, number: Out<'_, u32>) -> c_int {
     call!(ibv_get_srq_num(srq)).or_errno(|| {
         number.fill(|| match get!(srq.srq_type) {
             IBV_SRQT_XRC => Ok(get!(srq.srq.handle)),
@@ -104,7 +104,7 @@ extern "C" fn get_srq_num<P: Provider>(srq: Live<verbs_srq>, number: Out<'_, u32
     })
 }
 
-extern "C" fn modify_srq<P: Provider>(
+extern "C" fn modify_srq<P: Extended>(
     srq: &Srq<P>,
     attr: In<'_, ibv_srq_attr>,
     mask: ibv_srq_attr_mask,
@@ -112,11 +112,11 @@ extern "C" fn modify_srq<P: Provider>(
     Call("ibv_modify_srq").or_errno(|| srq.provider().modify_srq(&srq.inner, attr.get()?, mask))
 }
 
-extern "C" fn query_srq<P: Provider>(srq: &Srq<P>, attr: Out<'_, ibv_srq_attr>) -> c_int {
+extern "C" fn query_srq<P: Extended>(srq: &Srq<P>, attr: Out<'_, ibv_srq_attr>) -> c_int {
     Call("ibv_query_srq").or_errno(|| attr.fill(|| srq.provider().query_srq(&srq.inner)))
 }
 
-unsafe extern "C" fn destroy_srq<P: Provider>(srq: Live<ibv_srq>) -> c_int {
+unsafe extern "C" fn destroy_srq<P: Extended>(srq: Live<ibv_srq>) -> c_int {
     let end = |provider: &P, inner: &_| {
         provider.destroy_srq(inner).map(|events| ibv_srq::wait_for_acks(srq, events))
     };

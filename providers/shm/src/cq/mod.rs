@@ -4,6 +4,7 @@
 //! depends on how many QPs there are. `queue` merges those with the owner's own.
 
 mod pace;
+mod poller;
 mod queue;
 
 use std::{
@@ -18,7 +19,7 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{CqSpec, Errno, Error, EventCounts, Events, Result, SpinLock, WorkError};
 
 use self::queue::Queue;
-pub use self::{pace::Rest, queue::Origin};
+pub use self::{pace::Rest, poller::Poller, queue::Origin};
 use crate::{
     context::Context,
     fabric::Heap,
@@ -34,6 +35,8 @@ pub struct Cq {
     /// That of its record.
     pub(crate) place: u32,
     queue: SpinLock<Queue>,
+    /// What the last extended poll found.
+    current: SpinLock<(ibv_wc, u64)>,
     /// How many send and receive queues complete here.
     users: AtomicUsize,
     /// The QPs whose sends wait for their peers. A poll retries them, which is sooner than a timer.
@@ -52,8 +55,8 @@ impl Cq {
         queue.drops = spec.ignore_overrun;
         queue.notifier.record[0].drops.store(queue.drops.into(), Relaxed);
         let (place, granted) = (queue.notifier.record.place(), queue.capacity as u32);
-        let (users, stalled) = Default::default();
-        Ok((Self { index, place, queue: queue.into(), users, stalled }, granted))
+        let (current, users, stalled) = Default::default();
+        Ok((Self { index, place, queue: queue.into(), current, users, stalled }, granted))
     }
 
     /// One that nobody polls.

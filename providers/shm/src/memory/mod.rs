@@ -8,13 +8,13 @@ mod window;
 use std::collections::VecDeque;
 
 use ibvrs_abi::verbs::IBV_ACCESS_LOCAL_WRITE;
-use ibvrs_core::{Pd, Result};
+use ibvrs_core::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::{pages::Sharer, window::Binding};
 use self::{region::Registration, window::Window};
 use crate::{
-    context::{Context, Tables},
+    context::{Context, Pd, Tables},
     limits::MAX_MR,
     os::{Part, Span},
     shared::KeyRecord,

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, Error, Keys, Pd, Region, Result, rules};
+use ibvrs_core::{Errno, Error, Keys, Region, Result, rules};
 use rustc_hash::FxHashSet;
 
 use super::pages::Pages;
 use crate::{
-    context::{Context, Tables},
+    context::{Context, Pd, Tables},
     fabric::Heap,
     os::Part,
     shared::{Grant, KeyRecord, LOCAL, Need, PRIVATE},
@@ -32,7 +32,7 @@ fn admit(heap: &Arc<Heap>, limits: &ibv_device_attr, region: &Region) -> Result<
     if !lacking.is_empty() {
         return Err(Error::unsupported(format_args!("{lacking:?}")));
     }
-    if length == 0 && (start as usize).is_multiple_of(rustix::param::page_size()) {
+    if length == 0 && (start as usize).is_multiple_of(ibvrs_shareable::page_size()) {
         return Err(Error::invalid("the region is empty, and touches no page"));
     }
     Pages::pin(heap, region)

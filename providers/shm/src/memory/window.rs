@@ -1,11 +1,11 @@
 //! Memory windows. A bound one is a key like a region's, which is good only for remote access.
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, Error, Keys, Pd, Region, Result};
+use ibvrs_core::{Errno, Error, Keys, Region, Result};
 
 use super::KeyTable;
 use crate::{
-    context::Context,
+    context::{Context, Pd},
     os::Part,
     responder::Reason,
     shared::{Grant, KeyRecord, LOCAL, Need, ONE_QP, PRIVATE},

@@ -2,6 +2,7 @@
 //! replaced are bare system calls here: see [`PrivateFd`].
 
 use std::{
+    mem::MaybeUninit,
     ops::Range,
     os::fd::{AsFd, AsRawFd},
 };
@@ -40,8 +41,18 @@ pub fn open_in(
 }
 
 /// `fstat`.
-pub fn inspect(file: impl AsFd) -> Result<rustix::fs::Stat, Errno> {
-    rustix::fs::fstat(file).map_err(|errno| Errno::from_raw(errno.raw_os_error()))
+#[allow(unsafe_code)]
+pub fn inspect(file: impl AsFd) -> Result<libc::stat, Errno> {
+    let mut found = MaybeUninit::<libc::stat>::zeroed();
+    // SAFETY: on 64-bit Linux the kernel's `stat` is the C library's, and any bytes are a valid one.
+    unsafe {
+        Errno::result(libc::syscall(
+            libc::SYS_fstat,
+            file.as_fd().as_raw_fd(),
+            found.as_mut_ptr(),
+        ))?;
+        Ok(found.assume_init())
+    }
 }
 
 /// Gives a file these bytes now, since a full file system would later be a signal.

@@ -21,8 +21,8 @@ pub use self::{
 
 /// The nanoseconds of `CLOCK_MONOTONIC`, which all processes agree on.
 pub fn clock() -> u64 {
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    (now.tv_sec * 1_000_000_000 + now.tv_nsec).cast_unsigned()
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock");
+    (now.tv_sec() * 1_000_000_000 + now.tv_nsec()).cast_unsigned()
 }
 
 /// A sequentially consistent fence, after a read-modify-write, which on x86 has been one already.

@@ -3,20 +3,21 @@
 use std::sync::{Arc, Mutex, atomic::Ordering::*};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Cookie, Error, Pd, QpSpec, Result, Xrcd};
+use ibvrs_core::{Cookie, Error, QpSpec, Result};
 
 use super::{Control, Qp, QpHandle, operations, send::SendQueue};
 use crate::{
-    context::Context,
+    context::{Context, Pd},
     cq::Cq,
     limits::{MAX_QP, QP_INDEX_BITS},
     lock,
     receive::{OwnQueue, Queue, Receiver, Record},
     shared::Shape,
     srq::Srq,
+    xrcd::Xrcd,
 };
 
-type Spec<'a> = QpSpec<'a, Arc<Cq>, Arc<Srq>>;
+type Spec<'a> = QpSpec<'a, Pd, Arc<Cq>, Arc<Srq>>;
 
 /// The capacities as an adapter would round them.
 fn granted(spec: &Spec<'_>) -> ibv_qp_cap {
@@ -37,7 +38,7 @@ impl QpHandle {
         if spec.srq.is_some_and(|srq| srq.is_xrc()) {
             return Err(Error::invalid("an SRQ of XRC is not attached to a QP"));
         }
-        let qp = Qp::create(context, spec, Some(spec.pd), 0)?;
+        let qp = Qp::create(context, spec, Some(*spec.pd), 0)?;
         Ok(Self { qp, cookie: spec.cookie, xrcd: None })
     }
 
@@ -50,9 +51,18 @@ impl QpHandle {
     ) -> Result<Self> {
         let identity = context.tables().join_domain(xrcd)?;
         let (kind, cq) = (IBV_QPT_XRC_RECV, &context.no_cq);
-        let (pd, cap, signal_all) = (Pd(0), ibv_qp_cap::default(), false);
-        let spec =
-            QpSpec { kind, pd, send_cq: cq, recv_cq: cq, srq: None, cap, signal_all, cookie };
+        let (pd, (driver_kind, srq, cap, signal_all)) = (&Pd(0), Default::default());
+        let spec = QpSpec {
+            kind,
+            driver_kind,
+            pd,
+            send_cq: cq,
+            recv_cq: cq,
+            srq,
+            cap,
+            signal_all,
+            cookie,
+        };
         let qp = match number {
             None => Qp::create(context, &spec, None, identity),
             Some(number) => Qp::open(context, number, identity, cookie),

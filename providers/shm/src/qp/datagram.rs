@@ -3,7 +3,6 @@
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::Pd;
 
 use super::{
     pending::{Aim, Buffers, Request},
@@ -11,7 +10,7 @@ use super::{
     transfer::Job,
 };
 use crate::{
-    context::Context,
+    context::{Context, Pd},
     fabric::{Group, MULTICAST_LIDS},
     limits::{LID, MTU, QP_INDEX_BITS},
     responder::{Data, Reason, STOPPED, check_port},

@@ -22,7 +22,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Cookie, Pd, SpinLock, Subject, Xrcd};
+use ibvrs_core::{Cookie, SpinLock, Subject};
 
 use self::send::{SendQueue, TIMER};
 pub use self::{
@@ -30,7 +30,14 @@ pub use self::{
     post::{Sends, operations},
 };
 use crate::{
-    context::Context, cq::Cq, fabric::Group, lock, receive::Receiver, shared::QpRecord, srq::Srq,
+    context::{Context, Pd},
+    cq::Cq,
+    fabric::Group,
+    lock,
+    receive::Receiver,
+    shared::QpRecord,
+    srq::Srq,
+    xrcd::Xrcd,
 };
 
 /// What the application has of a QP. One that receives for XRC can have several.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Result, SendRequest, Target, copy_sges};
+use ibvrs_core::{Result, SendRequest, Target, copy_sges, gather};
 use zerocopy::IntoBytes;
 
 use super::Ah;
@@ -51,6 +51,13 @@ pub enum Aim {
     Window(Binding),
 }
 
+impl Aim {
+    #[inline(always)]
+    pub fn datagram(ah: &Ah, qpn: u32, qkey: u32) -> Self {
+        Self::Datagram { path: ah.path, qp: qpn & 0xff_ffff, qkey }
+    }
+}
+
 impl Request {
     /// For one whose data is `length` bytes long.
     #[inline(always)]
@@ -65,9 +72,7 @@ impl Request {
                 length = 8;
                 memory(address, rkey, [0, u64::from_ne_bytes(value)])
             }
-            Target::Datagram { ah, qpn, qkey } => {
-                Aim::Datagram { path: ah.path, qp: qpn & 0xff_ffff, qkey }
-            }
+            Target::Datagram { ah, qpn, qkey } => Aim::datagram(ah, qpn, qkey),
             Target::Window { rkey, new_rkey, lkey, address, length, access } => {
                 let access = ibv_access_flags(access);
                 Aim::Window(Binding { rkey, new_rkey, lkey, access, address, length })
@@ -140,13 +145,52 @@ impl Pending {
         let at = self.next_place();
         let data = &mut self.data[at..][..self.stride];
         if request.is_inline() {
-            // SAFETY: the caller's promise, and the stride holds `max_inline_data` bytes.
+            // SAFETY: the data is readable and within the capacities, and the stride holds `max_inline_data` bytes.
             unsafe { request.copy_inline(data.as_mut_bytes().as_mut_ptr()) };
         } else {
             // SAFETY: the stride holds `max_send_sge` SGEs.
             unsafe { copy_sges(request.sges, data.as_mut_ptr()) };
         }
         self.requests.push_back(Request { at, ..Request::new(request, length, srq) });
+    }
+
+    /// The request that was added last, in a queue that has one.
+    #[inline(always)]
+    pub fn last(&mut self) -> &mut Request {
+        self.requests.back_mut().expect("a setter comes after an operation")
+    }
+
+    /// Says what data the last request has, and returns the room for that.
+    #[inline(always)]
+    fn describe_data(&mut self, length: u32, sges: Option<u32>) -> &mut [ibv_sge] {
+        let request = self.last();
+        request.flags.set(IBV_SEND_INLINE, sges.is_none());
+        request.sges = sges.unwrap_or(1);
+        // An atomic write has its eight bytes among its operands.
+        if request.opcode != IBV_WR_ATOMIC_WRITE {
+            request.length = length;
+        }
+        let at = request.at;
+        &mut self.data[at..][..self.stride]
+    }
+
+    /// Gives the last request these SGEs, which are within the QP's capacity and `length` bytes long.
+    #[inline(always)]
+    pub fn set_sges(&mut self, sges: &[ibv_sge], length: u32) {
+        self.describe_data(length, Some(sges.len() as u32))[..sges.len()].copy_from_slice(sges);
+    }
+
+    /// Gives the last request a copy of these bytes, which are within the QP's capacity.
+    ///
+    /// # Safety
+    ///
+    /// The buffers are readable, and `length` is their sum.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub unsafe fn set_inline(&mut self, buffers: &[ibv_data_buf], length: u32) {
+        let room = &mut self.describe_data(length, None).as_mut_bytes()[..length as usize];
+        // SAFETY: the buffers are readable, and `room` is as long as their sum.
+        unsafe { gather(buffers.iter().copied(), room.as_mut_ptr()) };
     }
 
     /// The buffers of the first request, for a QP of this PD.

@@ -3,9 +3,16 @@
 use std::{sync::atomic::Ordering::Acquire, time::Duration};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Batch, Rejected, SendBatch, SendRequest, SpinGuard, WorkError, operation_bit};
+use ibvrs_core::{
+    Batch, Rejected, SendBatch, SendBuilder, SendRequest, SpinGuard, WorkError, checked_inline,
+    checked_length, operation_bit,
+};
 
-use super::{Ah, Qp, pending::Request, send::SendQueue};
+use super::{
+    Ah, Qp,
+    pending::{Aim, Request},
+    send::SendQueue,
+};
 use crate::context::Context;
 
 /// How long a post sleeps for a piece that it has handed over, which lends the responder its processor.
@@ -73,13 +80,13 @@ impl SendBatch<Ah> for Sends<'_> {
         let is_next = self.ending && state == IBV_QPS_RTS && queue.pending.requests.is_empty();
         if let (true, [sge]) = (is_next, request.sges) {
             let request = &Request::new(request, length, 0);
-            // SAFETY: the caller's promise.
+            // SAFETY: the contract of `push` has inline data readable.
             if unsafe { queue.requester.try_fast(context, request, sge) }.is_some() {
                 queue.complete(context, qp, request, IBV_WC_SUCCESS, || ());
                 return Ok(());
             }
         }
-        // SAFETY: the caller's promise, and the request and the room for it were just checked.
+        // SAFETY: inline data is readable likewise, and the request and the room for it were just checked.
         unsafe { queue.pending.push(request, length, self.srq) };
         self.added += 1;
         Ok(())
@@ -93,6 +100,41 @@ impl SendBatch<Ah> for Sends<'_> {
     #[inline(always)]
     fn ends_with_next(&mut self) {
         self.ending = true;
+    }
+}
+
+#[allow(unsafe_code)]
+impl SendBuilder<Ah> for Sends<'_> {
+    #[inline(always)]
+    unsafe fn open(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
+        // SAFETY: the request names no data. Nothing has called `ends_with_next`, so it is only queued.
+        unsafe { self.push(request) }
+    }
+
+    #[inline(always)]
+    unsafe fn set_sges(&mut self, sges: &[ibv_sge]) -> Result<(), WorkError> {
+        let length = checked_length(sges, self.qp.cap.max_send_sge)?;
+        self.queue.pending.set_sges(sges, length);
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn set_inline(&mut self, buffers: &[ibv_data_buf]) -> Result<(), WorkError> {
+        let pending = &mut self.queue.pending;
+        let length = checked_inline(pending.last().opcode, buffers, self.qp.cap.max_inline_data)?;
+        // SAFETY: the trait's contract has the buffers readable, and that is their length.
+        unsafe { pending.set_inline(buffers, length) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn set_destination(&mut self, ah: &Ah, qpn: u32, qkey: u32) {
+        self.queue.pending.last().aim = Aim::datagram(ah, qpn, qkey);
+    }
+
+    #[inline(always)]
+    unsafe fn set_srq(&mut self, srq: u32) {
+        (self.srq, self.queue.pending.last().srq) = (srq, srq);
     }
 }
 

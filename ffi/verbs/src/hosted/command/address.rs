@@ -3,13 +3,14 @@
 use std::ffi::c_int;
 
 use ibvrs_abi::{kernel::write::*, verbs::*};
-use ibvrs_core::{Cookie, Pd, Result};
+use ibvrs_core::{Cookie, Result};
 
 use super::{ask, buffers::*};
 use crate::{
     args::{Handle, In},
     removal::destroyed,
 };
+use ibvrs_uverbs::Pd;
 
 pub extern "C" fn ibv_cmd_create_ah(
     pd: Handle<ibv_pd>,

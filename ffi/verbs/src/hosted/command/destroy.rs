@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use ibvrs_abi::{private::*, verbs::*};
-use ibvrs_core::Pd;
+use ibvrs_uverbs::Pd;
 
 use super::ask;
 use crate::{acks::HasEvents, args::Handle, removal::destroyed};

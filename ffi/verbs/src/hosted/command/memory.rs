@@ -6,7 +6,7 @@ use std::{
 };
 
 use ibvrs_abi::{kernel::write::*, private::*, verbs::*};
-use ibvrs_core::{Error, Keys, Pd, Region, Result};
+use ibvrs_core::{Error, Keys, Region, Result};
 
 use super::{ask, buffers::*, method::Chain, needs};
 use crate::{
@@ -14,6 +14,7 @@ use crate::{
     attributes::{check_place, described_region, named_fields},
     context::InContext,
 };
+use ibvrs_uverbs::Pd;
 
 fn domain(pd: Live<ibv_pd>) -> Pd {
     Pd(get!(pd.handle))

@@ -3,8 +3,8 @@
 use std::{ffi::c_int, mem::offset_of, ptr::NonNull};
 
 use ibvrs_abi::{kernel::write::*, private::*, verbs::*};
-use ibvrs_core::{Cookie, Errno, Error, Pd, Result, convert};
-use ibvrs_uverbs::{QpOwner, QpRequest, Udata};
+use ibvrs_core::{Cookie, Errno, Error, Result, convert};
+use ibvrs_uverbs::{Pd, QpOwner, QpRequest, Udata};
 
 use super::{ask, buffers::*, host, method::Chain, needs, within};
 use crate::{

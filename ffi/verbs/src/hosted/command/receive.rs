@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 
 use ibvrs_abi::{kernel::write::*, private::*, verbs::*};
-use ibvrs_core::{Cookie, Errno, Error, Pd, Result};
-use ibvrs_uverbs::{SrqGrant, SrqKind, SrqRequest, Udata, WqRequest};
+use ibvrs_core::{Cookie, Errno, Error, Result};
+use ibvrs_uverbs::{Pd, SrqGrant, SrqKind, SrqRequest, Udata, WqRequest};
 
 use super::{ask, buffers::*, host, needs, within};
 use crate::args::{Handle, In, InOut, Live, Out, array};

@@ -2,12 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::{mem::MaybeUninit, ptr, sync::Arc};
+use std::{mem::MaybeUninit, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    Cookie, CqSpec, Created, Device, Errno, Error, EventCounts, Pd, Provider, QpGrant, QpSpec,
-    Result, SpinLock, WorkError, Xrcd, errno_of_status, lock, rules,
+    Cookie, CqSpec, Created, Device, Errno, Error, EventCounts, Keys, Provider, QpGrant, QpSpec,
+    Region, Result, SpinLock, WorkError, errno_of_status, lock, rules,
 };
 
 use crate::{
@@ -15,10 +15,12 @@ use crate::{
     chain::Chain,
     events::{Channel, Parent, Subscriber},
     explain::Explained,
+    memory::{Mr, Mw, Pd},
     object::{Owned, Raw},
     recv::{Owner, RecvQueue, Recvs},
     send::{self, Sends},
     status::{done, filled, offered},
+    xrc::Xrcd,
 };
 
 /// How many completions to ask for at once. A provider writes only the fields that a completion
@@ -98,6 +100,10 @@ impl System {
 }
 
 impl Provider for System {
+    type Pd = Pd;
+    type Mr = Mr;
+    type Mw = Mw;
+    type Xrcd = Xrcd;
     type Channel = Channel;
     type Cq = Cq;
     type Qp = Qp;
@@ -105,6 +111,62 @@ impl Provider for System {
     type Ah = Ah;
     type Sends<'a> = Sends<'a>;
     type Recvs<'a> = Recvs<'a>;
+
+    fn device(&self) -> &impl Device {
+        self
+    }
+
+    fn alloc_pd(&self) -> Result<Created<Pd>> {
+        self.new_pd()
+    }
+
+    fn dealloc_pd(&self, pd: &Pd) -> Result<()> {
+        self.objects.pds.destroy(pd)
+    }
+
+    unsafe fn reg_mr(&self, pd: &Pd, region: &Region) -> Result<(Mr, Keys)> {
+        // SAFETY: it has the contract of this verb.
+        unsafe { self.register(pd, region) }
+    }
+
+    fn reg_dmabuf_mr(&self, pd: &Pd, fd: i32, region: &Region) -> Result<(Mr, Keys)> {
+        self.register_dmabuf(pd, fd, region)
+    }
+
+    unsafe fn rereg_mr(
+        &self,
+        mr: &Mr,
+        change: ibv_rereg_mr_flags,
+        pd: &Pd,
+        region: &Region,
+    ) -> Result<Keys> {
+        // SAFETY: it has the contract of this verb.
+        unsafe { self.reregister(mr, change, pd, region) }
+    }
+
+    fn advise_mr(&self, pd: &Pd, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
+        self.advise(pd, advice, flags, ranges)
+    }
+
+    fn dereg_mr(&self, mr: &Mr) -> Result<()> {
+        self.objects.regions.destroy(mr)
+    }
+
+    fn alloc_mw(&self, pd: &Pd, kind: ibv_mw_type) -> Result<(Mw, Keys)> {
+        self.new_window(pd, kind)
+    }
+
+    fn dealloc_mw(&self, mw: &Mw) -> Result<()> {
+        self.objects.windows.destroy(mw)
+    }
+
+    fn open_xrcd(&self, file: Option<BorrowedFd<'_>>, oflags: i32) -> Result<Created<Xrcd>> {
+        self.open_domain(file, oflags)
+    }
+
+    fn close_xrcd(&self, xrcd: &Xrcd) -> Result<()> {
+        self.objects.domains.destroy(xrcd)
+    }
 
     fn create_channel(&self) -> Result<Channel> {
         Channel::new(self)
@@ -150,7 +212,7 @@ impl Provider for System {
 
     fn resize_cq(&self, cq: &Cq, entries: u32) -> Result<u32> {
         rules::check_cq(&self.limits, entries)?;
-        let cq = self.objects.cqs.get(cq.0.name())?;
+        let cq = self.objects.cqs.get(&cq.0)?;
         // SAFETY: the CQ is live.
         unsafe {
             done(|| (self.verbs.ibv_resize_cq)(cq.as_ptr(), entries.cast_signed()))?;
@@ -160,7 +222,7 @@ impl Provider for System {
 
     fn modify_cq(&self, cq: &Cq, attr: &ibv_modify_cq_attr) -> Result<()> {
         let modify = offered(self.slots.modify_cq, "CQ moderation")?;
-        let (cq, mut attr) = (self.objects.cqs.get(cq.0.name())?, *attr);
+        let (cq, mut attr) = (self.objects.cqs.get(&cq.0)?, *attr);
         // SAFETY: the CQ is live.
         done(|| unsafe { modify(cq.as_ptr(), &raw mut attr) })
     }
@@ -198,21 +260,21 @@ impl Provider for System {
     }
 
     fn destroy_cq(&self, cq: &Cq) -> Result<EventCounts> {
-        Ok(self.objects.cqs.destroy(cq.0.name())?.counts())
+        Ok(self.objects.cqs.destroy(&cq.0)?.counts())
     }
 
     fn send_operations(&self, kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags {
         send::operations(self, kind)
     }
 
-    fn create_qp(&self, spec: &QpSpec<'_, Cq, Srq>) -> Result<Created<Qp, QpGrant>> {
-        let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie } = *spec;
+    fn create_qp(&self, spec: &QpSpec<'_, Pd, Cq, Srq>) -> Result<Created<Qp, QpGrant>> {
+        let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie, .. } = *spec;
         if self.send_operations(kind).is_empty() {
             return Err(Error::unsupported(format_args!("QPs of type {kind:?}")));
         }
-        let (pd, cqs) = (self.pd(pd)?, &self.objects.cqs);
-        let (send_cq, recv_cq) = (cqs.get(send_cq.0.name())?, cqs.get(recv_cq.0.name())?);
-        let srq = srq.map(|srq| self.objects.srqs.get(srq.raw.name())).transpose()?;
+        let (pd, cqs) = (self.objects.pds.get(pd)?, &self.objects.cqs);
+        let (send_cq, recv_cq) = (cqs.get(&send_cq.0)?, cqs.get(&recv_cq.0)?);
+        let srq = srq.map(|srq| self.objects.srqs.get(&srq.raw)).transpose()?;
         let (subscriber, qp_context) = Subscriber::new(cookie, Parent::None);
         let mut init = ibv_qp_init_attr {
             qp_context,
@@ -239,7 +301,7 @@ impl Provider for System {
 
     fn xrc_target(
         &self,
-        xrcd: Xrcd,
+        xrcd: &Xrcd,
         number: Option<u32>,
         cookie: Cookie,
     ) -> Result<Created<Qp, u32>> {
@@ -251,14 +313,14 @@ impl Provider for System {
         if qp.opened && mask.contains(IBV_QP_STATE) && attr.qp_state == IBV_QPS_RESET {
             return Err(Error::unsupported("resetting a QP through a handle that only opened it"));
         }
-        let (live, mut copy) = (self.objects.qps.get(qp.raw.name())?, *attr);
+        let (live, mut copy) = (self.objects.qps.get(&qp.raw)?, *attr);
         // SAFETY: the QP is live.
         done(|| unsafe { (self.verbs.ibv_modify_qp)(live.as_ptr(), &raw mut copy, mask) })
             .explained(|_| self.check_change(qp, attr, mask))
     }
 
     fn query_qp(&self, qp: &Qp, mask: ibv_qp_attr_mask) -> Result<(ibv_qp_attr, bool)> {
-        let (live, mut init) = (self.objects.qps.get(qp.raw.name())?, Default::default());
+        let (live, mut init) = (self.objects.qps.get(&qp.raw)?, Default::default());
         // SAFETY: the QP is live.
         filled(|attr| unsafe {
             (self.verbs.ibv_query_qp)(live.as_ptr(), attr, mask, &raw mut init)
@@ -267,7 +329,7 @@ impl Provider for System {
     }
 
     fn set_multicast(&self, qp: &Qp, gid: &ibv_gid, lid: u16, member: bool) -> Result<()> {
-        let qp = self.objects.qps.get(qp.raw.name())?;
+        let qp = self.objects.qps.get(&qp.raw)?;
         let verb = if member { self.verbs.ibv_attach_mcast } else { self.verbs.ibv_detach_mcast };
         let mut groups = lock(&self.objects.groups);
         // SAFETY: the QP is live.
@@ -289,16 +351,17 @@ impl Provider for System {
     }
 
     fn destroy_qp(&self, qp: &Qp) -> Result<EventCounts> {
-        Ok(self.objects.qps.destroy(qp.raw.name())?.counts())
+        Ok(self.objects.qps.destroy(&qp.raw)?.counts())
     }
 
     fn create_srq(
         &self,
-        pd: Pd,
+        pd: &Pd,
         attr: &ibv_srq_attr,
         cookie: Cookie,
     ) -> Result<Created<Srq, ibv_srq_attr>> {
-        let (pd, (subscriber, srq_context)) = (self.pd(pd)?, Subscriber::new(cookie, Parent::None));
+        let (pd, (subscriber, srq_context)) =
+            (self.objects.pds.get(pd)?, Subscriber::new(cookie, Parent::None));
         let mut init = ibv_srq_init_attr { srq_context, attr: *attr };
         // SAFETY: the PD is live, and the context outlives the tables.
         unsafe {
@@ -312,16 +375,16 @@ impl Provider for System {
 
     fn create_xrc_srq(
         &self,
-        pd: Pd,
+        pd: &Pd,
         attr: &ibv_srq_attr,
-        xrc: (Xrcd, &Cq),
+        xrc: (&Xrcd, &Cq),
         cookie: Cookie,
     ) -> Result<Created<Srq, ibv_srq_attr>> {
         self.srq_in_domain(pd, attr, xrc, cookie)
     }
 
     fn modify_srq(&self, srq: &Srq, attr: &ibv_srq_attr, mask: ibv_srq_attr_mask) -> Result<()> {
-        let (live, mut attr) = (self.objects.srqs.get(srq.raw.name())?, *attr);
+        let (live, mut attr) = (self.objects.srqs.get(&srq.raw)?, *attr);
         // SAFETY: the SRQ is live.
         done(|| unsafe { (self.verbs.ibv_modify_srq)(live.as_ptr(), &raw mut attr, mask) })?;
         if mask.contains(IBV_SRQ_MAX_WR) {
@@ -331,7 +394,7 @@ impl Provider for System {
     }
 
     fn query_srq(&self, srq: &Srq) -> Result<ibv_srq_attr> {
-        let srq = self.objects.srqs.get(srq.raw.name())?;
+        let srq = self.objects.srqs.get(&srq.raw)?;
         // SAFETY: the SRQ is live.
         filled(|attr| unsafe { (self.verbs.ibv_query_srq)(srq.as_ptr(), attr) })
     }
@@ -342,11 +405,11 @@ impl Provider for System {
     }
 
     fn destroy_srq(&self, srq: &Srq) -> Result<EventCounts> {
-        Ok(self.objects.srqs.destroy(srq.raw.name())?.counts())
+        Ok(self.objects.srqs.destroy(&srq.raw)?.counts())
     }
 
-    fn create_ah(&self, pd: Pd, attr: &ibv_ah_attr) -> Result<Created<Ah>> {
-        let (pd, mut copy) = (self.pd(pd)?, *attr);
+    fn create_ah(&self, pd: &Pd, attr: &ibv_ah_attr) -> Result<Created<Ah>> {
+        let (pd, mut copy) = (self.objects.pds.get(pd)?, *attr);
         // SAFETY: the PD is live, and the context outlives the tables.
         unsafe {
             let create = || (self.verbs.ibv_create_ah)(pd.as_ptr(), &raw mut copy);
@@ -358,6 +421,6 @@ impl Provider for System {
     }
 
     fn destroy_ah(&self, ah: &Ah) -> Result<()> {
-        self.objects.addresses.destroy(ah.0.name())
+        self.objects.addresses.destroy(&ah.0)
     }
 }

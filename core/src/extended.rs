@@ -1,0 +1,122 @@
+//! What a provider adds for `ibv_qp_ex` and `ibv_cq_ex`, whose calls work on a ring's entries in place.
+
+#![allow(unsafe_code)]
+
+use ibvrs_abi::verbs::*;
+
+use crate::{Batch, Error, Provider, Result, SendRequest, WorkError};
+
+/// A provider that can stand behind `libibverbs.so.1`.
+#[allow(unused_variables)]
+pub trait Extended: Provider {
+    /// Sends that are being written into a QP, a part at a time.
+    type Builder<'a>: SendBuilder<Self::Ah>;
+    /// A CQ's completions, as they are being read.
+    type Poller<'a>: Poller;
+
+    /// Whether each request on a QP of this kind names its destination, as those of UD and SRD do.
+    #[inline(always)]
+    fn is_datagram(kind: ibv_qp_type) -> bool {
+        kind == IBV_QPT_UD
+    }
+
+    /// `ibv_wr_start`: locks the send queue until the builder is committed or dropped.
+    fn start_sends<'a>(&'a self, qp: &'a Self::Qp) -> Self::Builder<'a>;
+
+    /// Has a new CQ note the time of each completion, by [`Device::clock`](crate::Device::clock).
+    fn stamp_cq(&self, cq: &Self::Cq) -> Result<()> {
+        Err(Error::unsupported("completion timestamps"))
+    }
+
+    /// `ibv_start_poll`: `None` if the CQ is empty. Other threads' extended polls wait until the poller
+    /// is dropped.
+    fn start_poll<'a>(&'a self, cq: &'a Self::Cq) -> Result<Option<Self::Poller<'a>>, WorkError>;
+}
+
+/// A batch whose requests are [opened](Self::open) and then completed by setters, in any order, as
+/// ibv_wr_post(3) describes. A setter that is called again replaces what it set.
+///
+/// # Safety
+///
+/// A setter is called only after an `open`, and after an error the builder is only dropped. Before the
+/// next `open` or the commit, a datagram is given its destination and an atomic its buffer. What a
+/// request names belongs to the device as for [`SendBatch::push`](crate::SendBatch::push).
+#[allow(clippy::missing_safety_doc, reason = "the trait's contract covers each method")]
+pub trait SendBuilder<Ah>: Batch {
+    /// Adds a request that has no SGEs and is not inline.
+    unsafe fn open(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError>;
+    /// Gives the last request these buffers.
+    unsafe fn set_sges(&mut self, sges: &[ibv_sge]) -> Result<(), WorkError>;
+    /// Gives the last request a copy of these bytes, which are readable now.
+    unsafe fn set_inline(&mut self, buffers: &[ibv_data_buf]) -> Result<(), WorkError>;
+    /// Gives the last request of a [datagram](Extended::is_datagram) QP its destination.
+    unsafe fn set_destination(&mut self, ah: &Ah, qpn: u32, qkey: u32);
+    /// Names the SRQ that an XRC QP's last request, and those after it, are for.
+    #[inline(always)]
+    unsafe fn set_srq(&mut self, _srq: u32) {}
+}
+
+/// A CQ with a current completion. Dropping it consumes that one, which is `ibv_end_poll`.
+pub trait Poller {
+    /// The current completion. It is inlined into a function for each field, which reads only that.
+    fn current(&self) -> ibv_wc;
+    /// Its time, if the CQ [notes that](Extended::stamp_cq).
+    #[inline(always)]
+    fn timestamp(&self) -> u64 {
+        0
+    }
+    /// `ibv_next_poll`: consumes the current completion if there is another, and says whether there was.
+    fn advance(&mut self) -> Result<bool, WorkError>;
+}
+
+/// Checks that a request of this opcode can carry `buffers` inline, and returns their total length.
+#[inline(always)]
+pub fn checked_inline(
+    opcode: ibv_wr_opcode,
+    buffers: &[ibv_data_buf],
+    max_inline_data: u32,
+) -> Result<u32, WorkError> {
+    crate::work::check_inline_opcode(opcode)?;
+    buffers.iter().try_fold(0, |sum, buffer| match buffer.length {
+        length if length > (max_inline_data - sum) as usize => {
+            Err(WorkError::InlineTooLong(max_inline_data))
+        }
+        1.. if buffer.addr.is_null() => Err(WorkError::Invalid(&"a pointer to data is NULL")),
+        length => Ok(sum + length as u32),
+    })
+}
+
+/// Copies `buffers`, one after the other, to `to`.
+///
+/// # Safety
+///
+/// Each is readable, and `to` has room for their sum.
+#[inline(always)]
+pub unsafe fn gather(buffers: impl IntoIterator<Item = ibv_data_buf>, mut to: *mut u8) {
+    for ibv_data_buf { addr, length } in buffers.into_iter().filter(|buffer| buffer.length != 0) {
+        // SAFETY: the buffer is readable, and `to` has advanced by only the lengths before this one.
+        unsafe {
+            to.copy_from_nonoverlapping(addr.cast(), length);
+            to = to.add(length);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inline_lengths_neither_wrap_nor_pass_the_limit() {
+        let check = |lengths: &[usize]| {
+            let addr = std::ptr::dangling_mut();
+            let buffers =
+                Vec::from_iter(lengths.iter().map(|&length| ibv_data_buf { addr, length }));
+            checked_inline(IBV_WR_SEND, &buffers, 64)
+        };
+        assert_eq!(check(&[60, 0, 4]), Ok(64));
+        for lengths in [[60, 5], [1, usize::MAX], [1 << 32, 1]] {
+            assert_eq!(check(&lengths), Err(WorkError::InlineTooLong(64)));
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Completion queues.
+
+use std::{mem::MaybeUninit, os::fd::OwnedFd};
+
+use ibvrs_abi::{kernel::rxe::rxe_create_cq_resp, verbs::*};
+use ibvrs_core::{CqSpec, Created, Result, SpinLock, WorkError};
+use ibvrs_uverbs::{Context, HasHandle, Udata, refused};
+
+use crate::{
+    lost,
+    ring::{Consumer, Ring},
+};
+
+/// A ring of completions, which have the layout of `ibv_wc`.
+#[derive(Debug)]
+pub struct Cq {
+    pub(crate) handle: u32,
+    ring: SpinLock<Ring<ibv_wc>>,
+}
+
+impl HasHandle for Cq {
+    fn handle(&self) -> u32 {
+        self.handle
+    }
+}
+
+impl Cq {
+    pub(crate) fn create(
+        context: &Context,
+        spec: &CqSpec<'_, OwnedFd>,
+    ) -> Result<Created<Self, u32>> {
+        let (uverbs, mut reply) = (&context.uverbs, rxe_create_cq_resp::default());
+        let made @ Created { handle, .. } = context.create_cq(spec, Udata::reply(&mut reply))?;
+        let ring =
+            Ring::map(uverbs, &reply.mi, 0).inspect_err(|_| _ = uverbs.destroy_cq(handle))?;
+        Ok(made.with(Self { handle, ring: ring.into() }))
+    }
+
+    /// The kernel moves the entries to a new ring, so nobody may use the old one meanwhile.
+    pub(crate) fn resize(&self, context: &Context, entries: u32) -> Result<u32> {
+        let (mut ring, mut reply) = (self.ring.lock(), rxe_create_cq_resp::default());
+        let granted = (context.uverbs.resize_cq(self.handle, entries, Udata::reply(&mut reply)))
+            .map_err(|errno| context.inquiry().cq_not_resized(refused(errno), entries))?;
+        *ring = Ring::map(&context.uverbs, &reply.mi, 0).map_err(lost)?;
+        Ok(granted)
+    }
+
+    #[inline(always)]
+    pub(crate) fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
+        // Waiting for the lock is a call, for which every poll would otherwise save registers.
+        #[cold]
+        #[inline(never)]
+        fn contended(ring: &SpinLock<Ring<ibv_wc>>, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
+            ring.lock().consume(out, correct)
+        }
+
+        match self.ring.try_lock() {
+            Some(mut ring) => ring.consume(out, correct),
+            None => contended(&self.ring, out),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn start_poll(&self) -> Option<Poller<'_>> {
+        Consumer::new(self.ring.lock()).map(Poller)
+    }
+}
+
+/// The kernel reports an invalidation with its internal flag, which is another one here.
+#[inline(always)]
+fn correct(wc: &mut ibv_wc) {
+    if wc.wc_flags.contains(IBV_WC_IP_CSUM_OK) {
+        std::hint::cold_path();
+        wc.wc_flags = (wc.wc_flags - IBV_WC_IP_CSUM_OK) | IBV_WC_WITH_INV;
+    }
+}
+
+/// An extended poll.
+pub struct Poller<'a>(Consumer<'a>);
+
+impl ibvrs_core::Poller for Poller<'_> {
+    #[inline(always)]
+    fn current(&self) -> ibv_wc {
+        let mut wc = self.0.read();
+        correct(&mut wc);
+        wc
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) -> Result<bool, WorkError> {
+        Ok(self.0.advance())
+    }
+}

@@ -1,0 +1,225 @@
+//! A context on a kernel device: the commands that a native provider calls, each with the provider's
+//! private data, and with the cause of a refusal.
+//!
+//! A command whose errno says it all has no method here. A provider calls that on [`Context::uverbs`].
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use ibvrs_abi::{kernel::ioctl::*, verbs::*};
+use ibvrs_core::{
+    AsyncEvent, Cookie, CqSpec, Created, Device, Keys, QpGrant, QpSpec, Queries, Region, Result,
+};
+
+use crate::{
+    CqRequest, EventFile, Inquiry, Node, Pd, QpOwner, QpRequest, SrqGrant, SrqKind, SrqRequest,
+    Udata, Uverbs, read_async_event, refused,
+};
+
+/// An open kernel device, with its user context.
+#[derive(Debug)]
+pub struct Context {
+    /// All of the kernel's commands.
+    pub uverbs: Uverbs,
+    async_fd: OwnedFd,
+    vectors: u32,
+    /// Whether the kernel knows to ignore the optional access flags that a driver lacks.
+    optional_access: bool,
+}
+
+/// A provider's object that the kernel knows.
+pub trait HasHandle {
+    /// The number by which commands name it.
+    fn handle(&self) -> u32;
+}
+
+impl HasHandle for Pd {
+    fn handle(&self) -> u32 {
+        self.0
+    }
+}
+
+impl Context {
+    /// Opens `node`, whose kernel driver is `driver`, and makes a context on it.
+    pub fn open(node: &Node, driver: rdma_driver_id, udata: Udata<'_>) -> Result<Self> {
+        let uverbs = Uverbs::open(node, driver)?;
+        let grant = uverbs.get_context(None, udata).map_err(refused)?;
+        let async_fd = grant.async_fd.map_or_else(|| uverbs.alloc_async_fd(), Ok);
+        Ok(Self {
+            async_fd: async_fd.map_err(refused)?,
+            vectors: grant.vectors,
+            optional_access: grant.support & IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS != 0,
+            uverbs,
+        })
+    }
+
+    /// Finds out why the kernel has refused a command.
+    pub fn inquiry(&self) -> Inquiry<'_> {
+        Inquiry(&self.uverbs)
+    }
+
+    fn events(&self) -> EventFile {
+        EventFile { fd: self.async_fd.as_raw_fd(), is_later: false }
+    }
+
+    /// The region without the optional access flags, if this kernel would refuse those.
+    pub fn acceptable(&self, region: &Region) -> Region {
+        let mut region = *region;
+        if !self.optional_access {
+            region.access -= IBV_ACCESS_OPTIONAL_RANGE;
+        }
+        region
+    }
+
+    /// `ALLOC_PD`.
+    pub fn alloc_pd(&self, udata: Udata<'_>) -> Result<Created<Pd>> {
+        let pd = self.uverbs.alloc_pd(udata).map_err(|errno| self.inquiry().no_pd(errno))?;
+        Ok(Created { object: pd, handle: pd.0, granted: () })
+    }
+
+    /// `REG_MR`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Provider::reg_mr`](ibvrs_core::Provider::reg_mr).
+    #[allow(unsafe_code)]
+    pub unsafe fn reg_mr(&self, pd: Pd, region: &Region, udata: Udata<'_>) -> Result<Keys> {
+        // SAFETY: the range is the one that the caller answers for, with no more rights.
+        unsafe { self.uverbs.reg_mr(pd, &self.acceptable(region), udata) }
+            .map_err(|errno| self.inquiry().no_region(errno, region))
+    }
+
+    /// `CQ_CREATE`. Grants a number of entries.
+    pub fn create_cq(
+        &self,
+        spec: &CqSpec<'_, OwnedFd>,
+        udata: Udata<'_>,
+    ) -> Result<Created<(), u32>> {
+        let CqSpec { entries, channel, vector, ignore_overrun, cookie } = *spec;
+        let request = CqRequest {
+            entries,
+            vector,
+            channel: channel.map_or(-1, AsRawFd::as_raw_fd),
+            cookie,
+            events: self.events(),
+            ignore_overrun,
+            timestamps: false,
+            always_stamps: false,
+            buffer: None,
+        };
+        let made = self.uverbs.create_cq(&request, udata);
+        let made =
+            made.map_err(|errno| self.inquiry().no_cq(errno, entries, vector, self.vectors))?;
+        Ok(Created { object: (), handle: made.cq_handle, granted: made.cqe })
+    }
+
+    /// `QP_CREATE`. `max_inline` is the most inline data that the driver grants, which no query tells.
+    pub fn create_qp(
+        &self,
+        spec: &QpSpec<'_, impl HasHandle, impl HasHandle, impl HasHandle>,
+        max_inline: u32,
+        udata: Udata<'_>,
+    ) -> Result<Created<(), QpGrant>> {
+        let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie, .. } = *spec;
+        let request = QpRequest {
+            kind,
+            owner: QpOwner::Pd(Pd(pd.handle())),
+            send_cq: Some(send_cq.handle()),
+            recv_cq: Some(recv_cq.handle()),
+            srq: srq.map(HasHandle::handle),
+            table: None,
+            cap,
+            signal_all,
+            flags: None,
+            cookie,
+            events: self.events(),
+        };
+        let made = self.uverbs.create_qp(&request, udata);
+        let (handle, granted) =
+            made.map_err(|errno| self.inquiry().no_qp(errno, &cap, srq.is_some(), max_inline))?;
+        Ok(Created { object: (), handle, granted })
+    }
+
+    /// `MODIFY_QP`, of the QP with this handle and kind.
+    pub fn modify_qp(
+        &self,
+        (qp, kind): (u32, ibv_qp_type),
+        attr: &ibv_qp_attr,
+        mask: ibv_qp_attr_mask,
+        udata: Udata<'_>,
+    ) -> Result<()> {
+        let modified = self.uverbs.modify_qp(qp, attr, mask, udata);
+        modified.map_err(|errno| self.inquiry().qp_not_modified(errno, qp, kind, attr, mask))
+    }
+
+    /// `SRQ_CREATE`, of a basic SRQ.
+    pub fn create_srq(
+        &self,
+        pd: Pd,
+        attr: &ibv_srq_attr,
+        cookie: Cookie,
+        udata: Udata<'_>,
+    ) -> Result<Created<(), ibv_srq_attr>> {
+        let (kind, events) = (SrqKind::Basic, self.events());
+        let made =
+            self.uverbs.create_srq(&SrqRequest { kind, pd, attr: *attr, cookie, events }, udata);
+        let SrqGrant { handle, attr: granted, .. } =
+            made.map_err(|errno| self.inquiry().no_srq(errno, attr))?;
+        Ok(Created { object: (), handle, granted })
+    }
+
+    /// `MODIFY_SRQ`.
+    pub fn modify_srq(
+        &self,
+        srq: u32,
+        attr: &ibv_srq_attr,
+        mask: ibv_srq_attr_mask,
+        udata: Udata<'_>,
+    ) -> Result<()> {
+        let modified = self.uverbs.modify_srq(srq, attr, mask, udata).map_err(refused);
+        modified.map_err(|error| self.inquiry().srq_not_modified(error, srq, attr, mask))
+    }
+}
+
+impl Device for Context {
+    fn command_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.uverbs.as_fd())
+    }
+
+    fn async_fd(&self) -> BorrowedFd<'_> {
+        self.async_fd.as_fd()
+    }
+
+    fn async_event(&self) -> Result<AsyncEvent> {
+        read_async_event(self.async_fd()).map_err(refused)
+    }
+
+    fn completion_vectors(&self) -> u32 {
+        self.vectors
+    }
+}
+
+impl Queries for Context {
+    fn query_device(&self) -> Result<ibv_device_attr_ex> {
+        self.inquiry().query_device()
+    }
+
+    fn query_port(&self, port: u8) -> Result<ibv_port_attr> {
+        self.inquiry().query_port(port)
+    }
+
+    fn query_port_speed(&self, port: u32) -> Result<u64> {
+        self.inquiry().query_port_speed(port)
+    }
+
+    fn query_gid(&self, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
+        self.inquiry().query_gid(port, index)
+    }
+
+    fn query_gids(&self) -> Result<Vec<ibv_gid_entry>> {
+        self.inquiry().query_gids()
+    }
+
+    fn query_pkey(&self, port: u8, index: u32) -> Result<u16> {
+        self.inquiry().query_pkey(port, index)
+    }
+}
