@@ -208,7 +208,11 @@ impl Ends {
     /// when that is rejected, on rdma-core too. Such a run is repeated.
     #[track_caller]
     pub fn perftest(&self, tool: &str, iterations: u32) {
-        const NO_LISTENER: &str = "Event: RDMA_CM_EVENT_REJECTED; error: 8.";
+        /// What it says of that on InfiniBand and RoCE, and on iWARP.
+        const NO_LISTENER: [&str; 2] = [
+            "Event: RDMA_CM_EVENT_REJECTED; error: 8.",
+            "Failed to connect through RDMA CM.\nERRNO: Connection refused.",
+        ];
         let pair = || {
             let port = free_port();
             let server = format!("{tool} -R {}", perftest::options(iterations, port));
@@ -216,7 +220,7 @@ impl Ends {
             let [_, report] = self.run(&server, Port::Cm(port), &client, Until::BothExit);
             perftest::sizes_in(&report, iterations);
         };
-        despite_race(|report| report.contains(NO_LISTENER), pair);
+        despite_race(|report| NO_LISTENER.iter().any(|sign| report.contains(sign)), pair);
     }
 
     /// Most of the examples serve at the address after `-b`, and call the one after `-s`.
