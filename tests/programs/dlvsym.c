@@ -10,6 +10,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "rc_masks.h"
+
 #define MUST(condition) ((condition) ? (void)0 : err(1, "%s", #condition))
 
 // The functions that NCCL cannot do without, and those that it uses if they are there.
@@ -45,15 +47,8 @@ static void connect_to_itself(struct ibv_qp *qp) {
         .dest_qp_num = qp->qp_num,
         .timeout = 14,
     };
-    const int masks[] = {
-        [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-        [IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                        IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-        [IBV_QPS_RTS] = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-                        IBV_QP_MAX_QP_RD_ATOMIC,
-    };
     for (to.qp_state = IBV_QPS_INIT; to.qp_state <= IBV_QPS_RTS; to.qp_state++)
-        MUST(verbs.modify_qp(qp, &to, IBV_QP_STATE | masks[to.qp_state]) == 0);
+        MUST(verbs.modify_qp(qp, &to, IBV_QP_STATE | rc_masks[to.qp_state]) == 0);
 }
 
 static void write_over(struct ibv_qp *qp, struct ibv_mr *from, struct ibv_mr *to) {

@@ -53,14 +53,6 @@ pub fn modules() -> PathBuf {
     prepared("modules", || stdout_of(&mut Command::new(lab_file("build-modules"))).into())
 }
 
-/// In a guest, gives fakehca one of the commands at the top of `fakehca.c`. When this returns, the
-/// kernel's tables have changed and the events are queued. IPoIB reacts a little later.
-#[track_caller]
-pub fn control_fakehca(command: &str) {
-    fs::write("/sys/class/infiniband/fake0/ctl", command)
-        .unwrap_or_else(|error| panic!("fakehca refuses `{command}`: {error}"));
-}
-
 /// Builds the forky tree if it is missing, and returns the script that enters it.
 /// Call it before [`Guest::run`](crate::Guest::run).
 #[must_use]

@@ -20,11 +20,11 @@
 //! | [`serve_and_connect`] | runs a server, waits until it listens, then runs its client |
 //! | [`perftest()`], [`pingpong()`] | run both sides of those tools and check their reports |
 //! | [`Ends`] | does the same for the programs that connect through librdmacm |
-//! | [`despite_race`] | repeats a pair that has lost a known race |
+//! | [`eventually()`] | polls until something holds |
 //! | [`Release`] | finds the providers, libraries and tools of a release of rdma-core |
 //! | [`sample()`] | thins out a long run, unless `EVERY_CASE` is set |
 //! | [`copy_checkout`] | copies the project, for what must work outside the checkout |
-//! | [`control_fakehca`] | changes the pretend adapter's ports, and raises its events |
+//! | [`FakeHca`], [`control_fakehca`] | load the pretend adapter, change its ports, and raise its events |
 //! | [`Refusal`] | makes the kernel look as if it lacked an interface |
 //! | [`compile_c`], [`modules`], [`forky_tree`], [`prepared()`] | prepare on the host what a test needs |
 //!
@@ -33,6 +33,8 @@
 
 mod checkout;
 mod ends;
+mod eventually;
+mod fakehca;
 mod guest;
 mod lab;
 mod library;
@@ -52,13 +54,14 @@ mod user;
 
 pub use checkout::{CHECKOUT, copy_checkout};
 pub use ends::Ends;
+pub use eventually::eventually;
+pub use fakehca::{FakeHca, control_fakehca};
 pub use guest::{Guest, Kernel};
 pub use lab::{
-    RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, compile_c_with, control_fakehca, forky_tree,
-    lab_file, modules,
+    RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, compile_c_with, forky_tree, lab_file, modules,
 };
 pub use library::{Library, built_tools, ibvrs};
-pub use pair::{despite_race, free_port, serve_and_connect, take_the_cores};
+pub use pair::{free_port, serve_and_connect, take_the_cores};
 pub use perftest::perftest;
 pub use pingpong::pingpong;
 pub use prepared::prepared;
@@ -66,6 +69,6 @@ pub use program::{Outcome, Program, Running};
 pub use refusal::Refusal;
 pub use release::Release;
 pub use run::Lock;
-pub use sample::{every_case, sample};
+pub use sample::{every_case, rotation, sample};
 pub use shell::shell;
 pub use user::OrdinaryUser;

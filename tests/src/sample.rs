@@ -1,4 +1,4 @@
-//! Long runs take the same part of their cases each time, unless they are asked for all.
+//! Long runs take a part of their cases, unless they are asked for all.
 
 use std::env;
 
@@ -11,8 +11,19 @@ pub fn every_case() -> bool {
     env::var_os(EVERY_CASE_VARIABLE).is_some()
 }
 
-/// One in `nth` of `cases`, or all if [`every_case`]. The turns from 0 to `nth - 1` share them out.
+/// The turn of the samples that rotate: `SAMPLE`, which `tests/run` takes from the commit, or 0.
+#[must_use]
+pub fn rotation() -> usize {
+    let turn =
+        env::var(SAMPLE_VARIABLE).map_or(0, |turn| turn.parse().expect("SAMPLE is a number"));
+    println!("{SAMPLE_VARIABLE}={turn} repeats this test's sample");
+    turn
+}
+
+/// One in `nth` of `cases` and at least one, or all if [`every_case`]. Any `nth` turns in a row
+/// take every case.
 pub fn sample<T>(cases: impl IntoIterator<Item = T>, turn: usize, nth: usize) -> Vec<T> {
-    let (first, step) = if every_case() { (0, 1) } else { (turn % nth, nth) };
-    cases.into_iter().skip(first).step_by(step).collect()
+    let cases = Vec::from_iter(cases);
+    let step = if every_case() { 1 } else { nth.min(cases.len()).max(1) };
+    cases.into_iter().skip(turn % step).step_by(step).collect()
 }

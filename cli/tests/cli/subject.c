@@ -13,6 +13,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "rc_masks.h"
+
 static struct ibv_context *context;
 static struct ibv_pd *pd;
 static struct ibv_mr *mr;
@@ -38,16 +40,9 @@ static void connect_to(struct ibv_qp *qp, uint32_t peer)
 		.port_num = 1, .qp_access_flags = IBV_ACCESS_REMOTE_WRITE, .path_mtu = IBV_MTU_1024,
 		.dest_qp_num = peer, .ah_attr = { .dlid = 1, .port_num = 1 }, .timeout = 8, .retry_cnt = 1,
 	};
-	const int masks[] = {
-		[IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-		[IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-				IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-		[IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-				IBV_QP_MAX_QP_RD_ATOMIC,
-	};
 
 	for (attr.qp_state = IBV_QPS_RESET; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
-		assert(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[attr.qp_state]));
+		assert(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | rc_masks[attr.qp_state]));
 }
 
 static void connect_both(void)

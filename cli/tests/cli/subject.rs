@@ -1,5 +1,6 @@
 //! Drives `subject.c`.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::process::{Child, ChildStdout, Stdio};
 
@@ -14,6 +15,8 @@ pub struct Subject {
 impl Subject {
     pub fn start(sandbox: &Sandbox) -> Self {
         if !sandbox.path("subject").exists() {
+            let masks = include_str!("../../../tests/programs/rc_masks.h");
+            fs::write(sandbox.path("rc_masks.h"), masks).unwrap();
             sandbox.compile("subject", include_str!("subject.c"), "-Wall -Werror -libverbs");
         }
         let mut command = sandbox.ibvrs("run --shm -- ./subject");

@@ -188,6 +188,17 @@ CASE(exhausted_at_first_contact, "fsize as nofile nproc", "rc-2p-noroot ud-2p-no
 	verify(b);
 }
 
+static void one_message_each(struct star *star, int peers)
+{
+	for (int i = 0; i < peers; i++) {
+		if (!star->mine)
+			attend_to(i);
+		else if (i != star->rank)
+			continue;
+		move(star->clients[i]->peer, IBV_WR_SEND, 0, 0, 100);
+	}
+}
+
 /* A connection costs no descriptor, so the limit does not bound how many processes a server has. */
 CASE(more_peers_than_descriptors, "rc ud")
 {
@@ -197,13 +208,7 @@ CASE(more_peers_than_descriptors, "rc ud")
 	/* The lines to the children are the case's, so they come on top. */
 	set_limit(RLIMIT_NOFILE, count_files("/proc/self/fd/*") + PEERS + SPARE);
 	star = connected_star(PEERS, (struct shape){});
-	for (int i = 0; i < PEERS; i++) {
-		if (!star->mine)
-			attend_to(i);
-		else if (i != star->rank)
-			continue;
-		move(star->clients[i]->peer, IBV_WR_SEND, 0, 0, 100);
-	}
+	one_message_each(star, PEERS);
 }
 
 /* Low-latency programs lock all their memory first, and are sized accordingly. */
@@ -217,13 +222,7 @@ CASE(locking_all_memory_costs_little, "rc rc-srq")
 	set_limit(RLIMIT_MEMLOCK, SIZE_MAX);
 	OK(mlockall(MCL_FUTURE));
 	star = connected_star(PEERS, (struct shape){ .size = 4096, .depth = 16 });
-	for (int i = 0; i < PEERS; i++) {
-		if (!star->mine)
-			attend_to(i);
-		else if (i != star->rank)
-			continue;
-		move(star->clients[i]->peer, IBV_WR_SEND, 0, 0, 100);
-	}
+	one_message_each(star, PEERS);
 	gained = status_bytes("VmRSS") - before;
 	if (!star->mine && gained > 32 * MIB)
 		FAIL("the device and its connections made %zu MiB resident", gained / MIB);

@@ -25,7 +25,7 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, Provider, QpSpec, SendBatch, Target, WorkError};
 use ibvrs_devices::{Choice, Native, search};
 use ibvrs_system::{Driven, Library, System};
-use ibvrs_tests::{Guest, Kernel, Release, shell};
+use ibvrs_tests::{FakeHca, Guest, Kernel, Release, shell};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use pretty_assertions::assert_eq;
@@ -189,9 +189,9 @@ fn a_child_that_drops_the_device_leaves_the_parents_objects() {
 /// fakehca's C provider is ipathverbs, which unlike rxe's posts and polls through the kernel.
 #[test]
 fn a_removed_device_says_so_and_can_be_dropped() {
-    let module = ibvrs_tests::modules().join("fakehca.ko");
+    let fakehca = FakeHca::build();
     GUEST.run(|| {
-        shell(&format!("insmod '{}'", module.display()));
+        fakehca.load("");
         let rig = Rig::new(Library::load(None).unwrap().open("fake0").unwrap());
         let (qp, _cq) = rig.looped();
         let write = request(IBV_WR_RDMA_WRITE, rig.remote(0), &[]);

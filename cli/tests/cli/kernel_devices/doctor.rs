@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use ibvrs_tests::{RXE_ADDRESS, Release, shell};
+use ibvrs_tests::{RXE_ADDRESS, Release, control_fakehca, shell};
 
 use super::in_guest;
 use crate::diagnosis::{Diagnosis, doctor_after};
@@ -100,8 +100,8 @@ fn a_provider_that_is_missing_or_of_an_unknown_release_is_found() {
 fn a_fault_of_a_port_is_an_error_once_no_other_port_works() {
     in_guest(|sandbox, fakehca| {
         fakehca.load("");
-        fakehca.control("state 1 1");
-        fakehca.control("state 2 2");
+        control_fakehca("state 1 1");
+        control_fakehca("state 2 2");
         shell("ip -4 address flush rdma0");
         // The kernel updates the table from a work queue.
         shell("while grep -q ffff: /sys/class/infiniband/rxe0/ports/1/gids/1; do sleep 0.1; done");
@@ -113,9 +113,9 @@ fn a_fault_of_a_port_is_an_error_once_no_other_port_works() {
 
         shell("ip link set rdma0 down");
         for command in ["state 1 4", "state 2 4", "gid 1 0 ::", "gid 1 2 ::", "gid 1 5 ::"] {
-            fakehca.control(command);
+            control_fakehca(command);
         }
-        (0..8).for_each(|index| fakehca.control(&format!("pkey 2 {index} 0")));
+        (0..8).for_each(|index| control_fakehca(&format!("pkey 2 {index} 0")));
         diagnose(sandbox, "").finds(&[
             ("error gid fake0/1", "give it a GUID"),
             ("error pkey fake0/2", "add the port to a partition"),

@@ -1,6 +1,6 @@
 //! `ibvrs events`.
 
-use ibvrs_tests::shell;
+use ibvrs_tests::{control_fakehca, shell};
 
 use super::in_guest;
 use crate::follower::Follower;
@@ -20,7 +20,7 @@ fn it_follows_each_device_until_that_has_gone() {
             ("event 17 1 2", 2, "IBV_EVENT_CLIENT_REREGISTER"),
             ("event 18 1 1", 1, "IBV_EVENT_GID_CHANGE"),
         ] {
-            fakehca.control(command);
+            control_fakehca(command);
             all.sees("fake0", Some(port), event);
             one.sees("fake0", Some(port), event);
         }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::Ipv6Addr;
 
+use ibvrs_tests::control_fakehca;
 use serde_json::{Value, json};
 
 use super::in_guest;
@@ -42,8 +43,8 @@ fn port_in_sysfs(device: &str, number: &Value) -> Value {
 fn the_tables_are_the_kernels() {
     in_guest(|sandbox, fakehca| {
         fakehca.load("");
-        fakehca.control("gid 2 0 ::");
-        fakehca.control("pkey 2 7 8009");
+        control_fakehca("gid 2 0 ::");
+        control_fakehca("pkey 2 7 8009");
         let listing: Value =
             serde_json::from_str(&stdout(&mut sandbox.ibvrs("info --json"))).unwrap();
 

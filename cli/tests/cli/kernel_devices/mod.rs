@@ -5,7 +5,7 @@ mod doctor;
 mod events;
 mod info;
 
-use ibvrs_tests::{Guest, Kernel, RXE_ADDRESS, shell};
+use ibvrs_tests::{FakeHca, Guest, Kernel, RXE_ADDRESS, shell};
 
 use crate::sandbox::Sandbox;
 
@@ -14,7 +14,7 @@ static GUEST: Guest = Guest::new(Kernel::Linux6_12);
 /// Runs `body` with a new rxe0 as the only device, whatever an earlier test has left.
 #[track_caller]
 fn in_guest(body: impl FnOnce(&Sandbox, &FakeHca)) {
-    let fakehca = FakeHca(ibvrs_tests::modules().join("fakehca.ko").display().to_string());
+    let fakehca = FakeHca::build();
     GUEST.run(|| {
         shell(&format!(
             "[[ ! -d /sys/module/fakehca ]] || rmmod fakehca
@@ -24,17 +24,4 @@ fn in_guest(body: impl FnOnce(&Sandbox, &FakeHca)) {
         ));
         body(&Sandbox::new(), &fakehca);
     });
-}
-
-/// The module behind fake0.
-struct FakeHca(String);
-
-impl FakeHca {
-    fn load(&self, parameters: &str) {
-        shell(&format!("insmod '{}' {parameters}", self.0));
-    }
-
-    fn control(&self, command: &str) {
-        ibvrs_tests::control_fakehca(command);
-    }
 }

@@ -65,7 +65,9 @@ fn faults_of_partitions() {
         shell("ip address add 10.0.0.1/24 dev ib0");
         bring_up(&["ib0"]);
         control("pkey 1 0 8005");
-        until("the P_Key has changed", || attribute("ib0", "pkey") == "0x8005");
+        eventually("the P_Key has changed", || {
+            (attribute("ib0", "pkey") == "0x8005").then_some(())
+        });
         await_carrier("ib0", true);
         apply(&finds("ib0", "group-pkey", &["ib0"], "ff12:401b:ffff::1"));
         bring_up(&["ib0"]);

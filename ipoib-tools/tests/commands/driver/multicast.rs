@@ -53,8 +53,8 @@ fn mcast_agrees_with_ip_and_shows_what_is_send_only() {
 
         shell("mount -t debugfs none /sys/kernel/debug");
         four.send_to(b"to a group that we are not in", "239.9.9.9:9").unwrap();
-        until("the sender has joined", || {
-            group(&groups("child"), "239.9.9.9").is_some_and(|group| group["joined"] == true)
+        eventually("the sender has joined", || {
+            group(&groups("child"), "239.9.9.9").filter(|group| group["joined"] == true).map(drop)
         });
         let ours = groups("child");
         has(group(&ours, "239.9.9.9").unwrap(), json!({"send_only": true}));
@@ -93,6 +93,6 @@ fn join_holds_a_membership_until_it_is_lost() {
         control("sm 1 0");
         control("state 1 1");
         mentions(&member.line(), &["ipoibctl: check membership"]);
-        until("it has exited", || member.status() == Some(1));
+        eventually("it has exited", || (member.status() == Some(1)).then_some(()));
     });
 }

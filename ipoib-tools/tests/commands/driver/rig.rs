@@ -6,11 +6,11 @@ use std::{
     process::{Child, Stdio},
     sync::mpsc::{Receiver, channel},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use ibvrs_tests::{Guest, Kernel, modules};
-pub use ibvrs_tests::{control_fakehca as control, shell};
+use ibvrs_tests::{FakeHca, Guest, Kernel};
+pub use ibvrs_tests::{control_fakehca as control, eventually, shell};
 use serde_json::Value;
 pub use serde_json::json;
 
@@ -22,26 +22,16 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// Runs `body` on a new fake0, whose interfaces `ib0` and `ib1` are down.
 #[track_caller]
 pub fn on_fakehca(parameters: &str, body: impl FnOnce()) {
-    let module = modules().join("fakehca.ko");
+    let fakehca = FakeHca::build();
     GUEST.run(|| {
-        shell(&format!(
+        shell(
             "if [ -e /sys/module/fakehca ]; then rmmod fakehca; fi
              if [ -e /sys/class/net/bond9 ]; then ip link del bond9; fi
-             [ -e /sys/module/ib_ipoib ] || modprobe ib_ipoib
-             insmod '{}' {parameters}",
-            module.display()
-        ));
+             [ -e /sys/module/ib_ipoib ] || modprobe ib_ipoib",
+        );
+        fakehca.load(parameters);
         body();
     });
-}
-
-#[track_caller]
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "waited in vain until {what}");
-        thread::sleep(Duration::from_millis(20));
-    }
 }
 
 pub fn attribute(name: &str, file: &str) -> String {
@@ -53,7 +43,9 @@ pub fn attribute(name: &str, file: &str) -> String {
 
 #[track_caller]
 pub fn await_carrier(name: &str, carrier: bool) {
-    until("the carrier changes", || (attribute(name, "carrier") == "1") == carrier);
+    eventually("the carrier changes", || {
+        ((attribute(name, "carrier") == "1") == carrier).then_some(())
+    });
 }
 
 /// Sets interfaces up, and waits for their carriers.

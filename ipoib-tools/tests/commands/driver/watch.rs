@@ -55,7 +55,7 @@ fn every_kind_of_change_is_reported() {
 
         shell("rmmod fakehca");
         sees(&watch, json!({"port": 2, "what": "state", "new": null}));
-        shell(&format!("insmod '{}/fakehca.ko'", ibvrs_tests::modules().display()));
+        ibvrs_tests::FakeHca::build().load("");
         sees(&watch, json!({"port": 2, "what": "state", "old": null, "new": "active"}));
     });
 }

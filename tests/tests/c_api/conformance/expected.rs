@@ -116,23 +116,28 @@ impl Expected {
     }
 
     /// One variant that should pass of every `nth` case, and a different one from case to case.
-    /// With `EVERY_CASE`, all of `names`.
+    /// `turn` chooses both the cases and their variants. With `EVERY_CASE`, all of `names`.
     #[cfg(feature = "lab")]
-    pub fn sample(&self, names: &[String], nth: usize) -> Vec<String> {
+    pub fn sample(&self, names: &[String], turn: usize, nth: usize) -> Vec<String> {
         if ibvrs_tests::every_case() {
             return names.to_vec();
         }
         let passing: Vec<_> = names.iter().filter(|name| !self.lists(name)).collect();
-        let cases =
-            passing.chunk_by(|a, b| a.split('/').next() == b.split('/').next()).step_by(nth);
-        cases.enumerate().map(|(turn, variants)| variants[turn % variants.len()].clone()).collect()
+        let cases = passing.chunk_by(|a, b| a.split('/').next() == b.split('/').next());
+        let cases = ibvrs_tests::sample(cases, turn, nth).into_iter().zip(turn / nth..);
+        cases.map(|(variants, choice)| variants[choice % variants.len()].clone()).collect()
+    }
+
+    /// The rows of `run` that are not as listed.
+    #[track_caller]
+    pub fn surprises(&self, run: &Outcome) -> Vec<Row> {
+        suite::rows(run).into_iter().filter(|row| !self.allows(row)).collect()
     }
 
     /// Asserts that each case that ran ended as listed, and that nothing was printed beside.
     #[track_caller]
     pub fn check_part(&self, run: &Outcome) -> Vec<Row> {
-        let rows = suite::rows(run);
-        let surprises: Vec<_> = (rows.iter().filter(|row| !self.allows(row)))
+        let surprises: Vec<_> = (self.surprises(run).iter())
             .map(|row| format!("{:?}  {}  {}", row.verdict, row.case, row.reason))
             .collect();
         assert!(
@@ -141,7 +146,7 @@ impl Expected {
             surprises.join("\n"),
             run.stderr
         );
-        rows
+        suite::rows(run)
     }
 
     /// The same for a run of all that suits the device. Every pattern must find one of `names`.

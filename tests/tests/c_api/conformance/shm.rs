@@ -43,8 +43,7 @@ fn the_long_cases_pass() {
 #[test]
 fn a_stepped_requester_holds_up_nobody() {
     let names = suite::matching(&suite::binary(), STEPPED);
-    let step = if ibvrs_tests::every_case() { 1 } else { 6 };
-    let cases = Vec::from_iter(names.into_iter().step_by(step));
+    let cases = ibvrs_tests::sample(names, ibvrs_tests::rotation(), 6);
     let passed = Expected::load("shm", Library::Ours).check_part(&run("", &cases.join(" ")));
     assert_eq!(passed.len(), cases.len());
 }
@@ -79,7 +78,8 @@ fn valgrind_finds_nothing() {
     let options = format!("{LEFT_OUT} {too_slow} {userfaultfd} {file_limit} {unfit}");
     let names = suite::names(&binary, &options);
     let mut cases = suite::matching(&binary, ALWAYS);
-    cases.extend(expected.sample(&names, 8));
+    // This sample does not rotate: under Valgrind, a case can fail merely for being slowed down.
+    cases.extend(expected.sample(&names, 0, 8));
     let cases = Vec::from_iter(cases);
     assert_eq!(expected.check_part(&run(suite::VALGRIND, &cases.join(" "))).len(), cases.len());
 }

@@ -65,7 +65,7 @@ pub enum Verdict {
 }
 
 /// One line of the table.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
     pub verdict: Verdict,
     pub case: String,

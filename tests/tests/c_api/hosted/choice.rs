@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use ibvrs_tests::{Library, Program, Release, shell};
+use ibvrs_tests::{FakeHca, Library, Program, Release, shell};
 use rstest::rstest;
 
 use super::{driver_of, in_guest, our_libibverbs};
@@ -23,10 +23,10 @@ fn a_native_provider_leaves_the_c_ones_unloaded(#[case] choice: Option<&str>) {
 
 #[test]
 fn an_adapter_gets_its_c_provider_unless_that_is_forbidden() {
-    let module = ibvrs_tests::modules().join("fakehca.ko");
+    let fakehca = FakeHca::build();
     let hfi1 = Release::new(Release::DEBIAN).provider("hfi1verbs");
     in_guest(|slots| {
-        shell(&format!("insmod '{}' driver_id=15", module.display()));
+        fakehca.load("driver_id=15");
         // `Hosted` expects C providers, and `env` takes its choice of them away.
         let unset = Program::new("env").on(Library::Hosted).options("-u IBVRS_PROVIDERS");
         let by_default = unset.arg(super::slots()).start().wait();

@@ -6,7 +6,7 @@ mod port_views;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use ibvrs_tests::{CHECKOUT, Guest, Kernel, built_tools, prepared, shell};
+use ibvrs_tests::{CHECKOUT, FakeHca, Guest, Kernel, built_tools, prepared, shell};
 use libibverbs_rs::*;
 use rstest::rstest;
 
@@ -75,9 +75,9 @@ fn the_default_gid_is_the_interfaces_ipv4_address() {
 /// fakehca has the generic provider, and completes no receive.
 #[test]
 fn a_scope_ends_once_a_removed_adapter_is_gone() {
-    let module = ibvrs_tests::modules().join("fakehca.ko");
+    let fakehca = FakeHca::build();
     GUEST.run(|| {
-        shell(&format!("insmod '{}'", module.display()));
+        fakehca.load("");
         let mut end = End::<Rc>::new(&Discovery::new().open_named("fake0").unwrap());
         let (mut inbox, mut removal) = (end.pd.allocate(8).unwrap(), None);
         end.qp.receive(0, end.take()).unwrap();

@@ -4,9 +4,8 @@ use std::fs;
 use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
-use std::path::Path;
 
-use ibvrs_tests::{Guest, Kernel, control_fakehca as control, shell};
+use ibvrs_tests::{FakeHca, Guest, Kernel, control_fakehca as control, shell};
 use libibverbs_rs::{
     Context, Discovery, Event, GidFilter, GidKind, LinkLayer, Port, PortState, Rc,
 };
@@ -23,12 +22,9 @@ fn open(name: &str) -> Context {
 /// Runs `body` on a fake0 whose tables are as `fakehca.c` first sets them.
 #[track_caller]
 fn on_fakehca(body: impl FnOnce(&Context)) {
-    let module = ibvrs_tests::modules().join("fakehca.ko");
+    let fakehca = FakeHca::build();
     GUEST.run(|| {
-        if Path::new("/sys/module/fakehca").exists() {
-            shell("rmmod fakehca");
-        }
-        shell(&format!("insmod '{}'", module.display()));
+        fakehca.load("");
         body(&open("fake0"));
     });
 }

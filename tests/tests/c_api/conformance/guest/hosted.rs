@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use ibvrs_tests::{Library, Outcome, Program, Release, every_case, sample, shell};
+use ibvrs_tests::{Library, Outcome, Program, Release, every_case, rotation, sample, shell};
 use rstest::rstest;
 
 use super::{BINARY, FAKEHCA, beside_65, command, command_for, left_out, with_every_device};
@@ -14,7 +14,8 @@ fn provider_of(device: &str) -> &str {
     if device == "fakehca" { "ipathverbs" } else { device }
 }
 
-/// The sample always has the cases in which hosting itself is the subject.
+/// The sample always has the cases in which hosting itself is the subject. The rest rotates, and
+/// may meet a fault of the C provider that no list has yet. That fault shows on rdma-core too.
 #[rstest]
 #[case::rxe("rxe", "explain.@(missing*|roce_path*|locked_memory|capability*) device.*")]
 #[case::siw("siw", "explain.capability/* mr.iova/*")]
@@ -26,12 +27,21 @@ fn conforms(#[case] device: &str, #[case] always: &str) {
         let names = suite::names(Path::new(BINARY), &left_out(device));
         let mut cases = suite::matching(Path::new(BINARY), always);
         cases.extend(expected.marks_of_the_c_provider(&names));
-        cases.extend(expected.sample(&names, 10));
+        cases.extend(expected.sample(&names, rotation(), 10));
 
-        let run = beside_65(&in_forky, Library::Hosted, &command_for(device, &cases));
+        let run_on = |library| beside_65(&in_forky, library, &command_for(device, &cases));
+        let run = run_on(Library::Hosted);
         let provider = format!("lib{}-rdmav65.so", provider_of(device));
         assert!(suite::provider(&run).ends_with(provider), "{run}");
-        assert_eq!(expected.check_part(&run).len(), cases.len(), "{run}");
+        assert!(suite::rows(&run).len() == cases.len() && run.stderr.is_empty(), "{run}");
+
+        let mut surprises = expected.surprises(&run);
+        if !surprises.is_empty() {
+            let theirs =
+                Expected::load(device, Library::RdmaCore).surprises(&run_on(Library::RdmaCore));
+            surprises.retain(|row| !theirs.contains(row));
+        }
+        assert!(surprises.is_empty(), "neither as listed nor as on rdma-core: {surprises:#?}");
     });
 }
 
@@ -77,7 +87,8 @@ fn each_layout_passes_what_it_passes_on_its_own_library(
 #[case::rxe("rxe", "data.lists/rc-ex datagram.reply/ud srq.resize* gid.queries_agree/noioctl")]
 #[case::fakehca("fakehca", "removal.calls_fail*/ioctl event_count.five*/qp-noioctl")]
 fn valgrind_finds_nothing(#[case] device: &str, #[case] cases: &str) {
-    let (release, cases) = (Release::new(65), sample(cases.split_whitespace(), 0, 6).join(" "));
+    let release = Release::new(65);
+    let cases = sample(cases.split_whitespace(), rotation(), 6).join(" ");
     with_every_device(|| {
         let known = format!("--suppressions={}", suite::source("loader.supp").display());
         let command = format!("{} {known} {} {cases}", suite::VALGRIND, command(device));

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use ibvrs_tests::{
     Guest, Kernel, Library, OrdinaryUser, Outcome, Program, RXE_ADDRESS, SIW_ADDRESS, every_case,
-    sample, shell,
+    rotation, sample, shell,
 };
 use rstest::rstest;
 
@@ -91,8 +91,8 @@ fn conforms(#[values("rxe", "siw", "fakehca")] device: &str) {
     });
 }
 
-/// The evidence that the cases are right. It changes only when they do, so a thin sample serves
-/// here, in which the other devices take cases that do not pass on rxe.
+/// The evidence that the cases are right. It changes only when they do, so a thin, fixed sample
+/// serves here, in which the other devices take cases that do not pass on rxe.
 #[rstest]
 fn rdma_core_agrees(#[values("rxe", "siw", "fakehca")] device: &str) {
     let in_forky = ibvrs_tests::forky_tree();
@@ -103,7 +103,7 @@ fn rdma_core_agrees(#[values("rxe", "siw", "fakehca")] device: &str) {
         let marks = expected.marks_of_the_c_provider(&names);
         names.retain(|case| every_case() || device == "rxe" || on_rxe.lists(case));
         let mut cases = BTreeSet::from_iter(marks);
-        cases.extend(expected.sample(&names, 10));
+        cases.extend(expected.sample(&names, 0, 10));
         let run = beside_65(&in_forky, Library::RdmaCore, &command_for(device, &cases));
         assert_eq!(expected.check_part(&run).len(), cases.len(), "{run}");
     });
@@ -180,7 +180,7 @@ fn shm0_works_with_its_fabric_on_overlayfs() {
 #[case::siw("siw", "data.lists/rc-srq")]
 #[case::fakehca("fakehca", "removal.calls_fail*/ioctl event_count.five*/qp-noioctl")]
 fn valgrind_finds_nothing(#[case] device: &str, #[case] cases: &str) {
-    let cases = sample(cases.split_whitespace(), 0, 6);
+    let cases = sample(cases.split_whitespace(), rotation(), 6);
     with_every_device(|| {
         let run = on_ours(&format!("{} {} {}", suite::VALGRIND, command(device), cases.join(" ")));
         let rows = Expected::load(device, Library::Ours).check_part(&run);
