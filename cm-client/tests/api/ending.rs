@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind::*;
 
-use rustix::process::{Signal, getpid, kill_process};
+use nix::sys::signal::{Signal, raise};
 
 use crate::*;
 
@@ -73,7 +73,7 @@ fn the_death_of_the_peer_is_the_end_of_the_stream() {
         let connection = Connection::connect(address).unwrap();
         (0..10).for_each(|n| connection.send(&nth(n)).unwrap());
         connection.flush().unwrap();
-        kill_process(getpid(), Signal::KILL).unwrap();
+        raise(Signal::SIGKILL).unwrap();
     }
     let fabric = Fabric::private().unwrap();
     let listener = listen(&on(&fabric));

@@ -2,9 +2,10 @@
 
 use std::{io::ErrorKind::*, net::SocketAddr, process::Stdio};
 
-use rustix::process::{
-    Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid,
-};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 
 use crate::*;
 
@@ -123,18 +124,16 @@ fn a_peer_that_has_given_up_is_passed_over() {
 #[test]
 fn a_stopped_client_holds_up_no_other() {
     if let Ok(address) = env::var(LISTENER_VARIABLE) {
-        set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+        set_pdeathsig(Signal::SIGKILL).unwrap();
         let connection = patient(Connection::connect(address).unwrap());
         return connection.send(b"at last").and_then(|()| connection.shutdown()).unwrap();
     }
     let fabric = Fabric::private().unwrap();
     let listener = listen(&on(&fabric));
     let mut peer = this_test_again(&fabric, &listener).stdout(Stdio::null()).spawn().unwrap();
-    let pid = Pid::from_child(&peer);
+    let pid = Pid::from_raw(peer.id().cast_signed());
     assert!(is_readable(&listener, PATIENCE));
-    kill_process(pid, Signal::STOP)
-        .and_then(|()| waitpid(Some(pid), WaitOptions::UNTRACED))
-        .unwrap();
+    kill(pid, Signal::SIGSTOP).and_then(|()| waitpid(pid, Some(WaitPidFlag::WUNTRACED))).unwrap();
 
     let accept = || patient(listener.accept().unwrap().0);
     let (client, [stalled, server]) = both(
@@ -144,7 +143,7 @@ fn a_stopped_client_holds_up_no_other() {
     client.send(b"next").unwrap();
     assert_eq!(next(&server).unwrap(), b"next");
 
-    kill_process(pid, Signal::CONT).unwrap();
+    kill(pid, Signal::SIGCONT).unwrap();
     assert_eq!(next(&stalled).unwrap(), b"at last");
     assert!(peer.wait().unwrap().success());
 }

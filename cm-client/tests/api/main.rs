@@ -13,7 +13,7 @@ use std::{env, fmt::Debug, io::ErrorKind, os::fd::AsFd, process::Command, thread
 
 use cm_client::{Connection, Listener, Options, Result};
 use libibverbs_rs::shm::Fabric;
-use rustix::event::{PollFd, PollFlags, poll};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 /// After this, a wait is a hang.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -42,7 +42,8 @@ fn patient(mut connection: Connection) -> Connection {
 }
 
 fn is_readable(source: impl AsFd, within: Duration) -> bool {
-    poll(&mut [PollFd::new(&source, PollFlags::IN)], Some(&within.try_into().unwrap())) == Ok(1)
+    let within = PollTimeout::try_from(within).unwrap();
+    poll(&mut [PollFd::new(source.as_fd(), PollFlags::POLLIN)], within) == Ok(1)
 }
 
 /// Where a test that was started by [`this_test_again`] is to connect.

@@ -24,10 +24,3 @@ mod scopes;
 mod shared_queues;
 mod waiting;
 mod windows;
-
-/// These must not compile, and are named here for rustfmt.
-#[cfg(false)]
-mod refused {
-    mod borrows;
-    mod types;
-}

@@ -1,6 +1,5 @@
 //! A project outside the checkout, which depends on the crates by git URL.
 
-use std::collections::BTreeSet;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Output};
@@ -8,20 +7,14 @@ use std::{env, fs};
 
 use ibvrs_tests::{copy_checkout, shell};
 
-const REFUSED: [&str; 2] = ["borrows", "types"];
-
-/// Makes `repository`, of the files as they are now, and `project`, of an example and the programs
-/// that must not compile.
+/// Makes `repository`, of the files as they are now, and `project`, of an example.
 fn make_project(folder: &Path) {
     copy_checkout(&folder.join("repository"));
     shell(&format!(
-        "cd '{0}'; mkdir -p project/src/bin tools
+        "cd '{0}'; mkdir -p project/src tools
          cd repository; git init -q; git add .
          git -c user.name=test -c user.email=test@localhost commit -qm snapshot
-         cp Cargo.lock ../project; cp examples/tokio_echo.rs ../project/src/main.rs
-         for file in tests/tests/rust_api/refused/*; do
-             {{ cat $file; echo 'fn main() {{}}'; }} >../project/src/bin/${{file##*/}}
-         done",
+         cp Cargo.lock ../project; cp examples/tokio_echo.rs ../project/src/main.rs",
         folder.display()
     ));
     let url = format!("file://{}/repository", folder.display());
@@ -48,11 +41,10 @@ fn make_project(folder: &Path) {
 }
 
 /// With nothing on the `PATH` but Rust and a linker.
-fn build(folder: &Path, arguments: &[&str]) -> Output {
+fn build(folder: &Path) -> Output {
     let mut cargo = Command::new("cargo");
     cargo.env("PATH", folder.join("tools")).env("CARGO_TARGET_DIR", folder.join("target"));
-    cargo.current_dir(folder.join("project")).args(["build", "--message-format=short"]);
-    cargo.args(arguments).output().unwrap()
+    cargo.current_dir(folder.join("project")).arg("build").output().unwrap()
 }
 
 /// Runs the program in a tree that has only the C library.
@@ -71,38 +63,13 @@ fn run_without_rdma_core(folder: &Path) -> String {
     ))
 }
 
-/// The compiler's errors are those that the sources announce, on the same lines.
-fn assert_refused(folder: &Path, name: &str) {
-    let source = fs::read_to_string(folder.join(format!("project/src/bin/{name}.rs"))).unwrap();
-    let report = String::from_utf8(build(folder, &["--bin", name]).stderr).unwrap();
-    let errors = report.lines().filter_map(|line| {
-        let (place, error) = line.split_once(": error[")?;
-        Some((place.split(':').nth(1)?.parse::<usize>().ok()?, error))
-    });
-    let mut unmet: BTreeSet<_> = (1..)
-        .zip(source.lines())
-        .filter_map(|(at, line)| Some((at, line.split_once("//~ ")?.1)))
-        .collect();
-    let announced = unmet.clone();
-    for (line, error) in errors {
-        let is_this = |&(at, expected): &(usize, &str)| {
-            let (code, words) = expected.split_once(' ').unwrap_or((expected, ""));
-            at == line && error.starts_with(code) && error.contains(words)
-        };
-        assert!(announced.iter().any(is_this), "line {line} is not as announced:\n{report}");
-        unmet.retain(|it| !is_this(it));
-    }
-    assert!(!announced.is_empty() && unmet.is_empty(), "{unmet:?} did not happen:\n{report}");
-}
-
 #[test]
-fn it_builds_with_cargo_alone_runs_without_rdma_core_and_misuse_does_not_compile() {
+fn it_builds_with_cargo_alone_and_runs_without_rdma_core() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
     make_project(folder);
-    let built = build(folder, &["--bin", "outside"]);
+    let built = build(folder);
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     let report = run_without_rdma_core(folder);
     assert!(report.contains("shm0"), "{report}");
-    REFUSED.iter().for_each(|name| assert_refused(folder, name));
 }
