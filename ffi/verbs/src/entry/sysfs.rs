@@ -29,12 +29,12 @@ pub unsafe extern "C" fn ibv_read_sysfs_file(
     buffer: *mut u8,
     size: usize,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: this function's contract makes each NULL or a C string.
     let [folder, file] =
         [folder, file].map(|text| (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }));
     call!(ibv_read_sysfs_file(folder, file, size)).or_negative(|| {
         let (folder, file) = folder.zip(file).ok_or(Error::invalid("a name is NULL"))?;
-        // SAFETY: the caller's promise.
+        // SAFETY: this function's contract gives `buffer` room for `size` bytes.
         unsafe { read_into(folder.to_bytes(), file.to_bytes(), buffer, size) }
     })
 }
@@ -55,7 +55,7 @@ pub unsafe fn read_into(folder: &[u8], file: &[u8], buffer: *mut u8, size: usize
         .and_then(|file| file.take(size as u64).read_to_end(&mut text))
         .doing(format_args!("read {}", path.display()))?;
     text.pop_if(|last| *last == b'\n');
-    // SAFETY: the caller's promise.
+    // SAFETY: `give_text` asks for the same room that this function's contract does.
     unsafe { give_text(&text, buffer, size) }
 }
 

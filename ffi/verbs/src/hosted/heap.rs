@@ -64,7 +64,7 @@ pub extern "C" fn ibv_dmabuf_heap_alloc(
 ///
 /// The arguments are those of one allocation, which is not used again.
 pub unsafe extern "C" fn ibv_dmabuf_heap_free(start: *mut c_void, size: usize, fd: c_int) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `ibv_dmabuf_heap_alloc` made the descriptor and the mapping, and both are given up.
     call!(ibv_dmabuf_heap_free(start, size, fd)).or_nothing(|| unsafe {
         drop(OwnedFd::from_raw_fd(fd));
         Errno::result(libc::munmap(start, size)).map(drop).doing("unmap the buffer")

@@ -119,13 +119,13 @@ impl<'a> Candidate<'a> {
         sysfs: *mut verbs_sysfs_dev,
     ) -> Option<NonNull<verbs_device>> {
         let (ops, Node { abi, .. }) = (provider.ops, self.node);
-        // SAFETY: the caller's promise.
+        // SAFETY: the function is the provider's own, and `sysfs` has the layout of its release.
         if ops.match_device.is_some_and(|wants| !unsafe { wants(sysfs) }) {
             return None;
         }
         let abis = u64::from(ops.match_min_abi_version)..=ops.match_max_abi_version.into();
         let failure = if abis.contains(abi) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the function is the provider's own, and `sysfs` has the layout of its release.
             let made = ops.alloc_device.map(|make| unsafe { make(sysfs) });
             if let Some(device) = made.and_then(NonNull::new) {
                 return Some(device);

@@ -93,7 +93,7 @@ macro_rules! variadic {
 /// `format` is a C string that fits the arguments.
 unsafe fn print(format: *const c_char, arguments: Arguments) -> Option<Vec<u8>> {
     let mut text = std::ptr::null_mut();
-    // SAFETY: the caller's promise. On success the text is ours to free.
+    // SAFETY: the format fits the arguments, by this function's contract. On success the text is ours to free.
     unsafe {
         let length = usize::try_from(vasprintf(&raw mut text, format, arguments)).ok()?;
         let copy = std::slice::from_raw_parts(text.cast(), length).to_vec();
@@ -120,7 +120,7 @@ unsafe extern "C" fn relay(
     let errno = Errno::last_raw();
     log::relay(level, || {
         Errno::set_raw(errno);
-        // SAFETY: the provider's promise.
+        // SAFETY: `__verbs_log` is declared like `printf`, so the format fits the arguments.
         unsafe { print(format, arguments) }
     });
     Errno::set_raw(errno);
@@ -141,7 +141,8 @@ unsafe extern "C" fn read_file(
     format: *const c_char,
     arguments: Arguments,
 ) -> c_int {
-    // SAFETY: the provider's promise. The path was terminated when the device was bound.
+    // SAFETY: the function is declared like `printf`, and `size` is that of the provider's buffer.
+    // The path was terminated when the device was bound.
     Call("ibv_read_ibdev_sysfs_file").or_negative(|| unsafe {
         let folder = CStr::from_ptr((&raw const (*device.get()?.as_ptr()).ibdev_path).cast());
         let file =

@@ -6,28 +6,24 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use ibvrs_abi_tests::elf::SharedObject;
-use ibvrs_tests::Release;
+use ibvrs_abi::private::RELEASES;
+use ibvrs_abi_tests::elf::{SharedObject, Symbol};
+use ibvrs_tests::{Library, Release};
 
 use super::suite;
 
 const PREAMBLE: &str = "\
 # Symbols
 
-Everything that `libibverbs.so.1` and `librdmacm.so.1` export. This page is generated from
-`tests/abi/*.symbols`, from what the [conformance suite](conformance.md) and the differential test
-refer to, and from what the C providers import:
+This page lists everything that `libibverbs.so.1` and `librdmacm.so.1` export. It is generated from
+the built libraries, whose exports come from `ffi/verbs/src/verbs.rs` and `ffi/rdmacm/src/exports.rs`.
+The other columns come from the tests and from what the C providers import. To write it again, run:
 
 ```sh
 UPDATE=1 cargo test -p ibvrs-tests --features lab --test c_api conformance::symbols
 ```
 
 A version `1.N` is `IBVERBS_1.N` or `RDMACM_1.N`, and a whole number is `IBVERBS_PRIVATE_N`.
-
-| state | meaning |
-|---|---|
-| implemented | works wherever the device has the feature |
-| unsupported | belongs to a feature that no natively driven device has, and always answers EOPNOTSUPP |
 
 \"Tested by\" names topics of the suite; \"fixture\" is the code that its cases share. Where no device
 of the lab has a feature, its case gets only as far as the verb that creates the object.
@@ -119,38 +115,42 @@ fn differential() -> Users {
     users
 }
 
-/// The names in a library's list, each with its versions: the public ones, and then the private.
-fn listed(library: &str) -> (Vec<[String; 2]>, Vec<[String; 2]>) {
-    let list = fs::read_to_string(suite::source(&format!("../abi/{library}.symbols")));
-    let entry = |line: &str| {
-        let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
-        Some([words.next()?.to_owned(), words.next()?.replace(',', ", ")])
-    };
-    let list = list.expect("the list");
-    let entries = list.lines().filter_map(entry).filter(|[name, _]| !name.starts_with("ibvrs_"));
-    entries.partition(|[_, versions]| versions.starts_with("1."))
+fn exports(library: &str) -> BTreeSet<Symbol> {
+    let folder = Library::Ours.folder().expect("our libraries have a folder");
+    SharedObject::read(&folder.join(format!("{library}.so.1"))).exports
 }
 
 fn public_section(library: &str, users: &Users) -> String {
-    let lacking = fs::read_to_string(suite::source("../../ffi/verbs/src/entry/lacking.rs"))
-        .expect("the verbs that always refuse");
+    let with_minor = |symbol: Symbol| {
+        Some((symbol.version.split_once("_1.")?.1.parse::<u32>().ok()?, symbol.name))
+    };
     let mut page = format!("\n## {library}.so.1\n\n");
-    page += "| symbol | version | state | tested by |\n|---|---|---|---|\n";
-    for [name, version] in listed(library).0 {
+    page += "| symbol | version | tested by |\n|---|---|---|\n";
+    for (minor, name) in BTreeSet::from_iter(exports(library).into_iter().filter_map(with_minor)) {
         assert!(users.contains_key(&name), "no case refers to {name}");
-        let refused = lacking.split([' ', '\n', '(', ';']).any(|word| word == name);
-        let state = if refused { "unsupported" } else { "implemented" };
-        let tested_by = cell(users, &name);
-        writeln!(page, "| `{name}` | {version} | {state} | {tested_by} |").expect("a string");
+        writeln!(page, "| `{name}` | 1.{minor} | {} |", cell(users, &name)).expect("a string");
     }
     page
+}
+
+/// Each private export, with the numbers of the released ABIs that have it, the newest first.
+fn private_exports() -> BTreeMap<String, Vec<String>> {
+    let mut found = BTreeMap::<_, Vec<_>>::new();
+    for Symbol { name, version, .. } in exports("libibverbs").into_iter().rev() {
+        let abi = version.strip_prefix("IBVERBS_PRIVATE_").and_then(|abi| abi.parse().ok());
+        if let Some(abi) = abi.filter(|&abi: &u32| RELEASES.iter().any(|row| row.abi == abi)) {
+            found.entry(name).or_default().push(abi.to_string());
+        }
+    }
+    found
 }
 
 fn private_section(users: &Users) -> String {
     let (adapters, lab) = (importers(&["mlx5", "efa"]), importers(&["rxe", "siw", "ipathverbs"]));
     let differential = differential();
     let mut page = PRIVATE_PREAMBLE.to_owned();
-    for [name, versions] in listed("libibverbs").1 {
+    for (name, versions) in private_exports() {
+        let versions = versions.join(", ");
         // The program appends the release's number to `verbs_register_driver_`.
         let compared = cell(&differential, name.trim_end_matches(char::is_numeric));
         let [adapters, lab, topics] = [&adapters, &lab, users].map(|users| cell(users, &name));

@@ -34,7 +34,7 @@ pub unsafe extern "C" fn ibv_cmd_read_counters(
 ) -> c_int {
     call!(ibv_cmd_read_counters(counters, count, flags)).or_errno(|| {
         let (counters, values) = (counters.get()?, values.get()?.as_ptr());
-        // SAFETY: as the module requires.
+        // SAFETY: ibv_read_counters(3) requires room for that many values.
         let values = unsafe { std::slice::from_raw_parts_mut(values, count as usize) };
         ask(counters, |uverbs| {
             chain.alone(|udata| uverbs.read_counters(get!(counters.handle), values, flags, udata))

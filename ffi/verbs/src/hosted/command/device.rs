@@ -37,7 +37,7 @@ pub unsafe extern "C" fn ibv_cmd_get_context(
     room: Size<Reply>,
 ) -> c_int {
     call!(ibv_cmd_get_context(context, capabilities)).or_errno(|| {
-        // SAFETY: as the module requires.
+        // SAFETY: an `ibv_fd_arr` points to as many descriptors as it counts.
         let files = capabilities.optional().map(|it| unsafe { array(it.arr, it.count as usize) });
         let files =
             files.map(|it| it.ok_or(Error::invalid("the descriptors are NULL"))).transpose()?;
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn ibv_cmd_query_device_any(
 ) -> c_int {
     call!(ibv_cmd_query_device_any(context, input, size)).or_errno(|| {
         check_device_query(&input, size)?;
-        // SAFETY: as the module requires.
+        // SAFETY: the provider passes on the size of the application's struct.
         unsafe { attr.zeroed(size) }?;
         let room = room.get().ok();
         let (core, driver) = room.as_deref().map(|&room| reply.output(room)).unwrap_or_default();
@@ -90,7 +90,7 @@ pub unsafe extern "C" fn ibv_cmd_query_device_any(
         }
         // Each provider words the firmware's version in its own way.
         found.orig_attr.fw_ver.fill(0);
-        // SAFETY: as the module requires.
+        // SAFETY: the provider passes on the size of the application's struct.
         unsafe { attr.write(&[found], size) }
     })
 }

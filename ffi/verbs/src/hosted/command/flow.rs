@@ -92,7 +92,8 @@ pub unsafe extern "C" fn ibv_cmd_create_flow(
     private: *const u8,
     size: usize,
 ) -> c_int {
-    // SAFETY: as the module requires. The specifications follow the attributes, one after another.
+    // SAFETY: the attributes are as ibv_create_flow(3) requires.
+    // The specifications follow the attributes, one after another.
     call!(ibv_cmd_create_flow(qp, attr)).or_errno(|| unsafe {
         let (qp, flow, attr) = (qp.get()?, flow.get()?, attr.get()?.as_ptr());
         let (mut next, attr) = (attr.add(1).cast::<u8>(), attr.read_unaligned());
@@ -111,7 +112,7 @@ pub unsafe extern "C" fn ibv_cmd_create_flow(
 
 unsafe fn esp_action(attr: &ibv_flow_action_esp_attr) -> EspAction<'_> {
     let bytes = |start: *mut c_void, length: usize| {
-        // SAFETY: as the module requires.
+        // SAFETY: each pointer in an ESP action's attributes comes with the length of its buffer.
         (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start.cast::<u8>(), length) })
     };
     let variant = |kind: u32, start, length: u16| Some((kind as u8, bytes(start, length.into())?));
@@ -131,7 +132,7 @@ pub unsafe extern "C" fn ibv_cmd_create_flow_action_esp(
     chain: Chain,
 ) -> c_int {
     call!(ibv_cmd_create_flow_action_esp(context)).or_errno(|| {
-        // SAFETY: as the module requires.
+        // SAFETY: the attributes are as ibv_create_flow_action(3) requires.
         let (context, action, esp) = (context.get()?, action.get()?, unsafe { esp_action(attr.get()?) });
         let handle = ask(context, |uverbs| chain.alone(|udata| uverbs.create_esp_action(&esp, udata)))?;
         set!(action { action.context: context.as_ptr(), handle: handle, action_type: IBV_FLOW_ACTION_ESP });
@@ -145,7 +146,7 @@ pub unsafe extern "C" fn ibv_cmd_modify_flow_action_esp(
     chain: Chain,
 ) -> c_int {
     call!(ibv_cmd_modify_flow_action_esp(action)).or_errno(|| {
-        // SAFETY: as the module requires.
+        // SAFETY: the attributes are as ibv_create_flow_action(3) requires.
         let (action, esp) = (action.get()?, unsafe { esp_action(attr.get()?) });
         ask(action, |uverbs| {
             chain.alone(|udata| uverbs.modify_esp_action(get!(action.handle), &esp, udata))

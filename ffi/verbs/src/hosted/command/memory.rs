@@ -183,7 +183,7 @@ pub unsafe extern "C" fn ibv_cmd_advise_mr(
     ranges: *const ibv_sge,
     count: u32,
 ) -> c_int {
-    // SAFETY: as the module requires.
+    // SAFETY: ibv_advise_mr(3) requires a list of that many elements.
     let ranges = unsafe { array(ranges, count as usize) };
     call!(ibv_cmd_advise_mr(pd, advice, flags, ranges)).or_errno(|| {
         let (pd, ranges) = (pd.get()?, ranges.ok_or(Error::invalid("sg_list is NULL"))?);

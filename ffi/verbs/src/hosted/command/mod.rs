@@ -14,7 +14,7 @@
 macro_rules! follow {
     ($object:ident.$($field:ident).+ $(as $whole:ty)?) => {{
         let pointer = get!($object.$($field).+)$(.cast::<$whole>())?;
-        // SAFETY: as the module requires.
+        // SAFETY: by the contract of these commands, a pointer that the masks name is NULL or live.
         #[allow(unused_unsafe)]
         unsafe { $crate::args::Handle::new(pointer) }
     }};

@@ -29,7 +29,7 @@ pub unsafe extern "C" fn ibv_cmd_poll_cq(
 ) -> c_int {
     Call("ibv_cmd_poll_cq").or_negative(|| {
         let (cq, Ok(most @ 1..)) = (cq.get()?, usize::try_from(most)) else { return Ok(0) };
-        // SAFETY: as the module requires.
+        // SAFETY: ibv_poll_cq(3) requires room for that many completions.
         let out = unsafe { std::slice::from_raw_parts_mut(wc.get()?.as_ptr().cast(), most) };
         ask(cq, |uverbs| uverbs.poll_cq(get!(cq.handle), out)).map(|count| count as c_int)
     })
@@ -43,7 +43,7 @@ unsafe fn post<'a, Request: Linked + 'a, Encoded>(
     encode: impl Fn(&'a Request) -> Result<(Encoded, &'a [ibv_sge])>,
     command: impl FnOnce(&Uverbs, &[Encoded], &[ibv_sge], &mut Bytes) -> Result<(), Rejected>,
 ) -> Result<()> {
-    // SAFETY: as the module requires.
+    // SAFETY: each request's `next` is NULL or a request, as ibv_post_send(3) requires.
     let list = || successors(unsafe { first.as_ref() }, |it| unsafe { it.next().as_ref() });
     let (mut requests, mut all_sges) = (SmallVec::<[_; 16]>::new(), SmallVec::<[_; 32]>::new());
     for request in list() {
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn ibv_cmd_post_send(
     first: *mut ibv_send_wr,
     bad: Out<'_, *mut ibv_send_wr>,
 ) -> c_int {
-    // SAFETY: as the module requires.
+    // SAFETY: the provider passes on the application's list, which is as ibv_post_send(3) requires.
     Call("ibv_cmd_post_send").or_errno(|| unsafe {
         let qp = qp.get()?;
         let encode = |wr: &ibv_send_wr| {
@@ -108,7 +108,8 @@ macro_rules! receives {
             first: *mut ibv_recv_wr,
             bad: Out<'_, *mut ibv_recv_wr>,
         ) -> c_int {
-            // SAFETY: as the module requires.
+            // SAFETY: the provider passes on the application's list, which is as ibv_post_recv(3)
+            // requires.
             Call(stringify!($name)).or_errno(|| unsafe {
                 let queue = queue.get()?;
                 let encode = |wr: &ibv_recv_wr| {

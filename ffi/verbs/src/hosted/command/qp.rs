@@ -169,7 +169,7 @@ unsafe fn create_extended(
     create(context.get()?.as_ptr(), qp, attr, udata, chain)?;
     let owns = get!(attr.qp_type) == IBV_QPT_XRC_RECV;
     let xrcd = || if owns { get!(attr.xrcd) } else { std::ptr::null_mut() };
-    // SAFETY: as the module requires.
+    // SAFETY: `driver.h` declares the QP of both extended commands as a `verbs_qp`.
     unsafe { fill_tail(qp, mask.contains(IBV_QP_INIT_ATTR_XRCD).then(xrcd)) };
     Ok(())
 }
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn ibv_cmd_create_qp_ex(
     let known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     let udata = cmd.either(size, reply, room);
     call!(ibv_cmd_create_qp_ex(context, attr))
-        // SAFETY: as the module requires.
+        // SAFETY: `driver.h` declares this command's QP as a `verbs_qp`.
         .or_errno(|| unsafe {
             create_extended(&context, &qp, &attr, known, udata, Chain::default())
         })
@@ -204,7 +204,7 @@ pub unsafe extern "C" fn ibv_cmd_create_qp_ex2(
 ) -> c_int {
     let (known, udata) = (ibv_qp_init_attr_mask::all(), cmd.either(size, reply, room));
     call!(ibv_cmd_create_qp_ex2(context, attr))
-        // SAFETY: as the module requires.
+        // SAFETY: `driver.h` declares this command's QP as a `verbs_qp`.
         .or_errno(|| unsafe { create_extended(&context, &qp, &attr, known, udata, chain) })
 }
 
@@ -218,7 +218,7 @@ pub unsafe extern "C" fn create_qp_ex2_34(
     reply: Buffer<Reply>,
     room: Size<Reply>,
 ) -> c_int {
-    // SAFETY: as the module requires.
+    // SAFETY: the arguments are those of the newer function, and an empty chain is valid.
     unsafe { ibv_cmd_create_qp_ex2(context, qp, attr, cmd, size, reply, room, Chain::default()) }
 }
 
@@ -273,7 +273,7 @@ pub unsafe extern "C" fn ibv_cmd_open_qp(
         fill(qp, handle, &ibv_qp { qp_context, qp_num, qp_type, state, ..Default::default() });
         let has_room =
             length as usize > qp.private().layout.qp_ex + offset_of!(verbs_qp_tail, xrcd);
-        // SAFETY: as the module requires.
+        // SAFETY: `driver.h` declares the QP as a `verbs_qp`, and `xrcd` is written only if it fits.
         unsafe { fill_tail(qp, has_room.then(|| get!(attr.xrcd))) };
         Ok(())
     })

@@ -206,7 +206,7 @@ pub unsafe extern "C" fn ibv_cmd_create_rwq_ind_table(
                 format!("comp_mask must be 0, and log_ind_tbl_size at most {LARGEST_TABLE}");
             return Err(Error::invalid(cause));
         }
-        // SAFETY: as the module requires.
+        // SAFETY: ibv_create_rwq_ind_table(3) requires a table of that many work queues.
         let queues =
             unsafe { array(init.ind_tbl.cast::<Handle<ibv_wq>>(), 1 << init.log_ind_tbl_size) };
         let queues = queues.ok_or(Error::invalid("ind_tbl is NULL"))?.iter();
