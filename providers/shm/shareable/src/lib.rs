@@ -3,7 +3,7 @@
 //! A peer reaches a [`Pin`]'s pages in one of two ways. *Cold* pages are where the program put them,
 //! and are reached at the owner's address, so the pin must learn when the program gives them up.
 //! *Shared* pages have been moved into a file, which the peer maps through a [`View`]. A [`Buffer`] is
-//! in the file from birth. `docs/direct.md` describes the whole.
+//! in the file from birth. `docs/direct-internals.md` describes the whole.
 //!
 //! The program's changes to its address space are learnt from the C library's system calls (`hooks`),
 //! and from a userfaultfd for those that bypass it (`monitor`). Hooks run inside `malloc` and `free`,
