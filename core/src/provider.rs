@@ -18,13 +18,6 @@ pub struct Created<T, Granted = ()> {
     pub granted: Granted,
 }
 
-impl<Granted> Created<(), Granted> {
-    /// Adds the provider's own object to what the kernel has made.
-    pub fn with<T>(self, object: T) -> Created<T, Granted> {
-        Created { object, handle: self.handle, granted: self.granted }
-    }
-}
-
 /// The numbers of a memory region, or of a memory window, which has no `lkey`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]

@@ -3,16 +3,20 @@
 //!
 //! A command whose errno says it all has no method here. A provider calls that on [`Context::uverbs`].
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::{
+    borrow::Borrow,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+};
 
 use ibvrs_abi::{kernel::ioctl::*, verbs::*};
 use ibvrs_core::{
-    AsyncEvent, Cookie, CqSpec, Created, Device, Keys, QpGrant, QpSpec, Queries, Region, Result,
+    AsyncEvent, Cookie, CqSpec, Created, Device, Errno, EventCounts, Keys, QpGrant, QpSpec,
+    Queries, Region, Result,
 };
 
 use crate::{
     CqRequest, EventFile, Inquiry, Node, Pd, QpOwner, QpRequest, SrqGrant, SrqKind, SrqRequest,
-    Udata, Uverbs, read_async_event, refused,
+    Udata, Uverbs, Wire, read_async_event, refused,
 };
 
 /// An open kernel device, with its user context.
@@ -26,16 +30,12 @@ pub struct Context {
     optional_access: bool,
 }
 
-/// A provider's object that the kernel knows.
-pub trait HasHandle {
-    /// The number by which commands name it.
-    fn handle(&self) -> u32;
-}
-
-impl HasHandle for Pd {
-    fn handle(&self) -> u32 {
-        self.0
-    }
+/// A queue of the kernel's, with what its provider keeps for it.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct Queue<T> {
+    pub handle: u32,
+    pub inner: T,
 }
 
 impl Context {
@@ -88,12 +88,27 @@ impl Context {
             .map_err(|errno| self.inquiry().no_region(errno, region))
     }
 
-    /// `CQ_CREATE`. Grants a number of entries.
-    pub fn create_cq(
+    /// Gives a new queue what `attach` has made of it, or destroys it again if that has failed.
+    fn adopt<T, Granted>(
+        &self,
+        (handle, granted): (u32, Granted),
+        attached: Result<T>,
+        destroy: fn(&Uverbs, u32) -> Result<EventCounts, Errno>,
+    ) -> Result<Created<Queue<T>, Granted>> {
+        let inner = attached.inspect_err(|_| _ = destroy(&self.uverbs, handle))?;
+        Ok(Created { object: Queue { handle, inner }, handle, granted })
+    }
+
+    /// `CQ_CREATE`, which grants a number of entries.
+    ///
+    /// As for the other queues, `private` is the driver's part of the command. `attach` gets the driver's
+    /// part of the reply, and maps the rings.
+    pub fn create_cq<Reply: Wire, T>(
         &self,
         spec: &CqSpec<'_, OwnedFd>,
-        udata: Udata<'_>,
-    ) -> Result<Created<(), u32>> {
+        private: &impl Wire,
+        attach: impl FnOnce(Reply) -> Result<T>,
+    ) -> Result<Created<Queue<T>, u32>> {
         let CqSpec { entries, channel, vector, ignore_overrun, cookie } = *spec;
         let request = CqRequest {
             entries,
@@ -106,26 +121,29 @@ impl Context {
             always_stamps: false,
             buffer: None,
         };
-        let made = self.uverbs.create_cq(&request, udata);
+        let mut reply = Reply::default();
+        let made = self.uverbs.create_cq(&request, Udata::new(private, &mut reply));
         let made =
             made.map_err(|errno| self.inquiry().no_cq(errno, entries, vector, self.vectors))?;
-        Ok(Created { object: (), handle: made.cq_handle, granted: made.cqe })
+        self.adopt((made.cq_handle, made.cqe), attach(reply), Uverbs::destroy_cq)
     }
 
     /// `QP_CREATE`. `max_inline` is the most inline data that the driver grants, which no query tells.
-    pub fn create_qp(
+    /// `attach` gets the QP's handle and its capacities too.
+    pub fn create_qp<Reply: Wire, T, Cq, Srq>(
         &self,
-        spec: &QpSpec<'_, impl HasHandle, impl HasHandle, impl HasHandle>,
+        spec: &QpSpec<'_, impl Borrow<Pd>, Queue<Cq>, Queue<Srq>>,
         max_inline: u32,
-        udata: Udata<'_>,
-    ) -> Result<Created<(), QpGrant>> {
+        private: &impl Wire,
+        attach: impl FnOnce(Reply, u32, &mut ibv_qp_cap) -> Result<T>,
+    ) -> Result<Created<Queue<T>, QpGrant>> {
         let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie, .. } = *spec;
         let request = QpRequest {
             kind,
-            owner: QpOwner::Pd(Pd(pd.handle())),
-            send_cq: Some(send_cq.handle()),
-            recv_cq: Some(recv_cq.handle()),
-            srq: srq.map(HasHandle::handle),
+            owner: QpOwner::Pd(*pd.borrow()),
+            send_cq: Some(send_cq.handle),
+            recv_cq: Some(recv_cq.handle),
+            srq: srq.map(|srq| srq.handle),
             table: None,
             cap,
             signal_all,
@@ -133,10 +151,12 @@ impl Context {
             cookie,
             events: self.events(),
         };
-        let made = self.uverbs.create_qp(&request, udata);
-        let (handle, granted) =
+        let mut reply = Reply::default();
+        let made = self.uverbs.create_qp(&request, Udata::new(private, &mut reply));
+        let (handle, mut granted) =
             made.map_err(|errno| self.inquiry().no_qp(errno, &cap, srq.is_some(), max_inline))?;
-        Ok(Created { object: (), handle, granted })
+        let attached = attach(reply, handle, &mut granted.cap);
+        self.adopt((handle, granted), attached, Uverbs::destroy_qp)
     }
 
     /// `MODIFY_QP`, of the QP with this handle and kind.
@@ -151,20 +171,19 @@ impl Context {
         modified.map_err(|errno| self.inquiry().qp_not_modified(errno, qp, kind, attr, mask))
     }
 
-    /// `SRQ_CREATE`, of a basic SRQ.
-    pub fn create_srq(
+    /// `SRQ_CREATE`, of a basic SRQ. `attach` gets what was granted too.
+    pub fn create_srq<Reply: Wire, T>(
         &self,
-        pd: Pd,
-        attr: &ibv_srq_attr,
-        cookie: Cookie,
-        udata: Udata<'_>,
-    ) -> Result<Created<(), ibv_srq_attr>> {
-        let (kind, events) = (SrqKind::Basic, self.events());
-        let made =
-            self.uverbs.create_srq(&SrqRequest { kind, pd, attr: *attr, cookie, events }, udata);
+        (pd, attr, cookie): (Pd, &ibv_srq_attr, Cookie),
+        private: &impl Wire,
+        attach: impl FnOnce(Reply, &ibv_srq_attr) -> Result<T>,
+    ) -> Result<Created<Queue<T>, ibv_srq_attr>> {
+        let (kind, events, mut reply) = (SrqKind::Basic, self.events(), Reply::default());
+        let request = SrqRequest { kind, pd, attr: *attr, cookie, events };
+        let made = self.uverbs.create_srq(&request, Udata::new(private, &mut reply));
         let SrqGrant { handle, attr: granted, .. } =
             made.map_err(|errno| self.inquiry().no_srq(errno, attr))?;
-        Ok(Created { object: (), handle, granted })
+        self.adopt((handle, granted), attach(reply, &granted), Uverbs::destroy_srq)
     }
 
     /// `MODIFY_SRQ`.

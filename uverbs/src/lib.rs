@@ -19,7 +19,7 @@ mod object;
 mod transport;
 
 pub use self::{
-    context::{Context, HasHandle},
+    context::{Context, Queue},
     inquiry::Inquiry,
     mapping::Mapping,
     node::{Node, read_attribute},

@@ -1,10 +1,10 @@
 //! Completion queues.
 
-use std::{mem::MaybeUninit, os::fd::OwnedFd};
+use std::mem::MaybeUninit;
 
 use ibvrs_abi::{kernel::rxe::rxe_create_cq_resp, verbs::*};
-use ibvrs_core::{CqSpec, Created, Result, SpinLock, WorkError};
-use ibvrs_uverbs::{Context, HasHandle, Udata, refused};
+use ibvrs_core::{Result, SpinLock, WorkError};
+use ibvrs_uverbs::{Context, Udata, Uverbs, refused};
 
 use crate::{
     lost,
@@ -13,33 +13,19 @@ use crate::{
 
 /// A ring of completions, which have the layout of `ibv_wc`.
 #[derive(Debug)]
-pub struct Cq {
-    pub(crate) handle: u32,
+pub struct Completions {
     ring: SpinLock<Ring<ibv_wc>>,
 }
 
-impl HasHandle for Cq {
-    fn handle(&self) -> u32 {
-        self.handle
-    }
-}
-
-impl Cq {
-    pub(crate) fn create(
-        context: &Context,
-        spec: &CqSpec<'_, OwnedFd>,
-    ) -> Result<Created<Self, u32>> {
-        let (uverbs, mut reply) = (&context.uverbs, rxe_create_cq_resp::default());
-        let made @ Created { handle, .. } = context.create_cq(spec, Udata::reply(&mut reply))?;
-        let ring =
-            Ring::map(uverbs, &reply.mi, 0).inspect_err(|_| _ = uverbs.destroy_cq(handle))?;
-        Ok(made.with(Self { handle, ring: ring.into() }))
+impl Completions {
+    pub(crate) fn map(uverbs: &Uverbs, reply: &rxe_create_cq_resp) -> Result<Self> {
+        Ok(Self { ring: Ring::map(uverbs, &reply.mi, 0)?.into() })
     }
 
     /// The kernel moves the entries to a new ring, so nobody may use the old one meanwhile.
-    pub(crate) fn resize(&self, context: &Context, entries: u32) -> Result<u32> {
+    pub(crate) fn resize(&self, context: &Context, handle: u32, entries: u32) -> Result<u32> {
         let (mut ring, mut reply) = (self.ring.lock(), rxe_create_cq_resp::default());
-        let granted = (context.uverbs.resize_cq(self.handle, entries, Udata::reply(&mut reply)))
+        let granted = (context.uverbs.resize_cq(handle, entries, Udata::reply(&mut reply)))
             .map_err(|errno| context.inquiry().cq_not_resized(refused(errno), entries))?;
         *ring = Ring::map(&context.uverbs, &reply.mi, 0).map_err(lost)?;
         Ok(granted)

@@ -7,17 +7,24 @@ use std::{
     os::fd::{AsFd, OwnedFd},
 };
 
-use ibvrs_abi::verbs::*;
+use ibvrs_abi::{kernel::rxe::rxe_create_srq_resp, verbs::*};
 use ibvrs_core::*;
-use ibvrs_uverbs::{Pd, Udata, read_cq_event, refused};
+use ibvrs_uverbs::{Pd, Queue, Udata, read_cq_event, refused};
 
 use crate::{
     Rxe,
-    cq::{Cq, Poller},
-    qp::{Ah, Qp},
-    recv::{Recvs, Srq},
+    cq::{Completions, Poller},
+    qp::{Ah, WorkQueues},
+    recv::{RecvQueue, Recvs, modify_srq},
     send::{Builder, Sends, operations},
 };
+
+/// The most inline data that the kernel grants.
+const MAX_INLINE: u32 = 512;
+
+type Cq = Queue<Completions>;
+pub type Qp = Queue<WorkQueues>;
+type Srq = Queue<SpinLock<RecvQueue>>;
 
 impl Provider for Rxe {
     type Pd = Pd;
@@ -96,11 +103,11 @@ impl Provider for Rxe {
     }
 
     fn create_cq(&self, spec: &CqSpec<'_, OwnedFd>) -> Result<Created<Cq, u32>> {
-        Cq::create(&self.context, spec)
+        self.context.create_cq(spec, &(), |reply| Completions::map(&self.context.uverbs, &reply))
     }
 
     fn resize_cq(&self, cq: &Cq, entries: u32) -> Result<u32> {
-        cq.resize(&self.context, entries)
+        cq.inner.resize(&self.context, cq.handle, entries)
     }
 
     #[inline(always)]
@@ -110,7 +117,7 @@ impl Provider for Rxe {
 
     #[inline(always)]
     fn poll_cq(&self, cq: &Cq, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
-        Ok(cq.poll(out))
+        Ok(cq.inner.poll(out))
     }
 
     fn destroy_cq(&self, cq: &Cq) -> Result<EventCounts> {
@@ -122,11 +129,18 @@ impl Provider for Rxe {
     }
 
     fn create_qp(&self, spec: &QpSpec<'_, Pd, Cq, Srq>) -> Result<Created<Qp, QpGrant>> {
-        Qp::create(&self.context, spec)
+        self.context.create_qp(spec, MAX_INLINE, &(), |reply, handle, cap| {
+            WorkQueues::map(
+                &self.context.uverbs,
+                &reply,
+                (handle, spec.kind, *cap),
+                spec.srq.is_some(),
+            )
+        })
     }
 
     fn modify_qp(&self, qp: &Qp, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
-        qp.modify(&self.context, attr, mask)
+        qp.inner.modify(&self.context, qp.handle, attr, mask)
     }
 
     fn query_qp(&self, qp: &Qp, mask: ibv_qp_attr_mask) -> Result<(ibv_qp_attr, bool)> {
@@ -144,7 +158,7 @@ impl Provider for Rxe {
 
     #[inline(always)]
     fn begin_recvs<'a>(&'a self, qp: &'a Qp) -> Result<Recvs<'a>, WorkError> {
-        qp.begin_recvs()
+        qp.inner.begin_recvs()
     }
 
     fn destroy_qp(&self, qp: &Qp) -> Result<EventCounts> {
@@ -157,11 +171,13 @@ impl Provider for Rxe {
         attr: &ibv_srq_attr,
         cookie: Cookie,
     ) -> Result<Created<Srq, ibv_srq_attr>> {
-        Srq::create(&self.context, *pd, attr, cookie)
+        self.context.create_srq((*pd, attr, cookie), &(), |reply: rxe_create_srq_resp, granted| {
+            RecvQueue::map(&self.context.uverbs, &reply.mi, granted.max_sge).map(SpinLock::new)
+        })
     }
 
     fn modify_srq(&self, srq: &Srq, attr: &ibv_srq_attr, mask: ibv_srq_attr_mask) -> Result<()> {
-        srq.modify(&self.context, attr, mask)
+        modify_srq(&self.context, srq, attr, mask)
     }
 
     fn query_srq(&self, srq: &Srq) -> Result<ibv_srq_attr> {
@@ -170,7 +186,7 @@ impl Provider for Rxe {
 
     #[inline(always)]
     fn begin_srq_recvs<'a>(&'a self, srq: &'a Srq) -> Recvs<'a> {
-        Recvs::begin(&srq.queue)
+        Recvs::begin(&srq.inner)
     }
 
     fn destroy_srq(&self, srq: &Srq) -> Result<EventCounts> {
@@ -197,6 +213,6 @@ impl Extended for Rxe {
 
     #[inline(always)]
     fn start_poll<'a>(&'a self, cq: &'a Cq) -> Result<Option<Poller<'a>>, WorkError> {
-        Ok(cq.start_poll())
+        Ok(cq.inner.start_poll())
     }
 }

@@ -3,22 +3,17 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ibvrs_abi::{kernel::rxe::*, verbs::*};
-use ibvrs_core::{Created, Errno, Error, QpGrant, QpSpec, Result, SpinLock, WorkError};
-use ibvrs_uverbs::{Context, Pd, Udata};
+use ibvrs_core::{Created, Errno, Error, Result, SpinLock, WorkError};
+use ibvrs_uverbs::{Context, Pd, Udata, Uverbs};
 
 use crate::{
-    cq::Cq,
-    recv::{RecvQueue, Recvs, Srq},
+    recv::{RecvQueue, Recvs},
     send::SendQueue,
 };
 
-/// The kernel's `RXE_MAX_INLINE_DATA`.
-const MAX_INLINE: u32 = 512;
-
-/// A queue pair.
+/// The rings of a QP.
 #[derive(Debug)]
-pub struct Qp {
-    pub(crate) handle: u32,
+pub struct WorkQueues {
     kind: ibv_qp_type,
     pub(crate) cap: ibv_qp_cap,
     pub(crate) send: SendQueue,
@@ -27,31 +22,27 @@ pub struct Qp {
     state: AtomicU32,
 }
 
-impl Qp {
-    pub(crate) fn create(
-        context: &Context,
-        spec: &QpSpec<'_, Pd, Cq, Srq>,
-    ) -> Result<Created<Self, QpGrant>> {
-        let (uverbs, mut reply) = (&context.uverbs, rxe_create_qp_resp::default());
-        let made = context.create_qp(spec, MAX_INLINE, Udata::reply(&mut reply))?;
-        let (handle, kind, cap) = (made.handle, spec.kind, made.granted.cap);
-        let map = || {
-            let recv =
-                spec.srq.is_none().then(|| RecvQueue::map(uverbs, &reply.rq_mi, cap.max_recv_sge));
-            let recv = recv.transpose()?.map(SpinLock::new);
-            let send = SendQueue::map(uverbs, &reply.sq_mi, (handle, kind), &cap)?;
-            Ok(made.with(Self { handle, kind, cap, send, recv, state: IBV_QPS_RESET.0.into() }))
-        };
-        map().inspect_err(|_| _ = uverbs.destroy_qp(handle))
+impl WorkQueues {
+    pub(crate) fn map(
+        uverbs: &Uverbs,
+        reply: &rxe_create_qp_resp,
+        (handle, kind, cap): (u32, ibv_qp_type, ibv_qp_cap),
+        has_srq: bool,
+    ) -> Result<Self> {
+        let recv = (!has_srq).then(|| RecvQueue::map(uverbs, &reply.rq_mi, cap.max_recv_sge));
+        let recv = recv.transpose()?.map(SpinLock::new);
+        let send = SendQueue::map(uverbs, &reply.sq_mi, (handle, kind), &cap)?;
+        Ok(Self { kind, cap, send, recv, state: IBV_QPS_RESET.0.into() })
     }
 
     pub(crate) fn modify(
         &self,
         context: &Context,
+        handle: u32,
         attr: &ibv_qp_attr,
         mask: ibv_qp_attr_mask,
     ) -> Result<()> {
-        context.modify_qp((self.handle, self.kind), attr, mask, Udata::default())?;
+        context.modify_qp((handle, self.kind), attr, mask, Udata::default())?;
         if mask.contains(IBV_QP_STATE) {
             self.state.store(attr.qp_state.0, Relaxed);
         }

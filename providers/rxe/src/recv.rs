@@ -2,10 +2,9 @@
 
 use ibvrs_abi::{kernel::rxe::*, verbs::*};
 use ibvrs_core::{
-    Batch, Cookie, Created, RecvBatch, Rejected, Result, SpinLock, WorkError, checked_length,
-    copy_sges,
+    Batch, RecvBatch, Rejected, Result, SpinLock, WorkError, checked_length, copy_sges,
 };
-use ibvrs_uverbs::{Context, HasHandle, Pd, Udata, Uverbs};
+use ibvrs_uverbs::{Context, Queue, Udata, Uverbs};
 
 use crate::{
     lost,
@@ -37,51 +36,22 @@ impl HasRing for RecvQueue {
     }
 }
 
-/// A shared receive queue.
-#[derive(Debug)]
-pub struct Srq {
-    pub(crate) handle: u32,
-    pub(crate) queue: SpinLock<RecvQueue>,
-}
-
-impl HasHandle for Srq {
-    fn handle(&self) -> u32 {
-        self.handle
+/// To resize an SRQ, the kernel moves its entries to a new ring, so nobody may use the old one meanwhile.
+pub fn modify_srq(
+    context: &Context,
+    srq: &Queue<SpinLock<RecvQueue>>,
+    attr: &ibv_srq_attr,
+    mask: ibv_srq_attr_mask,
+) -> Result<()> {
+    let resized = mask.contains(IBV_SRQ_MAX_WR).then(|| srq.inner.lock());
+    // The command has no reply, so the request says where to describe the new ring.
+    let mut place = mminfo::default();
+    let request = rxe_modify_srq_cmd { mmap_info_addr: &raw mut place as u64 };
+    context.modify_srq(srq.handle, attr, mask, Udata::new(&request, &mut ()))?;
+    if let Some(mut queue) = resized {
+        *queue = RecvQueue::map(&context.uverbs, &place, queue.max_sge).map_err(lost)?;
     }
-}
-
-impl Srq {
-    pub(crate) fn create(
-        context: &Context,
-        pd: Pd,
-        attr: &ibv_srq_attr,
-        cookie: Cookie,
-    ) -> Result<Created<Self, ibv_srq_attr>> {
-        let (uverbs, mut reply) = (&context.uverbs, rxe_create_srq_resp::default());
-        let made @ Created { handle, granted, .. } =
-            context.create_srq(pd, attr, cookie, Udata::reply(&mut reply))?;
-        let queue = RecvQueue::map(uverbs, &reply.mi, granted.max_sge)
-            .inspect_err(|_| _ = uverbs.destroy_srq(handle))?;
-        Ok(made.with(Self { handle, queue: queue.into() }))
-    }
-
-    /// To resize, the kernel moves the entries to a new ring, so nobody may use the old one meanwhile.
-    pub(crate) fn modify(
-        &self,
-        context: &Context,
-        attr: &ibv_srq_attr,
-        mask: ibv_srq_attr_mask,
-    ) -> Result<()> {
-        let resized = mask.contains(IBV_SRQ_MAX_WR).then(|| self.queue.lock());
-        // The command has no reply, so the request says where to describe the new ring.
-        let mut place = mminfo::default();
-        let request = rxe_modify_srq_cmd { mmap_info_addr: &raw mut place as u64 };
-        context.modify_srq(self.handle, attr, mask, Udata::new(&request, &mut ()))?;
-        if let Some(mut queue) = resized {
-            *queue = RecvQueue::map(&context.uverbs, &place, queue.max_sge).map_err(lost)?;
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
 /// A batch of receives. The kernel finds them when a message arrives, so there is no doorbell.
@@ -101,7 +71,7 @@ impl RecvBatch for Recvs<'_> {
         let length = checked_length(sges, self.0.queue().max_sge)?;
         let num_sge = sges.len() as u32;
         let dma = rxe_dma_info { length, resid: length, num_sge, ..Default::default() };
-        let entry = self.0.claim()?;
+        let entry = self.0.reserve()?;
         // SAFETY: the entry is ours, and has room for `max_sge` SGEs after its head.
         unsafe {
             entry.write(rxe_recv_wqe { wr_id, dma, ..Default::default() });

@@ -186,7 +186,7 @@ impl<'a, Q: HasRing> Producer<'a, Q> {
 
     /// Takes the next entry. The caller may write all that [`Ring::map`] checked, and must.
     #[inline(always)]
-    pub fn claim(&mut self) -> Result<*mut Q::Entry, WorkError> {
+    pub fn reserve(&mut self) -> Result<*mut Q::Entry, WorkError> {
         let ring = self.queue.ring();
         let next = self.cursor.wrapping_add(1) & ring.mask;
         if next == ring.consumer().load(Acquire) {
@@ -246,9 +246,9 @@ mod tests {
             for _ in 0..2000 {
                 let (mut producer, mut batch) = (Producer::new(ring.lock()), Vec::new());
                 for _ in 0..random.u32(..mask + 3) {
-                    let (claimed, wr_id) = (producer.claim(), random.u64(..));
-                    assert_eq!(claimed.is_err(), model.len() + batch.len() == mask as usize);
-                    if let Ok(entry) = claimed {
+                    let (reserved, wr_id) = (producer.reserve(), random.u64(..));
+                    assert_eq!(reserved.is_err(), model.len() + batch.len() == mask as usize);
+                    if let Ok(entry) = reserved {
                         // SAFETY: the entry is ours.
                         unsafe { entry.write(ibv_wc { wr_id, ..Default::default() }) };
                         batch.push(wr_id);

@@ -8,7 +8,8 @@ use ibvrs_core::{
 use ibvrs_uverbs::{Doorbell, Uverbs};
 
 use crate::{
-    qp::{Ah, Qp},
+    provider::Qp,
+    qp::Ah,
     ring::{Producer, Ring},
 };
 
@@ -69,7 +70,7 @@ pub struct Sends<'a> {
 impl<'a> Sends<'a> {
     #[inline(always)]
     pub(crate) fn begin(uverbs: &'a Uverbs, qp: &'a Qp) -> Self {
-        Self { producer: Producer::new(qp.send.ring.lock()), uverbs, qp }
+        Self { producer: Producer::new(qp.inner.send.ring.lock()), uverbs, qp }
     }
 
     /// Checks all that would otherwise fail only once the request is in the ring, where it cannot
@@ -85,13 +86,13 @@ impl<'a> Sends<'a> {
         request: &SendRequest<'_, Ah>,
         is_whole: bool,
     ) -> Result<*mut rxe_send_wqe, WorkError> {
-        if self.qp.last_state().0 < IBV_QPS_RTS.0 {
+        if self.qp.inner.last_state().0 < IBV_QPS_RTS.0 {
             check_state(self.uverbs, self.qp.handle)?;
         }
-        if !self.qp.send.operations.intersects(operation_bit(request.opcode)) {
+        if !self.qp.inner.send.operations.intersects(operation_bit(request.opcode)) {
             return Err(WorkError::Opcode(request.opcode));
         }
-        let length = request.checked_length(&self.qp.cap)?;
+        let length = request.checked_length(&self.qp.inner.cap)?;
         let length = match request.target {
             Target::Atomic { address, .. } if is_whole && length < 8 || address % 8 != 0 => {
                 return Err(BAD_ATOMIC);
@@ -105,7 +106,7 @@ impl<'a> Sends<'a> {
             Target::Flush { length, .. } => length,
             _ => length,
         };
-        let entry = self.producer.claim()?;
+        let entry = self.producer.reserve()?;
         let head = rxe_send_wqe {
             wr: rxe_send_wr {
                 wr_id: request.id,
@@ -204,7 +205,7 @@ impl Batch for Sends<'_> {
     fn commit(self) -> Result<(), Rejected> {
         match self.producer.publish() {
             0 => Ok(()),
-            count => self.qp.send.doorbell.ring(self.uverbs, count),
+            count => self.qp.inner.send.doorbell.ring(self.uverbs, count),
         }
     }
 }
@@ -262,8 +263,9 @@ impl SendBuilder<Ah> for Builder<'_> {
 
     #[inline(always)]
     unsafe fn set_sges(&mut self, sges: &[ibv_sge]) -> Result<(), WorkError> {
-        let (length, entry) = (checked_length(sges, self.sends.qp.cap.max_send_sge)?, self.entry);
-        // SAFETY: `open` has claimed the entry, which has room for `max_send_sge` SGEs after its head.
+        let (length, entry) =
+            (checked_length(sges, self.sends.qp.inner.cap.max_send_sge)?, self.entry);
+        // SAFETY: `open` has reserved the entry, which has room for `max_send_sge` SGEs after its head.
         unsafe {
             describe_data(&mut *entry, length, Some(sges.len() as u32))?;
             copy_sges(sges, entry.add(1).cast());
@@ -273,8 +275,8 @@ impl SendBuilder<Ah> for Builder<'_> {
 
     #[inline(always)]
     unsafe fn set_inline(&mut self, buffers: &[ibv_data_buf]) -> Result<(), WorkError> {
-        let (limit, entry) = (self.sends.qp.cap.max_inline_data, self.entry);
-        // SAFETY: `open` has claimed the entry, which has room for `max_inline_data` bytes after its
+        let (limit, entry) = (self.sends.qp.inner.cap.max_inline_data, self.entry);
+        // SAFETY: `open` has reserved the entry, which has room for `max_inline_data` bytes after its
         // head. The trait's contract has the buffers readable.
         unsafe {
             let length = checked_inline(ibv_wr_opcode((*entry).wr.opcode), buffers, limit)?;
@@ -286,7 +288,7 @@ impl SendBuilder<Ah> for Builder<'_> {
 
     #[inline(always)]
     unsafe fn set_destination(&mut self, ah: &Ah, qpn: u32, qkey: u32) {
-        // SAFETY: `open` has claimed the entry.
+        // SAFETY: `open` has reserved the entry.
         write_target(unsafe { &mut *self.entry }, Target::Datagram { ah, qpn, qkey });
     }
 }

@@ -38,6 +38,8 @@ mod slots;
 mod srq;
 mod xrcd;
 
+use std::collections::TryReserveError;
+
 use ibvrs_core::{Doing, Errno, Result, lock};
 
 pub use self::{
@@ -50,6 +52,10 @@ pub use self::{
 /// An empty vector with room for a queue's entries, whose number is the program's choice.
 fn reserved<T>(entries: usize) -> Result<Vec<T>> {
     let mut room = Vec::new();
-    let reserved = room.try_reserve_exact(entries).map_err(|_| Errno::ENOMEM);
-    reserved.doing(format_args!("allocate a queue of {entries} entries")).map(|()| room)
+    allocated(room.try_reserve_exact(entries), entries).map(|()| room)
+}
+
+/// Words what came of making room for a queue of so many entries.
+fn allocated(outcome: Result<(), TryReserveError>, entries: usize) -> Result<()> {
+    outcome.map_err(|_| Errno::ENOMEM).doing(format_args!("allocate a queue of {entries} entries"))
 }

@@ -1,36 +1,22 @@
 //! Completion queues.
 
-use std::{mem::MaybeUninit, os::fd::OwnedFd, sync::atomic::Ordering::SeqCst};
+use std::{mem::MaybeUninit, sync::atomic::Ordering::SeqCst};
 
 use ibvrs_abi::{kernel::siw::*, verbs::*};
-use ibvrs_core::{CqSpec, Created, Result, WorkError};
-use ibvrs_uverbs::{Context, HasHandle, Udata};
+use ibvrs_core::{Result, WorkError};
+use ibvrs_uverbs::Uverbs;
 
 use crate::ring::{Consumer, Ring};
 
 /// A ring of completions, followed by the word that arms it.
 #[derive(Debug)]
-pub struct Cq {
-    pub(crate) handle: u32,
+pub struct Completions {
     ring: Ring<siw_cqe>,
 }
 
-impl HasHandle for Cq {
-    fn handle(&self) -> u32 {
-        self.handle
-    }
-}
-
-impl Cq {
-    pub(crate) fn create(
-        context: &Context,
-        spec: &CqSpec<'_, OwnedFd>,
-    ) -> Result<Created<Self, u32>> {
-        let (uverbs, mut reply) = (&context.uverbs, siw_uresp_create_cq::default());
-        let made @ Created { handle, .. } = context.create_cq(spec, Udata::reply(&mut reply))?;
-        let ring = Ring::map(uverbs, reply.cq_key, reply.num_cqe, size_of::<siw_cq_ctrl>())
-            .inspect_err(|_| _ = uverbs.destroy_cq(handle))?;
-        Ok(made.with(Self { handle, ring }))
+impl Completions {
+    pub(crate) fn map(uverbs: &Uverbs, reply: &siw_uresp_create_cq) -> Result<Self> {
+        Ok(Self { ring: Ring::map(uverbs, reply.cq_key, reply.num_cqe, size_of::<siw_cq_ctrl>())? })
     }
 
     #[inline(always)]

@@ -9,15 +9,19 @@ use std::{
 
 use ibvrs_abi::{kernel::siw::*, verbs::*};
 use ibvrs_core::*;
-use ibvrs_uverbs::{Pd, Udata, read_cq_event, refused};
+use ibvrs_uverbs::{Pd, Queue, Udata, read_cq_event, refused};
 
 use crate::{
     Siw,
-    cq::{Cq, Poller},
-    qp::Qp,
-    recv::{RecvQueue, Recvs, Srq},
+    cq::{Completions, Poller},
+    qp::{MAX_INLINE, WorkQueues},
+    recv::{RecvQueue, Recvs},
     send::Sends,
 };
+
+type Cq = Queue<Completions>;
+type Qp = Queue<WorkQueues>;
+type Srq = Queue<RecvQueue>;
 
 impl Provider for Siw {
     type Pd = Pd;
@@ -68,18 +72,18 @@ impl Provider for Siw {
     }
 
     fn create_cq(&self, spec: &CqSpec<'_, OwnedFd>) -> Result<Created<Cq, u32>> {
-        Cq::create(&self.context, spec)
+        self.context.create_cq(spec, &(), |reply| Completions::map(&self.context.uverbs, &reply))
     }
 
     #[inline(always)]
     fn arm_cq(&self, cq: &Cq, solicited_only: bool) -> Result<(), WorkError> {
-        cq.arm(solicited_only);
+        cq.inner.arm(solicited_only);
         Ok(())
     }
 
     #[inline(always)]
     fn poll_cq(&self, cq: &Cq, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
-        Ok(cq.poll(out))
+        Ok(cq.inner.poll(out))
     }
 
     fn destroy_cq(&self, cq: &Cq) -> Result<EventCounts> {
@@ -95,7 +99,15 @@ impl Provider for Siw {
     }
 
     fn create_qp(&self, spec: &QpSpec<'_, Pd, Cq, Srq>) -> Result<Created<Qp, QpGrant>> {
-        Qp::create(&self.context, spec)
+        self.context.create_qp(spec, MAX_INLINE, &(), |reply, handle, cap| {
+            cap.max_inline_data = MAX_INLINE;
+            WorkQueues::map(
+                &self.context.uverbs,
+                &reply,
+                (handle, *cap, spec.signal_all),
+                spec.srq.is_some(),
+            )
+        })
     }
 
     fn modify_qp(&self, qp: &Qp, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
@@ -108,12 +120,12 @@ impl Provider for Siw {
 
     #[inline(always)]
     fn begin_sends<'a>(&'a self, qp: &'a Qp) -> Sends<'a> {
-        Sends::begin(&self.context.uverbs, qp)
+        Sends::begin(&self.context.uverbs, &qp.inner)
     }
 
     #[inline(always)]
     fn begin_recvs<'a>(&'a self, qp: &'a Qp) -> Result<Recvs<'a>, WorkError> {
-        qp.recv.as_ref().map(RecvQueue::begin).ok_or(WorkError::HasSrq)
+        qp.inner.recv.as_ref().map(RecvQueue::begin).ok_or(WorkError::HasSrq)
     }
 
     fn destroy_qp(&self, qp: &Qp) -> Result<EventCounts> {
@@ -126,7 +138,9 @@ impl Provider for Siw {
         attr: &ibv_srq_attr,
         cookie: Cookie,
     ) -> Result<Created<Srq, ibv_srq_attr>> {
-        Srq::create(&self.context, *pd, attr, cookie)
+        self.context.create_srq((*pd, attr, cookie), &(), |reply: siw_uresp_create_srq, granted| {
+            RecvQueue::map(&self.context.uverbs, reply.srq_key, reply.num_rqe, granted.max_sge)
+        })
     }
 
     fn modify_srq(&self, srq: &Srq, attr: &ibv_srq_attr, mask: ibv_srq_attr_mask) -> Result<()> {
@@ -139,7 +153,7 @@ impl Provider for Siw {
 
     #[inline(always)]
     fn begin_srq_recvs<'a>(&'a self, srq: &'a Srq) -> Recvs<'a> {
-        srq.queue.begin()
+        srq.inner.begin()
     }
 
     fn destroy_srq(&self, srq: &Srq) -> Result<EventCounts> {
@@ -158,6 +172,6 @@ impl Extended for Siw {
 
     #[inline(always)]
     fn start_poll<'a>(&'a self, cq: &'a Cq) -> Result<Option<Poller<'a>>, WorkError> {
-        Ok(cq.start_poll())
+        Ok(cq.inner.start_poll())
     }
 }

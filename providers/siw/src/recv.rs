@@ -1,10 +1,8 @@
 //! Receive queues, of a QP or shared.
 
-use ibvrs_abi::{kernel::siw::*, verbs::*};
-use ibvrs_core::{
-    Batch, Cookie, Created, RecvBatch, Rejected, Result, WorkError, checked_length, copy_sges,
-};
-use ibvrs_uverbs::{Context, HasHandle, Pd, Udata, Uverbs};
+use ibvrs_abi::{kernel::siw::*, verbs::ibv_sge};
+use ibvrs_core::{Batch, RecvBatch, Rejected, Result, WorkError, checked_length, copy_sges};
+use ibvrs_uverbs::Uverbs;
 
 use crate::ring::{Producer, Ring};
 
@@ -29,35 +27,6 @@ impl RecvQueue {
     }
 }
 
-/// A shared receive queue.
-#[derive(Debug)]
-pub struct Srq {
-    pub(crate) handle: u32,
-    pub(crate) queue: RecvQueue,
-}
-
-impl HasHandle for Srq {
-    fn handle(&self) -> u32 {
-        self.handle
-    }
-}
-
-impl Srq {
-    pub(crate) fn create(
-        context: &Context,
-        pd: Pd,
-        attr: &ibv_srq_attr,
-        cookie: Cookie,
-    ) -> Result<Created<Self, ibv_srq_attr>> {
-        let mut reply = siw_uresp_create_srq::default();
-        let made = context.create_srq(pd, attr, cookie, Udata::reply(&mut reply))?;
-        let (uverbs, handle, max_sge) = (&context.uverbs, made.handle, made.granted.max_sge);
-        let queue = RecvQueue::map(uverbs, reply.srq_key, reply.num_rqe, max_sge);
-        Ok(made
-            .with(Self { handle, queue: queue.inspect_err(|_| _ = uverbs.destroy_srq(handle))? }))
-    }
-}
-
 /// A batch of receives. The kernel finds them when a message arrives, so there is no doorbell.
 pub struct Recvs<'a> {
     producer: Producer<'a, siw_rqe>,
@@ -71,7 +40,7 @@ impl RecvBatch for Recvs<'_> {
         checked_length(sges, self.max_sge)?;
         // The kernel's view of a receive starts at its first SGE, so it needs one, even if empty.
         let sges = if sges.is_empty() { &[ibv_sge { addr: 0, length: 0, lkey: 0 }] } else { sges };
-        let entry = self.producer.claim(0)?;
+        let entry = self.producer.reserve(0)?;
         // SAFETY: the entry is ours, and has room for `SIW_MAX_SGE` SGEs.
         unsafe {
             ((*entry).id, (*entry).num_sge) = (id, sges.len() as u8);

@@ -156,7 +156,7 @@ impl<T> Producer<'_, T> {
 
     /// Takes the next entry, which is to have `flags`. The caller writes all its other fields.
     #[inline(always)]
-    pub fn claim(&mut self, flags: u16) -> Result<*mut T, WorkError> {
+    pub fn reserve(&mut self, flags: u16) -> Result<*mut T, WorkError> {
         let offset = self.cursor.staged.len() as u32;
         if offset == self.ring.count || self.flags(offset).load(Acquire) != 0 {
             return Err(WorkError::QueueFull(self.ring.count));
@@ -165,7 +165,7 @@ impl<T> Producer<'_, T> {
         Ok(self.ring.entry(self.cursor.next.wrapping_add(offset)))
     }
 
-    /// The entry that was claimed last, and the flags that it is to have.
+    /// The entry that was reserved last, and the flags that it is to have.
     #[inline(always)]
     pub fn last(&mut self) -> Option<(*mut T, &mut u16)> {
         let offset = self.cursor.staged.len().checked_sub(1)?;
@@ -173,7 +173,7 @@ impl<T> Producer<'_, T> {
         Some((entry, &mut self.cursor.staged[offset]))
     }
 
-    /// How many entries have been claimed.
+    /// How many entries have been reserved.
     #[inline(always)]
     pub fn staged(&self) -> usize {
         self.cursor.staged.len()

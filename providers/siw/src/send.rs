@@ -10,7 +10,7 @@ use ibvrs_core::{
 use ibvrs_uverbs::Uverbs;
 
 use crate::{
-    qp::{MAX_INLINE, Qp},
+    qp::{MAX_INLINE, WorkQueues},
     ring::Producer,
 };
 
@@ -18,12 +18,12 @@ use crate::{
 pub struct Sends<'a> {
     producer: Producer<'a, siw_sqe>,
     uverbs: &'a Uverbs,
-    qp: &'a Qp,
+    qp: &'a WorkQueues,
 }
 
 impl<'a> Sends<'a> {
     #[inline(always)]
-    pub(crate) fn begin(uverbs: &'a Uverbs, qp: &'a Qp) -> Self {
+    pub(crate) fn begin(uverbs: &'a Uverbs, qp: &'a WorkQueues) -> Self {
         Self { producer: qp.send.producer(), uverbs, qp }
     }
 
@@ -32,7 +32,7 @@ impl<'a> Sends<'a> {
     fn last(&mut self) -> Result<(&mut siw_sqe, &mut u16), WorkError> {
         let (entry, flags) =
             self.producer.last().ok_or(WorkError::Invalid(&"there is no request"))?;
-        // SAFETY: the entry is claimed. The kernel only reads its flags, which stay zero until the commit.
+        // SAFETY: the entry is reserved. The kernel only reads its flags, which stay zero until the commit.
         #[allow(unsafe_code)]
         Ok((unsafe { &mut *entry }, flags))
     }
@@ -89,7 +89,7 @@ impl SendBatch<()> for Sends<'_> {
         .filter(|(asked, _)| request.flags.contains(*asked))
         .fold(signalled, |flags, (_, flag)| flags | flag);
 
-        self.producer.claim(flags)?;
+        self.producer.reserve(flags)?;
         let (entry, _) = self.last()?;
         (entry.id, entry.opcode, entry.raddr, entry.rkey) = (request.id, opcode, address, rkey);
         if request.is_inline() {
@@ -139,7 +139,7 @@ impl SendBuilder<()> for Sends<'_> {
 impl Batch for Sends<'_> {
     #[inline(always)]
     fn commit(self) -> Result<(), Rejected> {
-        let (Qp { doorbell, answers, .. }, count) = (self.qp, self.producer.staged());
+        let (WorkQueues { doorbell, answers, .. }, count) = (self.qp, self.producer.staged());
         // A QP that is not connected refuses the doorbell, and an entry cannot be taken back, so
         // until it has answered, it is asked first.
         let doubted = count != 0 && !answers.load(Relaxed);

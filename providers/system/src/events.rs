@@ -96,7 +96,7 @@ impl Subscriber {
     ///
     /// `user` is the user's pointer of an object with an event that is not yet acknowledged.
     unsafe fn note(user: *mut c_void, count: fn(&Self) -> &AtomicU32) -> Cookie {
-        // SAFETY: the caller's promise.
+        // SAFETY: an object keeps its subscriber, and is not destroyed before its events are acknowledged.
         let Some(subscriber) = (unsafe { user.cast::<Self>().as_ref() }) else { return 0 };
         count(subscriber).fetch_add(1, Relaxed);
         subscriber.cookie

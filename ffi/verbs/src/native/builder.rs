@@ -114,14 +114,14 @@ impl<P: Extended> Series<P> {
         self.state |= State::FAILED;
     }
 
-    /// Runs `body` unless the state has any of `obstacles`, which include `ENDED`.
+    /// Runs `body` unless the state has any of `blockers`, which include `ENDED`.
     #[inline(always)]
     fn step(
         &mut self,
-        obstacles: State,
+        blockers: State,
         body: impl FnOnce(&mut P::Builder<'static>, &mut State) -> Result<(), WorkError>,
     ) {
-        if self.state.intersects(obstacles | State::ENDED) {
+        if self.state.intersects(blockers | State::ENDED) {
             return self.refuse();
         }
         // SAFETY: the series has not ended, so `wr_start` has put the builder there.

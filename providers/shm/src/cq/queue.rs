@@ -13,7 +13,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Cookie, Doing, Errno, Error, Result, WorkError};
+use ibvrs_core::{Cookie, Error, Result, WorkError};
 use rustc_hash::FxHashMap;
 use self_cell::self_cell;
 
@@ -291,8 +291,7 @@ impl Queue {
                 "cqe is {entries}, and {held} completions are queued"
             )));
         }
-        let reserved = self.older.try_reserve_exact(capacity - held).map_err(|_| Errno::ENOMEM);
-        reserved.doing(format_args!("allocate {capacity} completions"))?;
+        crate::allocated(self.older.try_reserve_exact(capacity - held), capacity)?;
         let mut ring = OwnRing::new(&context.heap, capacity)?;
         ring.publish(capacity - held);
 

@@ -323,7 +323,7 @@ mod sequences {
             Direction::ToPeer => libc::SYS_process_vm_writev,
             Direction::FromPeer => libc::SYS_process_vm_readv,
         };
-        // SAFETY: the caller vouches for what the call writes. No process has the id 0.
+        // SAFETY: this function's contract lets the call write what its arguments name. No process has the id 0.
         unsafe {
             sequence!(at, word, ["mov edi, [rdi]", "and edi, {id}", "syscall"],
                 id = const libc::FUTEX_TID_MASK, inout("rax") result,
@@ -410,7 +410,7 @@ mod sequences {
         local: *const [Span],
         remote: *const Span,
     ) -> Option<Result<usize, Errno>> {
-        // SAFETY: the caller vouches for what the call writes.
+        // SAFETY: this function's contract lets the call write what its arguments name.
         unless_evicted(word, || unsafe {
             crate::os::process_vm(liveness.thread(), direction, local, remote)
         })

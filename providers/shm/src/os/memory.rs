@@ -35,7 +35,7 @@ pub unsafe fn process_vm(
         Direction::ToPeer => libc::process_vm_writev,
         Direction::FromPeer => libc::process_vm_readv,
     };
-    // SAFETY: a `Span` is an `iovec`, and the caller vouches for what is written.
+    // SAFETY: a `Span` is an `iovec`, and this function's contract lets the destination be written.
     let done = unsafe { call(thread as _, local.cast(), local.len() as _, remote.cast(), 1, 0) };
     Errno::result(done).map(isize::cast_unsigned)
 }
@@ -49,7 +49,7 @@ pub unsafe fn process_vm(
 pub unsafe fn force(direction: Direction, local: Span, address: usize) -> Result<usize, Errno> {
     let file = super::open("/proc/thread-self/mem", OFlag::O_RDWR).map_err(|_| Errno::EPERM)?;
     let (fd, at) = (file.as_fd().as_raw_fd(), address as i64);
-    // SAFETY: the caller vouches for what is written.
+    // SAFETY: this function's contract lets the destination be written.
     let done = unsafe {
         match direction {
             Direction::ToPeer => libc::pwrite(fd, local.address as _, local.length, at),

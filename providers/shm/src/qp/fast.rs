@@ -79,7 +79,7 @@ impl Requester {
         const WRITE: u32 = IBV_WR_RDMA_WRITE.0;
 
         let Packet { opcode, flags, address, rkey, .. } = request.packet();
-        // SAFETY: inline data is readable, as the caller promises.
+        // SAFETY: this function's contract has inline data readable.
         unsafe {
             match opcode.0 {
                 SEND => self.run_opcode::<SEND>(context, sge, flags, 0, 0),

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::atomic::Ordering::*};
 
 use ibvrs_abi::verbs::ibv_sge;
-use ibvrs_core::{Doing, Errno, Error, Result, SpinGuard, SpinLock, WorkError, checked_length};
+use ibvrs_core::{Error, Result, SpinGuard, SpinLock, WorkError, checked_length};
 
 use super::{ReceiveBlock, Record};
 use crate::{
@@ -44,7 +44,7 @@ impl State {
         let reserved = (self.requests.try_reserve_exact(more(self.requests.len())))
             .and(self.free.try_reserve_exact(more(self.free.len())))
             .and(self.staged.try_reserve_exact(more(0)));
-        reserved.map_err(|_| Errno::ENOMEM).doing(format_args!("allocate {capacity} receives"))
+        crate::allocated(reserved, capacity as usize)
     }
 
     #[inline(always)]

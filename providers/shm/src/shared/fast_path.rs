@@ -286,7 +286,7 @@ unsafe fn transfer(
     theirs: *mut u8,
 ) -> Result<(), Evicted> {
     let (from, to) = if packet.reads() { (theirs, ours) } else { (ours, theirs) };
-    // SAFETY: the caller's promise covers the request's length, which for an atomic is 8.
+    // SAFETY: this function's contract covers the request's length, which for an atomic is 8.
     unsafe {
         if !packet.is_atomic() {
             return access.guard.copy(from, to, packet.length as usize);

@@ -19,7 +19,7 @@ impl Descriptor {
     ///
     /// The call's own conditions hold, and it returns a new descriptor.
     pub unsafe fn from_call<const N: usize>(number: c_long, arguments: [usize; N]) -> Result<Self> {
-        // SAFETY: the caller vouches for the call.
+        // SAFETY: this function's contract has the call's own conditions hold.
         unsafe { syscall(number, arguments) }.map(Self)
     }
 
@@ -89,7 +89,7 @@ impl Descriptor {
     ///
     /// `argument` is what `request` takes, and the request's own conditions hold.
     pub unsafe fn ioctl<T>(&self, request: u32, argument: *mut T) -> Result<()> {
-        // SAFETY: the caller vouches for the request.
+        // SAFETY: the descriptor is open, and by this function's contract the argument suits the request.
         unsafe { syscall(libc::SYS_ioctl, [self.0, request as usize, address_of(argument)]) }
             .map(drop)
     }

@@ -174,7 +174,7 @@ impl Mapping {
     ///
     /// Those are readable, and this is still writable.
     pub unsafe fn fill_from(&mut self, source: usize) {
-        // SAFETY: the caller vouches for both ends.
+        // SAFETY: by this function's contract the source is readable, and this mapping writable, for its length.
         unsafe { pointer::<u8>(self.0.start).copy_from(pointer(source), self.0.len()) };
     }
 
