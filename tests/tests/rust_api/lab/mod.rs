@@ -72,7 +72,7 @@ fn the_default_gid_is_the_interfaces_ipv4_address() {
     });
 }
 
-/// fakehca has the generic provider, and completes no receive.
+/// fakehca completes no receive.
 #[test]
 fn a_scope_ends_once_a_removed_adapter_is_gone() {
     let fakehca = FakeHca::build();

@@ -19,7 +19,6 @@ fn provider_of(device: &str) -> &str {
 #[rstest]
 #[case::rxe("rxe", "explain.@(missing*|roce_path*|locked_memory|capability*) device.*")]
 #[case::siw("siw", "explain.capability/* mr.iova/*")]
-#[case::fakehca("fakehca", "removal.* event_count.five* cm_device.*/gid")]
 fn conforms(#[case] device: &str, #[case] always: &str) {
     let in_forky = ibvrs_tests::forky_tree();
     with_every_device(|| {
@@ -31,7 +30,7 @@ fn conforms(#[case] device: &str, #[case] always: &str) {
 
         let run_on = |library| beside_65(&in_forky, library, &command_for(device, &cases));
         let run = run_on(Library::Hosted);
-        let provider = format!("lib{}-rdmav65.so", provider_of(device));
+        let provider = format!("lib{device}-rdmav65.so");
         assert!(suite::provider(&run).ends_with(provider), "{run}");
         assert!(suite::rows(&run).len() == cases.len() && run.stderr.is_empty(), "{run}");
 
@@ -42,6 +41,19 @@ fn conforms(#[case] device: &str, #[case] always: &str) {
             surprises.retain(|row| !theirs.contains(row));
         }
         assert!(surprises.is_empty(), "neither as listed nor as on rdma-core: {surprises:#?}");
+    });
+}
+
+/// fakehca has no native provider, so all its cases run here.
+#[test]
+fn fakehca_conforms() {
+    let in_forky = ibvrs_tests::forky_tree();
+    with_every_device(|| {
+        let cases = BTreeSet::from_iter(suite::names(Path::new(BINARY), &left_out("fakehca")));
+        let run = beside_65(&in_forky, Library::Hosted, &command_for("fakehca", &cases));
+        assert!(suite::provider(&run).ends_with("libipathverbs-rdmav65.so"), "{run}");
+        Expected::load("fakehca", Library::Hosted)
+            .check(&run, &suite::names(Path::new(BINARY), ""));
     });
 }
 

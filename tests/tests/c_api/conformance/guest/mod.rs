@@ -71,7 +71,7 @@ fn finish(program: Program, library: Library) -> Outcome {
     program.on(library).limit_seconds(900).start().wait()
 }
 
-/// Without netlink no native provider knows fake0, and the C providers would be loaded to ask them.
+/// No native provider knows fake0, and the C providers would be loaded to ask them.
 fn on_ours(command: &str) -> Outcome {
     finish(Program::new("env").env("IBVRS_PROVIDERS", "native").options(command), Library::Ours)
 }
@@ -84,7 +84,7 @@ fn beside_65(in_forky: &Path, library: Library, command: &str) -> Outcome {
 }
 
 #[rstest]
-fn conforms(#[values("rxe", "siw", "fakehca")] device: &str) {
+fn conforms(#[values("rxe", "siw")] device: &str) {
     with_every_device(|| {
         let run = on_ours(&format!("{} {}", command(device), left_out(device)));
         Expected::load(device, Library::Ours).check(&run, &suite::names(Path::new(BINARY), ""));
@@ -178,7 +178,6 @@ fn shm0_works_with_its_fabric_on_overlayfs() {
      cq.resize*/grow-rc gid.queries_agree/noioctl rsocket_datagram.connected"
 )]
 #[case::siw("siw", "data.lists/rc-srq")]
-#[case::fakehca("fakehca", "removal.calls_fail*/ioctl event_count.five*/qp-noioctl")]
 fn valgrind_finds_nothing(#[case] device: &str, #[case] cases: &str) {
     let cases = sample(cases.split_whitespace(), rotation(), 6);
     with_every_device(|| {
