@@ -20,6 +20,9 @@ struct SharedObject {
     soname: &'static str,
 }
 
+/// In the workspace's manifest. It optimises across crates, which the tools do without.
+const PROFILE: &str = "lto";
+
 /// Nothing links against it, so it has only the one name.
 const SHM_NODE: &str = "libibvrs_shm_node.so";
 
@@ -63,7 +66,7 @@ fn build(workspace: &Path, out_dir: &Path) -> Result<PathBuf> {
 
     let status = Command::new(env::var("CARGO")?)
         .current_dir(workspace)
-        .args(["build", "--release", "--locked", "--target", &target])
+        .args(["build", "--profile", PROFILE, "--locked", "--target", &target])
         .args(SHARED_OBJECTS.iter().flat_map(|object| ["--package", object.package]))
         .env("CARGO_TARGET_DIR", &target_dir)
         .env("CARGO_BUILD_BUILD_DIR", &target_dir)
@@ -73,7 +76,7 @@ fn build(workspace: &Path, out_dir: &Path) -> Result<PathBuf> {
     if !status.success() {
         return Err(format!("building the shared objects failed ({status})").into());
     }
-    Ok(target_dir.join(target).join("release"))
+    Ok(target_dir.join(target).join(PROFILE))
 }
 
 /// The files that `artifact` was made from: the sources in Cargo's dep-info file, the manifests
