@@ -195,6 +195,8 @@ fn shm0_moves_data_under_yama() {
         let user = OrdinaryUser::new();
         let cases = "--device shm0 random.operations/rc-2p data.both_directions/rc-2p";
         let program = user.ibvrs_run(user.install(&binary)).options(cases);
+        // The C providers would otherwise be loaded for fake0.
+        let program = program.env("IBVRS_PROVIDERS", "native");
         shell("echo 1 >/proc/sys/kernel/yama/ptrace_scope");
         let run = program.start().wait();
         shell("echo 0 >/proc/sys/kernel/yama/ptrace_scope");
