@@ -11,8 +11,8 @@ use crate::{Batch, Error, Provider, Result, SendRequest, WorkError};
 pub trait Extended: Provider {
     /// Sends that are being written into a QP, a part at a time.
     type Builder<'a>: SendBuilder<Self::Ah>;
-    /// A CQ's completions, as they are being read.
-    type Poller<'a>: Poller;
+    /// A completion where it lies, which is there until the poll goes on or ends.
+    type Cqe: Cqe;
 
     /// Whether each request on a QP of this kind names its destination, as those of UD and SRD do.
     #[inline(always)]
@@ -28,9 +28,20 @@ pub trait Extended: Provider {
         Err(Error::unsupported("completion timestamps"))
     }
 
-    /// `ibv_start_poll`: `None` if the CQ is empty. Other threads' extended polls wait until the poller
-    /// is dropped.
-    fn start_poll<'a>(&'a self, cq: &'a Self::Cq) -> Result<Option<Self::Poller<'a>>, WorkError>;
+    /// `ibv_start_poll`. Unless the CQ is empty, other threads' extended polls wait until this one ends.
+    fn start_poll(&self, cq: &Self::Cq) -> Result<Option<Self::Cqe>, WorkError>;
+    /// `ibv_next_poll`: consumes the current completion if there is another.
+    ///
+    /// # Safety
+    ///
+    /// This thread has started a poll of the CQ, and has not ended it.
+    unsafe fn next_poll(&self, cq: &Self::Cq) -> Result<Option<Self::Cqe>, WorkError>;
+    /// `ibv_end_poll`: consumes the current completion.
+    ///
+    /// # Safety
+    ///
+    /// As for [`next_poll`](Self::next_poll).
+    unsafe fn end_poll(&self, cq: &Self::Cq);
 }
 
 /// A batch whose requests are [opened](Self::open) and then completed by setters, in any order, as
@@ -56,17 +67,20 @@ pub trait SendBuilder<Ah>: Batch {
     unsafe fn set_srq(&mut self, _srq: u32) {}
 }
 
-/// A CQ with a current completion. Dropping it consumes that one, which is `ibv_end_poll`.
-pub trait Poller {
-    /// The current completion. It is inlined into a function for each field, which reads only that.
-    fn current(&self) -> ibv_wc;
+/// Points to a completion queue entry.
+///
+/// # Safety
+///
+/// Its methods are called only while it is the current one of a poll.
+#[allow(clippy::missing_safety_doc, reason = "the trait's contract covers each method")]
+pub trait Cqe: Copy {
+    /// The completion. This is inlined into a function for each field, which reads only that.
+    unsafe fn read(self) -> ibv_wc;
     /// Its time, if the CQ [notes that](Extended::stamp_cq).
     #[inline(always)]
-    fn timestamp(&self) -> u64 {
+    unsafe fn timestamp(self) -> u64 {
         0
     }
-    /// `ibv_next_poll`: consumes the current completion if there is another, and says whether there was.
-    fn advance(&mut self) -> Result<bool, WorkError>;
 }
 
 /// Checks that a request of this opcode can carry `buffers` inline, and returns their total length.

@@ -20,6 +20,7 @@ mod provider;
 pub mod readiness;
 pub mod rules;
 mod sanitizers;
+mod spin_lock;
 mod threads;
 mod waiting;
 mod work;
@@ -42,16 +43,11 @@ pub use self::{
     process::*,
     provider::*,
     sanitizers::declare_root,
+    spin_lock::{SpinGuard, SpinLock},
     threads::*,
     waiting::*,
     work::*,
 };
-
-/// The lock of a queue. It is seldom contended, so it costs one atomic instruction. A waiter
-/// yields the processor, since the holder may have lost its own or be in a long copy.
-pub type SpinLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;
-/// A held [`SpinLock`].
-pub type SpinGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::relax::Yield>;
 
 /// Whether the environment variable `name` is set to anything but `0`, as rdma-core reads its own.
 pub fn env_flag(name: &str) -> bool {

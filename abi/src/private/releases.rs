@@ -97,10 +97,10 @@ impl Layout {
 
     /// For each slot of such a provider's table of verbs, its offset in [`verbs_context_ops`].
     pub fn ops(&self) -> impl Iterator<Item = usize> {
-        let later = RELEASES.iter().filter(|row| row.first > self.last);
+        let later = &RELEASES[RELEASES.partition_point(|row| row.first <= self.last)..];
         (0..size_of::<verbs_context_ops>())
             .step_by(size_of::<usize>())
-            .filter(move |offset| !later.clone().any(|row| row.new_ops.contains(offset)))
+            .filter(move |offset| !later.iter().any(|row| row.new_ops.contains(offset)))
     }
 }
 

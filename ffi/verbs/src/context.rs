@@ -64,22 +64,25 @@ impl Private {
     /// `given` is a `verbs_context_ops` of the context's layout, and no verb is running on the
     /// context.
     pub unsafe fn set_ops(context: Live<ibv_context>, given: *const *const c_void) {
-        for (index, op) in context.private().layout.ops().enumerate() {
-            // SAFETY: each offset is that of a function pointer, and nothing else refers to the
-            // table now. A release that has an operation has its slot too, which `slots` tests.
-            unsafe {
-                let function = given.add(index).read();
-                if function.is_null() {
-                    continue;
+        const SLOT: usize = size_of::<*const c_void>();
+        // As the newest release lays them out.
+        let mut functions = [std::ptr::null(); size_of::<verbs_context_ops>() / SLOT];
+        // SAFETY: each offset is that of a function pointer, and nothing else refers to the table
+        // now. A release that has an operation has its slot too, which `slots` tests.
+        unsafe {
+            for (index, op) in context.private().layout.ops().enumerate() {
+                functions[op / SLOT] = given.add(index).read();
+            }
+            let set = |place: *mut *const c_void, function: *const c_void| {
+                if !function.is_null() {
+                    place.write(function);
                 }
-                let table = &raw mut (*private_field(context).read()).ops.verbs;
-                table.byte_add(op).cast::<*const c_void>().write(function);
-                for &(_, slot) in COPIES.iter().filter(|pair| pair.0 == op) {
-                    extended(context)
-                        .wrapping_byte_add(slot)
-                        .cast::<*const c_void>()
-                        .write(function);
-                }
+            };
+            let table =
+                (&raw mut (*private_field(context).read()).ops.verbs).cast::<*const c_void>();
+            functions.iter().enumerate().for_each(|(at, &function)| set(table.add(at), function));
+            for &(op, slot) in COPIES {
+                set(extended(context).wrapping_byte_add(slot).cast(), functions[op / SLOT]);
             }
         }
     }

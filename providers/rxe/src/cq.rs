@@ -1,15 +1,14 @@
 //! Completion queues.
 
-use std::mem::MaybeUninit;
+#![allow(unsafe_code)]
+
+use std::{mem::MaybeUninit, ptr::NonNull};
 
 use ibvrs_abi::{kernel::rxe::rxe_create_cq_resp, verbs::*};
-use ibvrs_core::{Result, SpinLock, WorkError};
+use ibvrs_core::{Result, SpinLock};
 use ibvrs_uverbs::{Context, Udata, Uverbs, refused};
 
-use crate::{
-    lost,
-    ring::{Consumer, Ring},
-};
+use crate::{lost, ring::Ring};
 
 /// A ring of completions, which have the layout of `ibv_wc`.
 #[derive(Debug)]
@@ -33,22 +32,36 @@ impl Completions {
 
     #[inline(always)]
     pub(crate) fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
-        // Waiting for the lock is a call, for which every poll would otherwise save registers.
-        #[cold]
-        #[inline(never)]
-        fn contended(ring: &SpinLock<Ring<ibv_wc>>, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
-            ring.lock().consume(out, correct)
-        }
-
-        match self.ring.try_lock() {
-            Some(mut ring) => ring.consume(out, correct),
-            None => contended(&self.ring, out),
-        }
+        self.ring.lock().consume(out, correct)
     }
 
+    /// Keeps the lock, unless the ring is empty.
     #[inline(always)]
-    pub(crate) fn start_poll(&self) -> Option<Poller<'_>> {
-        Consumer::new(self.ring.lock()).map(Poller)
+    pub(crate) fn start_poll(&self) -> Option<Cqe> {
+        let ring = self.ring.lock();
+        ring.peek(0).map(Cqe).inspect(|_| std::mem::forget(ring))
+    }
+
+    /// # Safety
+    ///
+    /// This thread has the lock that [`start_poll`](Self::start_poll) kept.
+    #[inline(always)]
+    pub(crate) unsafe fn next_poll(&self) -> Option<Cqe> {
+        // SAFETY: this thread has the lock.
+        let ring = unsafe { &mut *self.ring.data_ptr() };
+        ring.peek(1).map(Cqe).inspect(|_| ring.pop())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`next_poll`](Self::next_poll).
+    #[inline(always)]
+    pub(crate) unsafe fn end_poll(&self) {
+        // SAFETY: this thread has the lock, and its guard is gone.
+        unsafe {
+            (*self.ring.data_ptr()).pop();
+            self.ring.force_unlock();
+        }
     }
 }
 
@@ -61,19 +74,16 @@ fn correct(wc: &mut ibv_wc) {
     }
 }
 
-/// An extended poll.
-pub struct Poller<'a>(Consumer<'a>);
+/// An entry of the ring.
+#[derive(Clone, Copy)]
+pub struct Cqe(NonNull<ibv_wc>);
 
-impl ibvrs_core::Poller for Poller<'_> {
+impl ibvrs_core::Cqe for Cqe {
     #[inline(always)]
-    fn current(&self) -> ibv_wc {
-        let mut wc = self.0.read();
+    unsafe fn read(self) -> ibv_wc {
+        // SAFETY: the current entry is mapped and is ours, and any bytes are a valid `ibv_wc`.
+        let mut wc = unsafe { self.0.read() };
         correct(&mut wc);
         wc
-    }
-
-    #[inline(always)]
-    fn advance(&mut self) -> Result<bool, WorkError> {
-        Ok(self.0.advance())
     }
 }

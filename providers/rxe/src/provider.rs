@@ -13,7 +13,7 @@ use ibvrs_uverbs::{Pd, Queue, Udata, read_cq_event, refused};
 
 use crate::{
     Rxe,
-    cq::{Completions, Poller},
+    cq::{Completions, Cqe},
     qp::{Ah, WorkQueues},
     recv::{RecvQueue, Recvs, modify_srq},
     send::{Builder, Sends, operations},
@@ -204,7 +204,7 @@ impl Provider for Rxe {
 
 impl Extended for Rxe {
     type Builder<'a> = Builder<'a>;
-    type Poller<'a> = Poller<'a>;
+    type Cqe = Cqe;
 
     #[inline(always)]
     fn start_sends<'a>(&'a self, qp: &'a Qp) -> Builder<'a> {
@@ -212,7 +212,19 @@ impl Extended for Rxe {
     }
 
     #[inline(always)]
-    fn start_poll<'a>(&'a self, cq: &'a Cq) -> Result<Option<Poller<'a>>, WorkError> {
+    fn start_poll(&self, cq: &Cq) -> Result<Option<Cqe>, WorkError> {
         Ok(cq.inner.start_poll())
+    }
+
+    #[inline(always)]
+    unsafe fn next_poll(&self, cq: &Cq) -> Result<Option<Cqe>, WorkError> {
+        // SAFETY: by this verb's contract, this thread has the lock that `start_poll` kept.
+        Ok(unsafe { cq.inner.next_poll() })
+    }
+
+    #[inline(always)]
+    unsafe fn end_poll(&self, cq: &Cq) {
+        // SAFETY: likewise.
+        unsafe { cq.inner.end_poll() }
     }
 }

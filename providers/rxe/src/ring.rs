@@ -9,6 +9,7 @@
 use std::{
     marker::PhantomData,
     mem::MaybeUninit,
+    ptr::NonNull,
     sync::atomic::{AtomicU32, Ordering::*},
 };
 
@@ -24,7 +25,7 @@ use ibvrs_uverbs::{Mapping, Uverbs};
 pub struct Ring<T> {
     mapping: Mapping,
     // Checked once and kept here, so that nothing in the mapping can move an access out of it.
-    shift: u32,
+    stride: usize,
     mask: u32,
     entries: PhantomData<fn(T) -> T>,
 }
@@ -44,7 +45,8 @@ impl<T> Ring<T> {
             && 1 << shift >= size_of::<T>() + extra
             && (mask as usize + 1).is_power_of_two()
             && (mask as usize + 1) << shift <= room;
-        fits.then_some(Self { mapping, shift, mask, entries: PhantomData }).ok_or_else(unexpected)
+        fits.then(|| Self { mapping, stride: 1 << shift, mask, entries: PhantomData })
+            .ok_or_else(unexpected)
     }
 
     #[inline(always)]
@@ -67,12 +69,14 @@ impl<T> Ring<T> {
     /// The entry at `index`, which is at most `mask`.
     #[inline(always)]
     fn entry(&self, index: u32) -> *mut T {
-        self.header().wrapping_add(1).wrapping_byte_add((index as usize) << self.shift).cast()
+        self.header().wrapping_add(1).wrapping_byte_add(index as usize * self.stride).cast()
     }
 }
 
 impl Ring<ibv_wc> {
     /// Moves completions to the start of `out`, shows each to `edit`, and returns how many.
+    ///
+    /// Keeping nothing from one to the next leaves a poll so few values that it saves no registers.
     #[inline(always)]
     pub fn consume(
         &mut self,
@@ -80,71 +84,39 @@ impl Ring<ibv_wc> {
         edit: impl Fn(&mut ibv_wc),
     ) -> usize {
         let mut count = 0;
-        while count < out.len() && self.take(&mut out[count], &edit) {
+        while count < out.len() {
+            let (consumer, mask) = (self.consumer(), self.mask);
+            let index = consumer.load(Relaxed) & mask;
+            let Some(entry) = self.filled(index) else { break };
+            // SAFETY: the entry is in the mapping and is ours until the store below. The kernel's
+            // completion has the layout of `ibv_wc`, for which any bytes are valid.
+            edit(out[count].write(unsafe { entry.read() }));
+            consumer.store(index.wrapping_add(1) & mask, Release);
             count += 1;
         }
         count
     }
 
-    /// Moves one completion, if there is one. Keeping nothing from one to the next leaves a poll so
-    /// few values that it saves no registers.
+    /// The oldest completion, or the one after it if `skip` is 1 and there is an oldest.
     #[inline(always)]
-    fn take(&mut self, place: &mut MaybeUninit<ibv_wc>, edit: impl Fn(&mut ibv_wc)) -> bool {
-        let (consumer, mask) = (self.consumer(), self.mask);
-        let (producer, index) = (self.producer(), consumer.load(Relaxed) & mask);
-        let entry = self.entry(index);
-        if index == producer.load(Acquire) {
-            return false;
-        }
-        // SAFETY: the entry is in the mapping and is ours until the store below. The kernel's
-        // completion has the layout of `ibv_wc`, for which any bytes are valid.
-        edit(place.write(unsafe { entry.read() }));
-        consumer.store(index.wrapping_add(1) & mask, Release);
-        true
-    }
-}
-
-/// Reads a ring's oldest completion in place. The kernel gets its entry back when this is dropped.
-pub struct Consumer<'a> {
-    ring: SpinGuard<'a, Ring<ibv_wc>>,
-    entry: *const ibv_wc,
-    /// The index after that of `entry`.
-    next: u32,
-}
-
-impl<'a> Consumer<'a> {
-    /// `None` if the ring is empty.
-    #[inline(always)]
-    pub fn new(ring: SpinGuard<'a, Ring<ibv_wc>>) -> Option<Self> {
-        let index = ring.consumer().load(Relaxed) & ring.mask;
-        let (entry, next) = (ring.entry(index), index.wrapping_add(1) & ring.mask);
-        (index != ring.producer().load(Acquire)).then(|| Self { ring, entry, next })
+    pub fn peek(&self, skip: u32) -> Option<NonNull<ibv_wc>> {
+        self.filled(self.consumer().load(Relaxed).wrapping_add(skip) & self.mask)
     }
 
+    /// Gives the entry of the oldest completion, which there is, back to the kernel.
     #[inline(always)]
-    pub fn read(&self) -> ibv_wc {
-        // SAFETY: the entry is in the mapping, and is ours until the consumer's index passes it. Any
-        // bytes are a valid `ibv_wc`.
-        unsafe { self.entry.read() }
+    pub fn pop(&mut self) {
+        let consumer = self.consumer();
+        consumer.store(consumer.load(Relaxed).wrapping_add(1) & self.mask, Release);
     }
 
-    /// Goes on to the next completion, if there is one.
+    /// The entry at `index`, unless the kernel is still to fill that.
     #[inline(always)]
-    pub fn advance(&mut self) -> bool {
-        let (ring, index) = (&*self.ring, self.next);
-        let is_there = index != ring.producer().load(Acquire);
-        if is_there {
-            ring.consumer().store(index, Release);
-            (self.entry, self.next) = (ring.entry(index), index.wrapping_add(1) & ring.mask);
-        }
-        is_there
-    }
-}
-
-impl Drop for Consumer<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.ring.consumer().store(self.next, Release);
+    fn filled(&self, index: u32) -> Option<NonNull<ibv_wc>> {
+        // SAFETY: an entry is inside the mapping, which does not start at zero.
+        let (entry, producer) =
+            (unsafe { NonNull::new_unchecked(self.entry(index)) }, self.producer());
+        (index != producer.load(Acquire)).then_some(entry)
     }
 }
 
@@ -195,13 +167,19 @@ impl<'a, Q: HasRing> Producer<'a, Q> {
         Ok(ring.entry(std::mem::replace(&mut self.cursor, next)))
     }
 
+    /// How many entries have been reserved.
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        let ring = self.queue.ring();
+        (self.cursor.wrapping_sub(ring.producer().load(Relaxed)) & ring.mask) as usize
+    }
+
     /// Hands the entries to the kernel, and unlocks. Returns how many there were.
     #[inline(always)]
     pub fn publish(self) -> usize {
-        let ring = self.queue.ring();
-        let count = self.cursor.wrapping_sub(ring.producer().load(Relaxed)) & ring.mask;
-        ring.producer().store(self.cursor, Release);
-        count as usize
+        let (producer, count) = (self.queue.ring().producer(), self.count());
+        producer.store(self.cursor, Release);
+        count
     }
 }
 
@@ -261,12 +239,12 @@ mod tests {
                     drop(producer);
                 }
 
-                if let Some(mut consumer) = Consumer::new(ring.lock()).filter(|consumer| {
-                    assert_eq!(Some(consumer.read().wr_id), model.pop_front());
-                    random.bool()
-                }) {
-                    assert_eq!(consumer.advance(), !model.is_empty());
-                    assert!(model.pop_front().is_none_or(|next| next == consumer.read().wr_id));
+                // SAFETY: the entry is filled, and has not been popped.
+                let peek = |skip| ring.lock().peek(skip).map(|entry| unsafe { entry.read() }.wr_id);
+                assert_eq!(peek(0), model.front().copied());
+                if random.bool() && model.pop_front().is_some() {
+                    assert_eq!(peek(1), model.front().copied());
+                    ring.lock().pop();
                 }
 
                 let mut out = vec![MaybeUninit::uninit(); random.usize(..mask as usize + 3)];

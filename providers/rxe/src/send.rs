@@ -73,7 +73,13 @@ impl<'a> Sends<'a> {
         Self { producer: Producer::new(qp.inner.send.ring.lock()), uverbs, qp }
     }
 
-    /// Checks all that would otherwise fail only once the request is in the ring, where it cannot
+    /// Whether this process has not yet made the QP ready to send.
+    #[inline(always)]
+    fn is_early(&self) -> bool {
+        self.qp.inner.last_state().0 < IBV_QPS_RTS.0
+    }
+
+    /// But for the QP's state, checks all that would otherwise fail only once the request is in the ring, where it cannot
     /// be taken back, and writes it to the next entry. `is_whole` is false if its data may follow.
     ///
     /// # Safety
@@ -86,9 +92,6 @@ impl<'a> Sends<'a> {
         request: &SendRequest<'_, Ah>,
         is_whole: bool,
     ) -> Result<*mut rxe_send_wqe, WorkError> {
-        if self.qp.inner.last_state().0 < IBV_QPS_RTS.0 {
-            check_state(self.uverbs, self.qp.handle)?;
-        }
         if !self.qp.inner.send.operations.intersects(operation_bit(request.opcode)) {
             return Err(WorkError::Opcode(request.opcode));
         }
@@ -149,6 +152,9 @@ fn check_state(uverbs: &Uverbs, qp: u32) -> Result<(), WorkError> {
 impl SendBatch<Ah> for Sends<'_> {
     #[inline(always)]
     unsafe fn push(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
+        if self.is_early() {
+            check_state(self.uverbs, self.qp.handle)?;
+        }
         // SAFETY: the contract of `push` has inline data readable.
         unsafe { self.write(request, true) }.map(drop)
     }
@@ -232,11 +238,8 @@ fn describe_data(
     sges: Option<u32>,
 ) -> Result<(), WorkError> {
     match ibv_wr_opcode(entry.wr.opcode) {
-        IBV_WR_RDMA_WRITE
-        | IBV_WR_RDMA_WRITE_WITH_IMM
-        | IBV_WR_SEND
-        | IBV_WR_SEND_WITH_IMM
-        | IBV_WR_RDMA_READ => {}
+        // Writes, sends and reads.
+        ibv_wr_opcode(opcode) if opcode <= IBV_WR_RDMA_READ.0 => {}
         IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD if length < 8 => {
             return Err(BAD_ATOMIC);
         }
@@ -296,6 +299,24 @@ impl SendBuilder<Ah> for Builder<'_> {
 impl Batch for Builder<'_> {
     #[inline(always)]
     fn commit(self) -> Result<(), Rejected> {
-        self.sends.commit()
+        // It takes the parts, which fit in registers, so that the common path saves and copies none.
+        #[cold]
+        #[inline(never)]
+        fn early(
+            producer: Producer<'_, Ring<rxe_send_wqe>>,
+            uverbs: &Uverbs,
+            qp: &Qp,
+        ) -> Result<(), Rejected> {
+            if producer.count() != 0 {
+                check_state(uverbs, qp.handle).map_err(|error| Rejected { accepted: 0, error })?;
+            }
+            Sends { producer, uverbs, qp }.commit()
+        }
+
+        // The requests are posted all or none, so one look at the state serves them all.
+        match self.sends {
+            sends if !sends.is_early() => sends.commit(),
+            Sends { producer, uverbs, qp } => early(producer, uverbs, qp),
+        }
     }
 }

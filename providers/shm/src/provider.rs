@@ -11,7 +11,7 @@ use ibvrs_core::{
 use crate::{
     Shm,
     context::Pd,
-    cq::{Channel, Cq, Poller},
+    cq::{Channel, Cq, Cqe},
     limits::MAX_INLINE,
     qp::{Ah, QpHandle, Sends, operations},
     receive::Recvs,
@@ -278,9 +278,10 @@ impl Provider for Shm {
     }
 }
 
+#[allow(unsafe_code)]
 impl Extended for Shm {
     type Builder<'a> = Sends<'a>;
-    type Poller<'a> = Poller<'a>;
+    type Cqe = Cqe;
 
     #[inline(always)]
     fn start_sends<'a>(&'a self, handle: &'a QpHandle) -> Sends<'a> {
@@ -293,7 +294,19 @@ impl Extended for Shm {
     }
 
     #[inline(always)]
-    fn start_poll<'a>(&'a self, cq: &'a Arc<Cq>) -> Result<Option<Poller<'a>>, WorkError> {
-        Poller::start(self.context()?, cq)
+    fn start_poll(&self, cq: &Arc<Cq>) -> Result<Option<Cqe>, WorkError> {
+        cq.start_poll(self.context()?)
+    }
+
+    #[inline(always)]
+    unsafe fn next_poll(&self, cq: &Arc<Cq>) -> Result<Option<Cqe>, WorkError> {
+        // SAFETY: by this verb's contract, this thread has the lock that `start_poll` kept.
+        unsafe { cq.next_poll(self.context()?) }
+    }
+
+    #[inline(always)]
+    unsafe fn end_poll(&self, cq: &Arc<Cq>) {
+        // SAFETY: likewise.
+        unsafe { cq.end_poll() }
     }
 }

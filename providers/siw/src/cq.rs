@@ -1,12 +1,18 @@
 //! Completion queues.
 
-use std::{mem::MaybeUninit, sync::atomic::Ordering::SeqCst};
+#![allow(unsafe_code)]
+
+use std::{
+    mem::{ManuallyDrop, MaybeUninit},
+    ptr::NonNull,
+    sync::atomic::Ordering::SeqCst,
+};
 
 use ibvrs_abi::{kernel::siw::*, verbs::*};
-use ibvrs_core::{Result, WorkError};
+use ibvrs_core::Result;
 use ibvrs_uverbs::Uverbs;
 
-use crate::ring::{Consumer, Ring};
+use crate::ring::Ring;
 
 /// A ring of completions, followed by the word that arms it.
 #[derive(Debug)]
@@ -26,7 +32,8 @@ impl Completions {
         };
         let mut count = 0;
         loop {
-            out[count].write(completion(&consumer.read()));
+            // SAFETY: a consumer's entry is mapped, and is ours.
+            out[count].write(completion(unsafe { consumer.entry().as_ref() }));
             count += 1;
             if count == out.len() || !consumer.advance() {
                 return count;
@@ -34,9 +41,29 @@ impl Completions {
         }
     }
 
+    /// Keeps the lock, unless the ring is empty.
     #[inline(always)]
-    pub(crate) fn start_poll(&self) -> Option<Poller<'_>> {
-        self.ring.consumer().map(Poller)
+    pub(crate) fn start_poll(&self) -> Option<Cqe> {
+        self.ring.consumer().map(|consumer| Cqe(ManuallyDrop::new(consumer).entry()))
+    }
+
+    /// # Safety
+    ///
+    /// This thread has the lock that [`start_poll`](Self::start_poll) kept.
+    #[inline(always)]
+    pub(crate) unsafe fn next_poll(&self) -> Option<Cqe> {
+        // SAFETY: `start_poll` has forgotten its consumer.
+        let mut consumer = ManuallyDrop::new(unsafe { self.ring.resume() });
+        consumer.advance().then(|| Cqe(consumer.entry()))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`next_poll`](Self::next_poll).
+    #[inline(always)]
+    pub(crate) unsafe fn end_poll(&self) {
+        // SAFETY: `start_poll` has forgotten its consumer.
+        drop(unsafe { self.ring.resume() });
     }
 
     #[inline(always)]
@@ -47,18 +74,15 @@ impl Completions {
     }
 }
 
-/// An extended poll.
-pub struct Poller<'a>(Consumer<'a>);
+/// An entry of the ring.
+#[derive(Clone, Copy)]
+pub struct Cqe(NonNull<siw_cqe>);
 
-impl ibvrs_core::Poller for Poller<'_> {
+impl ibvrs_core::Cqe for Cqe {
     #[inline(always)]
-    fn current(&self) -> ibv_wc {
-        completion(&self.0.read())
-    }
-
-    #[inline(always)]
-    fn advance(&mut self) -> Result<bool, WorkError> {
-        Ok(self.0.advance())
+    unsafe fn read(self) -> ibv_wc {
+        // SAFETY: the current entry is mapped, and is ours.
+        completion(unsafe { self.0.as_ref() })
     }
 }
 

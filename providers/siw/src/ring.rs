@@ -8,6 +8,7 @@
 use std::{
     marker::PhantomData,
     mem::offset_of,
+    ptr::NonNull,
     sync::atomic::{AtomicU8, AtomicU16, AtomicU32, Ordering::*, fence},
 };
 
@@ -76,7 +77,17 @@ impl Ring<siw_cqe> {
     #[inline(always)]
     pub fn consumer(&self) -> Option<Consumer<'_>> {
         let cursor = self.cursor.lock();
-        (self.count != 0 && self.is_valid(cursor.next)).then(|| Consumer { ring: self, cursor })
+        (self.count != 0 && self.is_valid(cursor.next))
+            .then(|| Consumer { ring: self, cursor: SpinGuard::leak(cursor).into() })
+    }
+
+    /// # Safety
+    ///
+    /// This thread has forgotten a [`consumer`](Self::consumer), and not yet dropped the result of this.
+    #[inline(always)]
+    pub unsafe fn resume(&self) -> Consumer<'_> {
+        // SAFETY: the consumer that was forgotten has left this thread the lock.
+        Consumer { ring: self, cursor: unsafe { NonNull::new_unchecked(self.cursor.data_ptr()) } }
     }
 
     /// The flags of the entry at `position`, in a ring that has entries.
@@ -105,20 +116,28 @@ impl Ring<siw_cqe> {
 /// Reads a ring's oldest completion in place. The kernel gets its entry back when this is dropped.
 pub struct Consumer<'a> {
     ring: &'a Ring<siw_cqe>,
-    cursor: SpinGuard<'a, Cursor>,
+    /// Its lock is held, without a guard.
+    cursor: NonNull<Cursor>,
 }
 
 impl Consumer<'_> {
     #[inline(always)]
-    pub fn read(&self) -> siw_cqe {
-        // SAFETY: the entry at the cursor was found valid, so it is ours until its flags are cleared.
-        unsafe { self.ring.entry(self.cursor.next).read() }
+    fn position(&self) -> u32 {
+        // SAFETY: a consumer has the lock.
+        unsafe { self.cursor.as_ref() }.next
+    }
+
+    /// The entry is ours until its flags are cleared.
+    #[inline(always)]
+    pub fn entry(&self) -> NonNull<siw_cqe> {
+        // SAFETY: a ring that has a completion is mapped, and not at zero.
+        unsafe { NonNull::new_unchecked(self.ring.entry(self.position())) }
     }
 
     /// Goes on to the next completion, if there is one. In a ring of one entry, that would be this one.
     #[inline(always)]
     pub fn advance(&mut self) -> bool {
-        let is_there = self.ring.count > 1 && self.ring.is_valid(self.cursor.next.wrapping_add(1));
+        let is_there = self.ring.count > 1 && self.ring.is_valid(self.position().wrapping_add(1));
         if is_there {
             self.release();
         }
@@ -127,8 +146,9 @@ impl Consumer<'_> {
 
     #[inline(always)]
     fn release(&mut self) {
-        self.ring.flags(self.cursor.next).store(0, Release);
-        self.cursor.next = self.cursor.next.wrapping_add(1);
+        self.ring.flags(self.position()).store(0, Release);
+        // SAFETY: a consumer has the lock.
+        unsafe { self.cursor.as_mut() }.next = self.position().wrapping_add(1);
     }
 }
 
@@ -136,6 +156,8 @@ impl Drop for Consumer<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.release();
+        // SAFETY: a consumer has the lock, and the cursor is not used again.
+        unsafe { self.ring.cursor.force_unlock() };
     }
 }
 

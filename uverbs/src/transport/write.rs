@@ -124,7 +124,6 @@ fn frame(
 
 #[cfg(test)]
 mod tests {
-    use syscalls::{Sysno, syscall};
     use zerocopy::FromBytes;
 
     use super::*;

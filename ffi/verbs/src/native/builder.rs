@@ -160,12 +160,18 @@ unsafe fn open<P: Extended>(
     unsafe {
         let series = series::<P>(qp);
         let opened = series.opened;
-        series.step(State::UNFINISHED, |builder, state| {
-            let (id, flags, target) = ((*qp).wr_id, (*qp).wr_flags - IBV_SEND_INLINE, target?);
-            *state = opened;
-            state.set(State::NEEDS_BUFFER, matches!(target, Target::Atomic { .. }));
-            builder.open(&SendRequest { id, opcode, flags, immediate, target, sges: &[] })
-        });
+        series.step(
+            State::UNFINISHED,
+            #[inline(always)]
+            |builder, state| {
+                let (id, flags, target) = ((*qp).wr_id, (*qp).wr_flags - IBV_SEND_INLINE, target?);
+                *state = match target {
+                    Target::Atomic { .. } => opened | State::NEEDS_BUFFER,
+                    _ => opened,
+                };
+                builder.open(&SendRequest { id, opcode, flags, immediate, target, sges: &[] })
+            },
+        );
     }
 }
 
@@ -264,27 +270,35 @@ unsafe extern "C" fn set_ud_addr<P: Extended>(
 ) {
     // SAFETY: as the module requires, and the state shows that a request is open.
     unsafe {
-        series::<P>(qp).step(State::CLOSED, |builder, state| {
-            if !P::is_datagram((*qp).qp_base.qp_type) {
-                return Err(WorkError::Invalid(&"only a UD QP takes an address handle"));
-            }
-            builder.set_destination(address_handle::<P>((*qp).qp_base.context, ah)?, qpn, qkey);
-            *state -= State::NEEDS_DESTINATION;
-            Ok(())
-        });
+        series::<P>(qp).step(
+            State::CLOSED,
+            #[inline(always)]
+            |builder, state| {
+                if !P::is_datagram((*qp).qp_base.qp_type) {
+                    return Err(WorkError::Invalid(&"only a UD QP takes an address handle"));
+                }
+                builder.set_destination(address_handle::<P>((*qp).qp_base.context, ah)?, qpn, qkey);
+                *state -= State::NEEDS_DESTINATION;
+                Ok(())
+            },
+        );
     }
 }
 
 unsafe extern "C" fn set_xrc_srqn<P: Extended>(qp: *mut ibv_qp_ex, srq: u32) {
     // SAFETY: as the module requires, and the state shows that a request is open.
     unsafe {
-        series::<P>(qp).step(State::CLOSED, |builder, _| match (*qp).qp_base.qp_type {
-            IBV_QPT_XRC_SEND => {
-                builder.set_srq(srq);
-                Ok(())
-            }
-            _ => Err(WorkError::Invalid(&"only an XRC QP takes an SRQ number")),
-        });
+        series::<P>(qp).step(
+            State::CLOSED,
+            #[inline(always)]
+            |builder, _| match (*qp).qp_base.qp_type {
+                IBV_QPT_XRC_SEND => {
+                    builder.set_srq(srq);
+                    Ok(())
+                }
+                _ => Err(WorkError::Invalid(&"only an XRC QP takes an SRQ number")),
+            },
+        );
     }
 }
 
@@ -312,10 +326,14 @@ unsafe extern "C" fn set_sge_list<P: Extended>(
 unsafe fn set_sges<P: Extended>(qp: *mut ibv_qp_ex, sges: Option<&[ibv_sge]>) {
     // SAFETY: as the module requires, and the state shows that a request is open.
     unsafe {
-        series::<P>(qp).step(State::CLOSED, |builder, state| {
-            *state -= State::NEEDS_BUFFER;
-            builder.set_sges(sges.ok_or(NULL_DATA)?)
-        });
+        series::<P>(qp).step(
+            State::CLOSED,
+            #[inline(always)]
+            |builder, state| {
+                *state -= State::NEEDS_BUFFER;
+                builder.set_sges(sges.ok_or(NULL_DATA)?)
+            },
+        );
     }
 }
 
@@ -337,6 +355,10 @@ unsafe extern "C" fn set_inline_data_list<P: Extended>(
     // SAFETY: as the module requires, a request is open, and the list and its buffers are readable.
     unsafe {
         let buffers = array(list, count).ok_or(NULL_DATA);
-        series::<P>(qp).step(State::CLOSED, |builder, _| builder.set_inline(buffers?));
+        series::<P>(qp).step(
+            State::CLOSED,
+            #[inline(always)]
+            |builder, _| builder.set_inline(buffers?),
+        );
     }
 }

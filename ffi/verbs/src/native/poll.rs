@@ -4,10 +4,10 @@
 //!
 //! C calls these through the table of the CQ or of its context, so the CQ is one of `P`'s.
 
-use std::{cell::UnsafeCell, ffi::c_int};
+use std::{cell::Cell, ffi::c_int};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, Extended, Poller, WorkError};
+use ibvrs_core::{Cqe, Errno, Extended, WorkError};
 use nix::{sys::time::TimeValLike, time::ClockId};
 
 use super::{object::Cq, refuse};
@@ -50,26 +50,18 @@ pub const TIMES: ibv_create_cq_wc_flags =
 pub const FIELDS: ibv_create_cq_wc_flags =
     ibv_create_cq_wc_flags(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.0 - 1).union(TIMES);
 
-/// Holds the provider's poller from a successful `start_poll` until `end_poll`, which is what its
-/// `'static` stands for. The poller's lock guards it.
-pub struct Polling<P: Extended>(UnsafeCell<Option<P::Poller<'static>>>);
-
-/// # Safety
-///
-/// As the module requires, and no other thread is in an extended poll of the CQ.
-#[inline(always)]
-unsafe fn poller<'a, P: Extended>(cq: *mut ibv_cq_ex) -> &'a mut Option<P::Poller<'static>> {
-    // SAFETY: the CQ is `P`'s, and only the thread that is polling touches this.
-    unsafe { &mut *Cq::<P>::of(cq).inner.1.0.get() }
-}
+/// The current completion, from a successful `start_poll` until `end_poll`. Only the thread that is
+/// polling touches it, and the provider keeps the others out meanwhile.
+pub struct Polling<P: Extended>(Cell<Option<P::Cqe>>);
 
 /// A function that reads a field of the current completion. Outside a poll, all are zero.
 macro_rules! reader {
     ($field:ident: $type:ty) => {{
         unsafe extern "C" fn read<P: Extended>(cq: *mut ibv_cq_ex) -> $type {
             // SAFETY: ibv_create_cq_ex(3) allows this only in the thread that is polling.
-            let poller = unsafe { poller::<P>(cq) };
-            poller.as_ref().map(|poller| poller.current().$field).unwrap_or_default().into()
+            unsafe { Cq::<P>::of(cq).inner.1.0.get().map(|cqe| cqe.read().$field) }
+                .unwrap_or_default()
+                .into()
         }
         Some(read::<P>)
     }};
@@ -77,7 +69,7 @@ macro_rules! reader {
 
 impl<P: Extended> Polling<P> {
     pub fn new() -> Self {
-        Self(None.into())
+        Self(Cell::new(None))
     }
 
     pub fn functions() -> ibv_cq_ex {
@@ -104,7 +96,7 @@ impl<P: Extended> Polling<P> {
 
 unsafe extern "C" fn read_time<P: Extended>(cq: *mut ibv_cq_ex) -> u64 {
     // SAFETY: ibv_create_cq_ex(3) allows this only in the thread that is polling.
-    unsafe { poller::<P>(cq) }.as_ref().map_or(0, Poller::timestamp)
+    unsafe { Cq::<P>::of(cq).inner.1.0.get().map_or(0, |cqe| cqe.timestamp()) }
 }
 
 unsafe extern "C" fn read_wall_clock<P: Extended>(cq: *mut ibv_cq_ex) -> u64 {
@@ -114,61 +106,68 @@ unsafe extern "C" fn read_wall_clock<P: Extended>(cq: *mut ibv_cq_ex) -> u64 {
     unsafe { read_time::<P>(cq) }.wrapping_add_signed(wall - device)
 }
 
-/// Puts the two fields of the current completion that have no function into the CQ.
+/// Makes what a poll has found the current completion. Two of its fields have no function, and are
+/// copied into the CQ.
+///
+/// # Safety
+///
+/// As the module requires, and this thread has just polled.
 #[inline(always)]
-unsafe fn show(cq: *mut ibv_cq_ex, poller: &impl Poller) -> c_int {
-    let ibv_wc { status, wr_id, .. } = poller.current();
-    // SAFETY: the CQ is live, and only the thread that is polling touches these fields.
-    unsafe { ((*cq).status, (*cq).wr_id) = (status, wr_id) };
-    0
+unsafe fn show<P: Extended>(
+    function: &str,
+    cq: *mut ibv_cq_ex,
+    found: Result<Option<P::Cqe>, WorkError>,
+) -> c_int {
+    match found {
+        // SAFETY: the entry is the current one, and only the polling thread touches these fields.
+        Ok(Some(cqe)) => unsafe {
+            let ibv_wc { status, wr_id, .. } = cqe.read();
+            ((*cq).status, (*cq).wr_id) = (status, wr_id);
+            Cq::<P>::of(cq).inner.1.0.set(Some(cqe));
+            0
+        },
+        Ok(None) => none(),
+        Err(error) => refuse(function, error),
+    }
 }
 
-/// Says that there is no completion.
+/// Says that there is no completion. The compiler is not shown the result, so that it jumps here and
+/// its callers need no stack frame.
 #[inline(never)]
 extern "C" fn none() -> c_int {
     Errno::ENOENT.set();
-    Errno::ENOENT as c_int
+    std::hint::black_box(Errno::ENOENT as c_int)
 }
 
 unsafe extern "C" fn start_poll<P: Extended>(
     cq: *mut ibv_cq_ex,
     _: *mut ibv_poll_cq_attr,
 ) -> c_int {
-    // SAFETY: as the module requires. A poller has the lock that keeps other threads out, and the last
-    // one was taken before it unlocked, so nothing is overwritten.
+    // SAFETY: as the module requires.
     unsafe {
         let object = Cq::<P>::of(cq);
-        match object.provider().start_poll(&object.inner.0) {
-            Ok(Some(started)) => {
-                show(cq, &started);
-                std::ptr::write(poller::<P>(cq), Some(started));
-                0
-            }
-            Ok(None) => none(),
-            Err(error) => refuse("ibv_start_poll", error),
-        }
+        show::<P>("ibv_start_poll", cq, object.provider().start_poll(&object.inner.0))
     }
 }
 
 unsafe extern "C" fn next_poll<P: Extended>(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: ibv_create_cq_ex(3) allows this only in the thread that is polling.
     unsafe {
-        let Some(poller) = poller::<P>(cq) else {
-            return refuse(
-                "ibv_next_poll",
-                WorkError::Invalid(&"ibv_start_poll has not succeeded"),
-            );
+        let object = Cq::<P>::of(cq);
+        let found = match object.inner.1.0.get() {
+            Some(_) => object.provider().next_poll(&object.inner.0),
+            None => Err(WorkError::Invalid(&"ibv_start_poll has not succeeded")),
         };
-        match poller.advance() {
-            Ok(true) => show(cq, poller),
-            Ok(false) => none(),
-            Err(error) => refuse("ibv_next_poll", error),
-        }
+        show::<P>("ibv_next_poll", cq, found)
     }
 }
 
 unsafe extern "C" fn end_poll<P: Extended>(cq: *mut ibv_cq_ex) {
-    // SAFETY: ibv_create_cq_ex(3) allows this only in the thread that is polling. The poller leaves the
-    // CQ before it unlocks.
-    drop(unsafe { poller::<P>(cq) }.take());
+    // SAFETY: likewise. The completion is forgotten before another thread can start a poll.
+    unsafe {
+        let object = Cq::<P>::of(cq);
+        if object.inner.1.0.take().is_some() {
+            object.provider().end_poll(&object.inner.0);
+        }
+    }
 }

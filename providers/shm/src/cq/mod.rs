@@ -3,8 +3,8 @@
 //! Requesters add the completions of receives to a shared [ring](crate::shared::Ring), so a poll never
 //! depends on how many QPs there are. `queue` merges those with the owner's own.
 
+mod extended;
 mod pace;
-mod poller;
 mod queue;
 
 use std::{
@@ -19,7 +19,7 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{CqSpec, Errno, Error, EventCounts, Events, Result, SpinLock, WorkError};
 
 use self::queue::Queue;
-pub use self::{pace::Rest, poller::Poller, queue::Origin};
+pub use self::{extended::Cqe, pace::Rest, queue::Origin};
 use crate::{
     context::Context,
     fabric::Heap,
