@@ -85,6 +85,7 @@ fn run(context: &Context, stop: &AtomicBool) {
     let (mut timers, mut service, mut sharer) =
         (Timers::default(), Service::default(), Sharer::default());
     let (segment, mut seen) = (context.segment(), context.joined_at);
+    let mut swept = Instant::now();
     while !stop.load(SeqCst) {
         watch_port(context, &mut seen);
         if segment.jammed.swap(0, SeqCst) != 0 {
@@ -92,9 +93,23 @@ fn run(context: &Context, stop: &AtomicBool) {
         }
         let serving = service.run(context);
         segment.attention.drain(|index| timers.attend(context, index));
+        let sweeping = sweep_peers(context, &mut swept);
         let sharing = sharer.run(context).then_some(Duration::ZERO);
-        segment.doorbell.wait([serving, timers.run(context), sharing].into_iter().flatten().min());
+        segment
+            .doorbell
+            .wait([serving, timers.run(context), sharing, sweeping].into_iter().flatten().min());
     }
+}
+
+/// Nothing tells of a peer's death, so this looks now and then. Returns when to call again.
+fn sweep_peers(context: &Context, last: &mut Instant) -> Option<Duration> {
+    const PERIOD: Duration = Duration::from_secs(2);
+
+    if last.elapsed() >= PERIOD && context.peers.are_cached.load(SeqCst) {
+        context.drop_dead_peers();
+        *last = Instant::now();
+    }
+    context.peers.are_cached.load(SeqCst).then(|| PERIOD.saturating_sub(last.elapsed()))
 }
 
 /// Returns when to look at this QP or SRQ again.

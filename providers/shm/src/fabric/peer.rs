@@ -2,7 +2,10 @@
 
 use std::{
     os::fd::AsFd,
-    sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::*},
+    },
 };
 
 use ibvrs_core::{Doing, Errno, Error, Result, lock, log};
@@ -81,12 +84,16 @@ pub fn open_segment(me: &Endpoint, slot: u32) -> Result<Segment> {
 
 /// The peers that are in use, by slot.
 #[derive(Default)]
-pub struct Peers(Mutex<FxHashMap<u32, Weak<Peer>>>);
+pub struct Peers {
+    by_slot: Mutex<FxHashMap<u32, Weak<Peer>>>,
+    /// Whether a [`PeerCache`] may have another endpoint.
+    pub are_cached: AtomicBool,
+}
 
 impl Context {
     /// The endpoint that is now in a slot, which may be this one. `ENOENT` means that there is none.
     pub fn peer(&self, slot: u32) -> Result<Arc<Peer>> {
-        let known = lock(&self.peers.0).get(&slot).and_then(Weak::upgrade);
+        let known = lock(&self.peers.by_slot).get(&slot).and_then(Weak::upgrade);
         if let Some(peer) = known.filter(|peer| peer.is_current(self)) {
             return Ok(peer);
         }
@@ -103,8 +110,21 @@ impl Context {
             false => is_near.then(|| View::open(Locator(locator)).ok().map(Arc::new)).flatten(),
         };
         let peer = Arc::new(Peer { id, segment, is_near, view });
-        lock(&self.peers.0).insert(slot, Arc::downgrade(&peer));
+        lock(&self.peers.by_slot).insert(slot, Arc::downgrade(&peer));
         Ok(peer)
+    }
+
+    /// Lets go of the dead peers of the QPs that have stopped sending, since their files hold memory.
+    pub fn drop_dead_peers(&self) {
+        self.peers.are_cached.store(false, SeqCst);
+        let peers = Vec::from_iter(lock(&self.peers.by_slot).values().filter_map(Weak::upgrade));
+        if peers.iter().any(|peer| peer.id != self.endpoint.id()) {
+            self.peers.are_cached.store(true, SeqCst);
+        }
+        if peers.iter().any(|peer| !peer.is_alive()) {
+            let qps = Vec::from_iter(self.tables().qps.values().cloned());
+            qps.iter().for_each(|qp| qp.drop_dead_peers());
+        }
     }
 
     /// Whether the endpoint with this id has closed the device, or died.
@@ -141,15 +161,23 @@ impl PeerCache {
     fn count(&mut self, work: usize) {
         self.work += work;
         if self.work > MISS * (self.peers.len() / 8 + 1) {
-            self.work = 0;
-            self.peers.retain(|_, peer| peer.is_alive());
+            self.drop_dead();
         }
+    }
+
+    pub fn drop_dead(&mut self) {
+        self.work = 0;
+        self.peers.retain(|_, peer| peer.is_alive());
     }
 
     #[cold]
     fn fill(&mut self, context: &Context, slot: u32) -> Result<()> {
         self.peers.remove(&slot);
         self.count(MISS);
-        context.peer(slot).map(|peer| _ = self.peers.insert(slot, peer))
+        self.peers.insert(slot, context.peer(slot)?);
+        if slot != context.endpoint.slot() && !context.peers.are_cached.swap(true, SeqCst) {
+            context.segment().doorbell.ring();
+        }
+        Ok(())
     }
 }

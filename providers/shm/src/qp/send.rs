@@ -243,6 +243,13 @@ impl SendQueue {
 }
 
 impl Qp {
+    /// A QP that is busy does this itself.
+    pub(crate) fn drop_dead_peers(&self) {
+        if let Some(mut queue) = self.send.try_lock() {
+            queue.requester.others.drop_dead();
+        }
+    }
+
     /// Retries stalled requests. Returns `false` if another thread has the queue.
     pub(crate) fn retry(&self, context: &Context) -> bool {
         self.send.try_lock().map(|mut queue| queue.advance(context, self, Duration::ZERO)).is_some()
