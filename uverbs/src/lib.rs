@@ -24,5 +24,5 @@ pub use self::{
     mapping::Mapping,
     node::{Node, read_attribute},
     object::*,
-    transport::{Bytes, Encoding, Udata, Uverbs, Wire, refused},
+    transport::{Encoding, Udata, Uverbs, Wire, refused},
 };

@@ -6,7 +6,10 @@ use ibvrs_abi::{kernel::write::*, verbs::ibv_sge};
 use ibvrs_core::{Rejected, SendRequest, Target, WorkError};
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::{Bytes, Udata, Uverbs, Wire, transport::write_raw};
+use crate::{
+    Udata, Uverbs, Wire,
+    transport::{Bytes, write_raw},
+};
 
 /// A `POST_SEND` of no requests, which tells a software device to look at a QP's ring.
 #[derive(Debug)]
@@ -89,16 +92,14 @@ fn union_of(member: impl IntoBytes + Immutable) -> [u64; 4] {
 }
 
 impl Uverbs {
-    /// `POST_SEND`. The SGEs of all requests follow one another in `sges`. The command is laid
-    /// out in `scratch`, which is not reallocated if it has the capacity.
+    /// `POST_SEND`. The SGEs of all requests follow one another in `sges`.
     pub fn post_sends(
         &self,
         qp: u32,
         requests: &[ib_uverbs_send_wr],
         sges: &[ibv_sge],
-        scratch: &mut Bytes,
     ) -> Result<(), Rejected> {
-        self.post(IB_USER_VERBS_CMD_POST_SEND, qp, requests, sges, scratch)
+        self.post(IB_USER_VERBS_CMD_POST_SEND, qp, requests, sges)
     }
 
     /// `POST_RECV` or `POST_SRQ_RECV`, as [`Self::post_sends`].
@@ -107,13 +108,12 @@ impl Uverbs {
         queue: RecvQueue,
         requests: &[ib_uverbs_recv_wr],
         sges: &[ibv_sge],
-        scratch: &mut Bytes,
     ) -> Result<(), Rejected> {
         let (code, handle) = match queue {
             RecvQueue::Qp(handle) => (IB_USER_VERBS_CMD_POST_RECV, handle),
             RecvQueue::Srq(handle) => (IB_USER_VERBS_CMD_POST_SRQ_RECV, handle),
         };
-        self.post(code, handle, requests, sges, scratch)
+        self.post(code, handle, requests, sges)
     }
 
     fn post<Request: Wire>(
@@ -122,7 +122,6 @@ impl Uverbs {
         qp_handle: u32,
         requests: &[Request],
         sges: &[ibv_sge],
-        scratch: &mut Bytes,
     ) -> Result<(), Rejected> {
         let head = ib_uverbs_post_send {
             response: 0,
@@ -131,12 +130,13 @@ impl Uverbs {
             sge_count: sges.len() as u32,
             wqe_size: size_of::<Request>() as u32,
         };
-        scratch.clear();
+        let mut command = Bytes::new();
         for part in [head.as_bytes(), requests.as_bytes(), sges.as_bytes()] {
-            scratch.extend_from_slice(part);
+            command.extend_from_slice(part);
         }
         let mut reply = ib_uverbs_post_send_resp::default();
-        let result = self.command_bytes(code, scratch, reply.as_mut_bytes(), &mut Udata::default());
+        let result =
+            self.command_bytes(code, &command, reply.as_mut_bytes(), &mut Udata::default());
         // `bad_wr` counts from 1, and stays 0 if the kernel never got to the requests.
         let accepted = reply.bad_wr.saturating_sub(1) as usize;
         result.map_err(|errno| Rejected { accepted, error: WorkError::Kernel(errno) })

@@ -4,7 +4,7 @@ use std::{ffi::c_int, iter::successors};
 
 use ibvrs_abi::{kernel::write::ib_uverbs_recv_wr, verbs::*};
 use ibvrs_core::{Error, Rejected, Result, SendRequest, Target};
-use ibvrs_uverbs::{Bytes, RecvQueue, Uverbs, encode_send};
+use ibvrs_uverbs::{RecvQueue, Uverbs, encode_send};
 use smallvec::SmallVec;
 
 use super::{ask, host};
@@ -41,7 +41,7 @@ unsafe fn post<'a, Request: Linked + 'a, Encoded>(
     first: *mut Request,
     mut bad: Out<'_, *mut Request>,
     encode: impl Fn(&'a Request) -> Result<(Encoded, &'a [ibv_sge])>,
-    command: impl FnOnce(&Uverbs, &[Encoded], &[ibv_sge], &mut Bytes) -> Result<(), Rejected>,
+    command: impl FnOnce(&Uverbs, &[Encoded], &[ibv_sge]) -> Result<(), Rejected>,
 ) -> Result<()> {
     // SAFETY: each request's `next` is NULL or a request, as ibv_post_send(3) requires.
     let list = || successors(unsafe { first.as_ref() }, |it| unsafe { it.next().as_ref() });
@@ -52,7 +52,7 @@ unsafe fn post<'a, Request: Linked + 'a, Encoded>(
         all_sges.extend_from_slice(sges);
     }
     let uverbs = host(&queue)?.uverbs()?;
-    command(uverbs, &requests, &all_sges, &mut Bytes::new()).map_err(|rejected| {
+    command(uverbs, &requests, &all_sges).map_err(|rejected| {
         let refused = list().nth(rejected.accepted);
         bad.offer(refused.map_or(first, |it| std::ptr::from_ref(it).cast_mut()));
         rejected.error.into()
@@ -95,8 +95,8 @@ pub unsafe extern "C" fn ibv_cmd_post_send(
             let request = SendRequest { id, opcode, flags, immediate, target, sges };
             Ok((encode_send(&request, |ah| ah.handle), sges))
         };
-        post(qp, first, bad, encode, |uverbs, requests, sges, scratch| {
-            uverbs.post_sends(get!(qp.handle), requests, sges, scratch)
+        post(qp, first, bad, encode, |uverbs, requests, sges| {
+            uverbs.post_sends(get!(qp.handle), requests, sges)
         })
     })
 }
@@ -116,8 +116,8 @@ macro_rules! receives {
                     let sges = sges(wr.sg_list, wr.num_sge)?;
                     Ok((ib_uverbs_recv_wr { wr_id: wr.wr_id, num_sge: sges.len() as u32, reserved: 0 }, sges))
                 };
-                post(queue, first, bad, encode, |uverbs, requests, sges, scratch| {
-                    uverbs.post_recvs(RecvQueue::$queue(get!(queue.handle)), requests, sges, scratch)
+                post(queue, first, bad, encode, |uverbs, requests, sges| {
+                    uverbs.post_recvs(RecvQueue::$queue(get!(queue.handle)), requests, sges)
                 })
             })
         }
