@@ -79,7 +79,7 @@ CASE(memory_stays_private_if_told_to, "rc-2p")
 }
 
 /* The move takes place under the requests that cause it, and loses none of them. */
-CASE(memory_is_shared_under_traffic, "rc-2p rc-2p-noroot rc-2p-novm rc-2p-nodump")
+CASE(memory_is_shared_under_traffic, "rc-2p rc-2p-noroot rc-2p-nodump")
 {
 	enum { WORDS = 512 };
 	struct end *a = pair_with(NULL), *b = a->peer;

@@ -5,11 +5,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "../../differential/pretend/private.h"
+#include "../../../differential/pretend/private.h"
 
 enum {
 #define OP(name, since, kinds) SLOT_##name, AFTER_##name = SLOT_##name - (since > TABLE),
-#include "../../differential/pretend/operations.h"
+#include "../../../differential/pretend/operations.h"
 	SLOTS
 };
 

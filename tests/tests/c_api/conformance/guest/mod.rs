@@ -71,8 +71,9 @@ fn finish(program: Program, library: Library) -> Outcome {
     program.on(library).limit_seconds(900).start().wait()
 }
 
-/// No native provider knows fake0, and the C providers would be loaded to ask them.
+/// No native provider knows fake0, so it is removed first: the library would say that it is not listed.
 fn on_ours(command: &str) -> Outcome {
+    shell("[[ ! -e /sys/module/fakehca ]] || rmmod fakehca");
     finish(Program::new("env").env("IBVRS_PROVIDERS", "native").options(command), Library::Ours)
 }
 
