@@ -65,6 +65,42 @@ CASE(folder_goes_with_the_last_program, "closing exiting", "rc-2p rc-2p-hot")
 	FAILS_WITH(access(folder, F_OK), -1, ENOENT);
 }
 
+CASE(idle_qp_lets_go_of_a_dead_peer, "ud-2p")
+{
+	struct end *a;
+	size_t mappings;
+
+	need_shm0();
+	a = connected_pair((struct shape){});
+	move(a, IBV_WR_SEND, 0, 0, 100);
+	if (!a->here)
+		pause();
+	mappings = footprint().mappings;
+	kill_child();
+	EVENTUALLY(footprint().mappings < mappings);
+}
+
+/* The next series starts afresh. */
+CASE(request_that_lacks_a_part_posts_nothing, "ud-ex rc-ex")
+{
+	struct end *a;
+
+	need_shm0();
+	a = connected_pair((struct shape){});
+	ibv_wr_start(a->qp_ex);
+	a->qp_ex->wr_flags = IBV_SEND_SIGNALED;
+	if (variant("ud"))
+		ibv_wr_send(a->qp_ex);
+	else
+		ibv_wr_atomic_fetch_add(a->qp_ex, a->peer->card.rkey, (uintptr_t)a->peer->buffer, 1);
+	CHECK_EQ(ibv_wr_complete(a->qp_ex), EINVAL);
+	ibv_wr_start(a->qp_ex);
+	ibv_wr_set_sge(a->qp_ex, a->card.lkey, (uintptr_t)a->buffer, 8);
+	CHECK_EQ(ibv_wr_complete(a->qp_ex), EINVAL);
+	expect_quiet(a);
+	move(a, IBV_WR_SEND, 0, 0, 100);
+}
+
 CASE(idle_device_uses_no_processor_time)
 {
 	struct end *a;
