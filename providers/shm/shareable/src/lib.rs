@@ -13,6 +13,7 @@
 
 mod advice;
 mod buffer;
+mod code;
 mod file;
 mod fork;
 mod hooks;

@@ -80,7 +80,7 @@ impl Notices {
 
     /// Decides a cold access to `bytes` when it is not quiet. `is_stopped` says whether the owner is
     /// stopped now, and is called only if the answer would otherwise be to wait.
-    pub fn check(&self, bytes: Range<usize>, is_stopped: impl FnOnce() -> bool) -> Notice {
+    pub fn check(&self, bytes: Range<usize>, is_stopped: impl Fn() -> bool) -> Notice {
         let state = self.state.load(SeqCst);
         let change = state & CHANGE;
         let is_changing = change != 0
@@ -96,8 +96,11 @@ impl Notices {
             return Notice::Wait;
         }
         let mut events = (0..EVENTS).filter_map(|slot| self.event(slot));
-        if is(Change::Unmapping) || events.any(|event| common(event.pages(), &bytes).is_some()) {
-            return Notice::Unmapped;
+        match events.find(|event| common(event.pages(), &bytes).is_some()) {
+            // Only the owner knows whether they are of a shared mapping, which loses nothing.
+            Some(Event::Discarded(_)) if !is_stopped() => return Notice::Wait,
+            event if event.is_some() || is(Change::Unmapping) => return Notice::Unmapped,
+            _ => {}
         }
         if is(Change::Preparing) && !self.replace(change, 0) { Notice::Wait } else { Notice::Clear }
     }

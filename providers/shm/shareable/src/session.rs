@@ -5,6 +5,7 @@ use std::{mem, ops::Deref, sync::Arc};
 use ibvrs_core::{Errno, Error, Result, lock, uncancellable};
 
 use crate::{
+    code,
     file::Locator,
     fork, hooks,
     kernel::Kernel,
@@ -81,6 +82,9 @@ impl Session {
             policy,
             can_freeze_threads: freezer.as_ref().is_some_and(|it| it.holds_system_calls),
         });
+        if policy == Policy::WhenUsed {
+            code::prepare();
+        }
         let mut table = process.table();
         table.notices = Some(session.notices.clone());
         (table.locator, table.worker, table.next_event) = (Some(session.locator), Some(worker), 0);
@@ -96,7 +100,15 @@ impl Session {
     pub fn with_mover<T: Send>(&self, body: impl FnOnce(&mut Mover<'_, '_>) -> T + Send) -> T {
         self.process.let_others_lock();
         let caller = Caller::new();
-        self.with(|table, kernel| body(&mut Mover { table, kernel, session: self, caller }))
+        self.with(|table, kernel| {
+            body(&mut Mover {
+                table,
+                kernel,
+                session: self,
+                caller,
+                is_filtered: Default::default(),
+            })
+        })
     }
 }
 

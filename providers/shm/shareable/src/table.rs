@@ -36,8 +36,10 @@ pub struct Table {
     pub advice: Advice,
     /// Whether a piece has ever been moved from the address that is its offset.
     has_moved_pieces: bool,
-    /// Whether the program has been seen to change a watched mapping without the C library.
+    /// Whether the program has been seen to change a watched mapping without the C library, or has code
+    /// that could.
     pub bypasses_hooks: bool,
+    pub harmless_code: RangeMap<[u64; 2]>,
 }
 
 pub struct Entry {
@@ -111,6 +113,7 @@ impl Table {
             self.bypasses_hooks = true;
             match event {
                 Event::Unmapped(pages) => self.unmapped(&pages),
+                Event::Discarded(pages) => self.discarded(&pages),
                 Event::Moved { from, to } => self.moved(&from, to),
             }
         });

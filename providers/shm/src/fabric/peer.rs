@@ -88,6 +88,8 @@ pub struct Peers {
     by_slot: Mutex<FxHashMap<u32, Weak<Peer>>>,
     /// Whether a [`PeerCache`] may have another endpoint.
     pub are_cached: AtomicBool,
+    /// Whether one may have a dead endpoint that is no longer listed, since its slot has been reused.
+    was_replaced: AtomicBool,
 }
 
 impl Context {
@@ -110,7 +112,10 @@ impl Context {
             false => is_near.then(|| View::open(Locator(locator)).ok().map(Arc::new)).flatten(),
         };
         let peer = Arc::new(Peer { id, segment, is_near, view });
-        lock(&self.peers.by_slot).insert(slot, Arc::downgrade(&peer));
+        let replaced = lock(&self.peers.by_slot).insert(slot, Arc::downgrade(&peer));
+        if replaced.is_some_and(|old| old.strong_count() != 0) {
+            self.peers.was_replaced.store(true, SeqCst);
+        }
         Ok(peer)
     }
 
@@ -121,7 +126,8 @@ impl Context {
         if peers.iter().any(|peer| peer.id != self.endpoint.id()) {
             self.peers.are_cached.store(true, SeqCst);
         }
-        if peers.iter().any(|peer| !peer.is_alive()) {
+        if self.peers.was_replaced.swap(false, SeqCst) || peers.iter().any(|peer| !peer.is_alive())
+        {
             let qps = Vec::from_iter(self.tables().qps.values().cloned());
             qps.iter().for_each(|qp| qp.drop_dead_peers());
         }

@@ -143,7 +143,7 @@ mod sequences {
 
     /// Runs the instructions, of which the last commits, and says whether that one was reached.
     macro_rules! sequence {
-        ($sequence:expr, $word:expr, [$($line:literal),+ $(,)?], $($operands:tt)*) => {{
+        ($sequence:expr, $word:expr, [$($line:expr),+ $(,)?], $($operands:tt)*) => {{
             let unfinished: usize;
             std::arch::asm!(
                 // A `struct rseq_cs`: the start, the length, and where to go instead of resuming.
@@ -325,7 +325,7 @@ mod sequences {
         };
         // SAFETY: this function's contract lets the call write what its arguments name. No process has the id 0.
         unsafe {
-            sequence!(at, word, ["mov edi, [rdi]", "and edi, {id}", "syscall"],
+            sequence!(at, word, ["mov edi, [rdi]", "and edi, {id}", ibvrs_shareable::own_system_call!()],
                 id = const libc::FUTEX_TID_MASK, inout("rax") result,
                 inout("rdi") liveness.as_ptr() => _, in("rsi") local.cast::<Span>(),
                 in("rdx") local.len(), in("r10") remote, in("r8") 1usize, in("r9") 0usize,

@@ -68,7 +68,7 @@ impl Buffer<'_> {
         &self,
         length: usize,
         (owner, view): (&Segment, &View),
-        is_stopped: impl FnOnce() -> bool,
+        is_stopped: impl Fn() -> bool,
     ) -> Step<()> {
         let (notices, bytes) = (view.notices(), self.span.address..self.span.address + length);
         let notice = if notices.is_quiet() {

@@ -23,6 +23,7 @@ use crate::{
     notices::Change,
     os::{self, Maps, Result, address_of, syscall},
     process::{Locked, Process},
+    table::Piece,
 };
 
 pub const NOTHING: Range<usize> = 0..0;
@@ -235,6 +236,13 @@ fn is_fork(call: &Call) -> bool {
 /// The child lacks the shared pages at first, and a fiber's stack may be in those.
 fn fork(process: &'static Process, call: &Call) -> Result<usize> {
     let (call, here) = (*call, os::pages_touching(address_of(&raw const process), 1));
+    // SAFETY: it only reads the thread's register.
+    let control_block = os::pages_touching(unsafe { libc::pthread_self() } as usize, 1);
+    let is_missing = |(_, piece)| matches!(piece, Piece::Shared { .. } | Piece::Buffer { .. });
+    // The kernel itself writes there before the child runs, and would kill it.
+    if process.table().pieces.within(&control_block).any(is_missing) {
+        return Err(Errno::ENOMEM);
+    }
     if !process.table().pieces.overlaps(&here) {
         return make_child(process, &call);
     }

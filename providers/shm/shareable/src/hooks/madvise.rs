@@ -38,7 +38,7 @@ pub fn madvise(process: &'static Process, call: &Call) -> Result<usize> {
             if advice == MADV_GUARD_INSTALL {
                 replace_with_zeros(table, &pages)?;
             }
-            let outcome = call.make();
+            let outcome = table.silently(&[&pages], |_| call.make());
             // After `ENOMEM`, which is for a gap, the rest has been done.
             if matches!(outcome, Ok(_) | Err(Errno::ENOMEM)) {
                 if frees {

@@ -21,15 +21,25 @@ mod processor;
 
 use std::sync::OnceLock;
 
-static INSTALLED: OnceLock<bool> = OnceLock::new();
+static INSTALLED: OnceLock<Option<patch::Patches>> = OnceLock::new();
 
 /// Says whether the hooks are in place. They stay for the life of the process, and of its forks.
 pub fn install() -> bool {
-    *INSTALLED.get_or_init(patch::install)
+    INSTALLED.get_or_init(patch::install).is_some()
 }
 
 pub fn are_installed() -> bool {
-    INSTALLED.get() == Some(&true)
+    INSTALLED.get().is_some_and(Option::is_some)
+}
+
+/// An address in each piece of code whose system calls are hooked or harmless: the C library, our stubs,
+/// the dynamic loader and the vDSO.
+pub fn addresses_of_the_system() -> [usize; 4] {
+    let patches = INSTALLED.get().copied().flatten().unwrap_or_default();
+    // SAFETY: it only reads constants of the process.
+    let [loader, vdso] =
+        [libc::AT_BASE, libc::AT_SYSINFO_EHDR].map(|it| unsafe { libc::getauxval(it) } as usize);
+    [patches.first_site, patches.stubs, loader, vdso]
 }
 
 pub fn is_under_valgrind() -> bool {

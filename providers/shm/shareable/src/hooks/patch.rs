@@ -32,10 +32,18 @@ const FUNCTIONS: [(&[&CStr], Option<c_long>); 14] = [
 
 type Sites = ArrayVec<usize, 32>;
 
+/// Where the hooks are.
+#[derive(Clone, Copy, Default)]
+pub struct Patches {
+    pub first_site: usize,
+    pub stubs: usize,
+}
+
 /// It is all or nothing, so a C library whose code is unfamiliar is left alone. So is one that another
 /// copy of this crate has patched.
-pub fn install() -> bool {
-    find_sites().is_some_and(|sites| divert(&sites).is_ok())
+pub fn install() -> Option<Patches> {
+    let sites = find_sites()?;
+    Some(Patches { first_site: sites[0], stubs: divert(&sites).ok()? })
 }
 
 fn find_sites() -> Option<Sites> {
@@ -78,7 +86,8 @@ fn code_of(library: *mut c_void, name: &CStr) -> Option<&'static [u8]> {
     }
 }
 
-fn divert(sites: &[usize]) -> os::Result<()> {
+/// Returns the address of the stubs.
+fn divert(sites: &[usize]) -> os::Result<usize> {
     const DISCARD_TRANSLATIONS: usize = 0x1002;
 
     let mut stubs = map_near(sites[0])?;
@@ -102,7 +111,7 @@ fn divert(sites: &[usize]) -> os::Result<()> {
         }
     }
     sites.iter().for_each(|site| _ = protect(&text(site), 0));
-    outcome
+    outcome.map(|()| first)
 }
 
 /// Other threads may be running the code, so it stays executable.

@@ -15,7 +15,7 @@ mod freeze;
 mod restore;
 mod share;
 
-use std::{fmt, ops::Range};
+use std::{cell::OnceCell, fmt, ops::Range};
 
 use ibvrs_core::Errno;
 
@@ -24,7 +24,7 @@ use crate::{
     kernel::Kernel,
     notices::Change,
     os::{
-        self, Maps,
+        self, Descriptor, Maps,
         threads::{self, Threads},
     },
     pin::Sharing,
@@ -110,6 +110,7 @@ pub struct Mover<'a, 'table> {
     pub kernel: &'a Kernel,
     pub session: &'a Session,
     pub caller: Caller,
+    pub is_filtered: OnceCell<bool>,
 }
 
 impl<'a> Mover<'a, '_> {
@@ -121,10 +122,19 @@ impl<'a> Mover<'a, '_> {
         self.session.policy == Policy::Always
     }
 
+    /// Whether a seccomp filter may kill for making a child, and the user has not taken that risk.
+    fn may_be_killed(&self) -> bool {
+        !self.is_forced() && *self.is_filtered.get_or_init(threads::is_filtered)
+    }
+
     /// Whether any of the process's pages may be pinned, for when the kernel cannot say which are. It
-    /// counts neither asynchronous direct I/O nor the buffers of a privileged io_uring.
+    /// counts neither asynchronous direct I/O nor the buffers of a privileged io_uring, and counts what VFIO
+    /// has pinned as locked.
     fn may_have_pins(&self) -> bool {
-        threads::status("VmPin:") != Some(0) || self.maps().map_or(true, Maps::has_asynchronous_io)
+        let has_vfio = || Descriptor::open(format_args!("/dev/vfio"), libc::O_PATH).is_ok();
+        threads::status("VmPin:") != Some(0)
+            || self.maps().map_or(true, Maps::has_asynchronous_io)
+            || has_vfio() && threads::status("VmLck:") != Some(0)
     }
 
     /// Whether no thread of the program's is running.
@@ -169,7 +179,7 @@ impl<'a> Mover<'a, '_> {
         pages: &Range<usize>,
         body: &mut impl FnMut(&mut Table) -> Result<()>,
     ) -> Result<()> {
-        let may_be_killed = !self.is_forced() && threads::is_filtered();
+        let may_be_killed = self.may_be_killed();
         loop {
             let announcement = self.kernel.notices.announce(Change::Preparing, [pages, &(0..0)]);
             self.table.process.quiesce();

@@ -93,12 +93,11 @@ impl Mover<'_, '_> {
             .as_ref()
             .filter(|it| is_writable && !is_in_use && (is_alone || it.holds_system_calls));
         let (offsets, placement) = (shifted(pages, distance.wrapping_neg()), Placement::of(pages));
-        if !is_alone && threads.any_waits_in(pages) {
-            return Err(Refusal::Futex);
-        }
-        if !is_alone && threads.any_reads_directly_into(pages) {
-            return Err(Refusal::Pinned);
-        }
+        let check_sleepers = || match !is_alone && threads.any_holds(pages) {
+            true => Err(Refusal::Pinned),
+            false => Ok(()),
+        };
+        check_sleepers()?;
         self.exchange(pages, self.has_accessors(pages), |table| {
             let frozen = freezer.and_then(|freezer| Frozen::in_place(freezer, pages).ok());
             let (new, piece) = if frozen.is_some() || !is_writable || is_alone && !is_in_use {
@@ -114,11 +113,11 @@ impl Mover<'_, '_> {
             // pages, so that no write falls between them.
             let place = || unsafe { new.place(pages.start, protection) };
             match frozen {
-                Some(_) if !is_alone && threads.any_waits_in(pages) => return Err(Refusal::Futex),
-                Some(_) if !is_alone && threads.any_reads_directly_into(pages) => {
-                    return Err(Refusal::Pinned);
+                Some(frozen) => {
+                    // Only now is it certain that no thread is about to begin such a call.
+                    check_sleepers()?;
+                    frozen.replace(place)?;
                 }
-                Some(frozen) => frozen.replace(place)?,
                 None => place()?,
             }
             table.pieces.set(pages, piece);

@@ -6,12 +6,10 @@ use ibvrs_core::lock;
 
 use super::{Mover, Refusal, Result, STEP, freeze::Frozen};
 use crate::{
+    code,
     file::CAPACITY,
     intervals::Id,
-    os::{
-        self, READ_WRITE, Vma,
-        threads::{self, Threads},
-    },
+    os::{self, READ_WRITE, Vma, threads::Threads},
     pin::Sharing,
     ranges::common,
     table::Piece,
@@ -33,7 +31,7 @@ impl Mover<'_, '_> {
         if self.table.pins[id].is_finished() {
             return Ok(Sharing::Finished);
         }
-        if !self.is_forced() && (self.table.bypasses_hooks || threads::is_filtered()) {
+        if self.may_be_killed() || !self.is_forced() && self.may_bypass_hooks()? {
             return Err(Refusal::Program);
         }
         let (pages, vma) = self.next_pages(id)?;
@@ -72,6 +70,12 @@ impl Mover<'_, '_> {
             let _ = self.kernel.file.punch(&pages);
         }
         outcome.map(|()| Sharing::Done)
+    }
+
+    fn may_bypass_hooks(&mut self) -> Result<bool> {
+        self.table.bypasses_hooks = self.table.bypasses_hooks
+            || code::has_inline_calls(self.maps()?, &mut self.table.harmless_code)?;
+        Ok(self.table.bypasses_hooks)
     }
 
     /// Pages of one mapping, next to those that the pin has in the file if it has any.

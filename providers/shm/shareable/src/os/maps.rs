@@ -62,6 +62,10 @@ impl Vma {
         }
     }
 
+    pub fn has_file(&self) -> bool {
+        self.identity[1] != 0
+    }
+
     fn parse(line: &[u8]) -> Option<Self> {
         let mut words = words(line);
         let (start, end) = words.next()?.split_once('-')?;
@@ -112,6 +116,15 @@ impl Maps {
             rest.start = part.end;
             Some((part, vma))
         })
+    }
+
+    pub fn executable(&self) -> impl Iterator<Item = Vma> {
+        // The text also lists the kernel's page of `vsyscall`.
+        let is_code =
+            |vma: &Vma| vma.protection & libc::PROT_EXEC != 0 && vma.range.start >> 63 == 0;
+        let from =
+            move |address| self.search(address, PROCMAP_QUERY_VMA_EXECUTABLE as u64, is_code);
+        iter::successors(from(0), move |last| from(last.range.end))
     }
 
     fn at_or_after(&self, address: usize) -> Option<Vma> {

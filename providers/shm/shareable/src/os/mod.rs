@@ -42,14 +42,14 @@ pub unsafe fn syscall<const N: usize>(number: c_long, arguments: [usize; N]) -> 
     #[cfg(target_arch = "x86_64")]
     // SAFETY: these are the kernel's registers, and the caller answers for the effects.
     unsafe {
-        std::arch::asm!("syscall", inlateout("rax") number as isize => status, in("rdi") a,
+        std::arch::asm!(crate::own_system_call!(), inlateout("rax") number as isize => status, in("rdi") a,
             in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f, lateout("rcx") _,
             lateout("r11") _, options(nostack));
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: these are the kernel's registers, and the caller answers for the effects.
     unsafe {
-        std::arch::asm!("svc 0", in("x8") number, inlateout("x0") a as isize => status, in("x1") b,
+        std::arch::asm!(crate::own_system_call!(), in("x8") number, inlateout("x0") a as isize => status, in("x1") b,
             in("x2") c, in("x3") d, in("x4") e, in("x5") f, options(nostack));
     }
     match status {
@@ -63,8 +63,8 @@ pub fn address_of<T: ?Sized>(value: *const T) -> usize {
     value.cast::<u8>().expose_provenance()
 }
 
-#[inline]
 /// The size of the base pages.
+#[inline]
 pub fn page_size() -> usize {
     if cfg!(target_arch = "x86_64") {
         return 4096;

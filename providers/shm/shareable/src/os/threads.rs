@@ -1,6 +1,9 @@
 //! This process's threads: what they are doing, and keeping them from doing things.
 
-use std::{ffi::c_int, ops::Range};
+use std::{
+    ffi::{c_int, c_long},
+    ops::Range,
+};
 
 use ibvrs_core::Errno;
 
@@ -44,6 +47,39 @@ pub fn id_in_proc() -> Option<usize> {
     status("Pid:")
 }
 
+/// The system call that a thread sleeps in.
+struct Call {
+    number: c_long,
+    arguments: [usize; 3],
+}
+
+impl Call {
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut words = words(line);
+        let number = words.next()?.parse().ok()?;
+        let arguments = [(); 3].map(|()| words.next().and_then(hexadecimal).unwrap_or(0));
+        Some(Self { number, arguments })
+    }
+
+    fn waits_in(&self, pages: &Range<usize>) -> bool {
+        let [word, operation, _] = self.arguments;
+        // A wait that was stopped and continued goes on under the second number.
+        matches!(self.number, libc::SYS_futex | libc::SYS_restart_syscall)
+            && pages.contains(&word)
+            && operation & libc::FUTEX_PRIVATE_FLAG as usize == 0
+    }
+
+    fn may_read_into(&self, pages: &Range<usize>) -> bool {
+        let [_, buffer, length] = self.arguments;
+        match self.number {
+            libc::SYS_read | libc::SYS_pread64 => {
+                buffer < pages.end && pages.start < buffer.saturating_add(length)
+            }
+            number => matches!(number, libc::SYS_readv | libc::SYS_preadv | libc::SYS_preadv2),
+        }
+    }
+}
+
 pub struct Threads(Descriptor);
 
 impl Threads {
@@ -75,35 +111,16 @@ impl Threads {
     /// Whether a thread may sleep on a futex in these pages that is not process-private. The kernel knows
     /// such a futex by what backs its page, so once that is exchanged nothing would wake the thread.
     pub fn any_waits_in(&self, pages: &Range<usize>) -> bool {
-        let is_wait = |line: &[u8]| {
-            let mut words = words(line);
-            // A wait that was stopped and continued goes on under the second number.
-            let number = words.next().and_then(|number| number.parse().ok());
-            matches!(number, Some(libc::SYS_futex | libc::SYS_restart_syscall))
-                && words.next().and_then(hexadecimal).is_some_and(|word| pages.contains(&word))
-                && (words.next().and_then(hexadecimal))
-                    .is_some_and(|operation| operation & libc::FUTEX_PRIVATE_FLAG as usize == 0)
-        };
-        self.any_call(|_, line| is_wait(line))
+        self.any_call(|_, call| call.waits_in(pages))
     }
 
-    /// Whether a thread may sleep in an `O_DIRECT` read into these pages. The disk has them meanwhile,
-    /// and the kernel does not count them as pinned.
-    pub fn any_reads_directly_into(&self, pages: &Range<usize>) -> bool {
-        self.any_call(|thread, line| {
-            let mut words = words(line);
-            let number = words.next().and_then(|number| number.parse().ok());
-            let [fd, buffer, length] =
-                [(); 3].map(|()| words.next().and_then(hexadecimal).unwrap_or(0));
-            let may_be_into = match number {
-                Some(libc::SYS_read | libc::SYS_pread64) => {
-                    buffer < pages.end && pages.start < buffer.saturating_add(length)
-                }
-                number => {
-                    matches!(number, Some(libc::SYS_readv | libc::SYS_preadv | libc::SYS_preadv2))
-                }
-            };
-            may_be_into && self.flags_of(thread, fd).is_none_or(|flags| flags & libc::O_DIRECT != 0)
+    /// Whether a thread may [wait in](Self::any_waits_in) these pages, or sleep in an `O_DIRECT` read into
+    /// them. The disk has them meanwhile, and the kernel does not count them as pinned.
+    pub fn any_holds(&self, pages: &Range<usize>) -> bool {
+        self.any_call(|thread, call| {
+            let is_direct =
+                |fd| self.flags_of(thread, fd).is_none_or(|it| it & libc::O_DIRECT != 0);
+            call.waits_in(pages) || call.may_read_into(pages) && is_direct(call.arguments[0])
         })
     }
 
@@ -115,8 +132,9 @@ impl Threads {
         file.find_line(flags).ok()?
     }
 
-    /// Whether `test` may hold for some thread, with the line that says which system call it sleeps in.
-    fn any_call(&self, test: impl Fn(u32, &[u8]) -> bool) -> bool {
+    /// Whether `test` may hold for some thread, with the system call that it sleeps in.
+    fn any_call(&self, test: impl Fn(u32, Call) -> bool) -> bool {
+        let test = |thread, line: &[u8]| Call::parse(line).is_some_and(|call| test(thread, call));
         let may_hold = |thread| match self.has_line(thread, "syscall", |line| test(thread, line)) {
             Ok(holds) => holds,
             Err(Errno::ENOENT | Errno::ESRCH) => false,

@@ -18,7 +18,12 @@ pub type Message = [AtomicU64; 4];
 /// What has happened to watched pages.
 pub enum Event {
     Unmapped(Range<usize>),
-    Moved { from: Range<usize>, to: usize },
+    /// They are about to be discarded by `madvise`.
+    Discarded(Range<usize>),
+    Moved {
+        from: Range<usize>,
+        to: usize,
+    },
 }
 
 impl Event {
@@ -26,6 +31,7 @@ impl Event {
         let [first, second, third] = [first, second, third].map(|word| word as usize);
         match header.to_ne_bytes()[0].into() {
             UFFD_EVENT_UNMAP => Some(Self::Unmapped(first..second)),
+            UFFD_EVENT_REMOVE => Some(Self::Discarded(first..second)),
             UFFD_EVENT_REMAP => {
                 Some(Self::Moved { from: first..first.saturating_add(third), to: second })
             }
@@ -34,7 +40,8 @@ impl Event {
     }
 
     pub fn pages(&self) -> &Range<usize> {
-        let (Self::Unmapped(pages) | Self::Moved { from: pages, .. }) = self;
+        let (Self::Unmapped(pages) | Self::Discarded(pages) | Self::Moved { from: pages, .. }) =
+            self;
         pages
     }
 }
@@ -79,7 +86,8 @@ impl Watcher {
     pub fn open() -> Result<Self> {
         // No page is ever protected, so there is no fault to handle, and no privilege is needed.
         let fd = Userfault::open(UFFD_USER_MODE_ONLY).or_else(|_| Userfault::open(0))?;
-        let events = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMAP;
+        let events =
+            UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP;
         // The asynchronous mode of Linux 6.7 admits mappings of any kind.
         fd.enable(events | UFFD_FEATURE_WP_ASYNC).or_else(|_| fd.enable(events))?;
         Ok(Self(fd))

@@ -167,3 +167,23 @@ fn a_child_of_an_inline_call_faults_and_frees_nothing_of_its_parents() {
         assert!(allocated.holds(1) && own.holds(1));
     });
 }
+
+#[test]
+fn a_thread_that_lives_in_shared_pages_is_refused_a_child_that_would_crash() {
+    extern "C" fn start(_: *mut libc::c_void) -> *mut libc::c_void {
+        (if fork() == -1 { nix::errno::Errno::last_raw() } else { 0 }) as _
+    }
+    on(SHARING, || {
+        let (_device, stack) = (Device::open(), Memory::new(128, 0));
+        let _region = stack.share();
+        // SAFETY: the attributes are initialised first, and nothing else uses the stack.
+        unsafe {
+            let (mut attributes, mut thread, mut errno) = std::mem::zeroed();
+            libc::pthread_attr_init(&raw mut attributes);
+            libc::pthread_attr_setstack(&raw mut attributes, stack.start as _, stack.length);
+            assert_eq!(libc::pthread_create(&raw mut thread, &attributes, start, 0 as _), 0);
+            libc::pthread_join(thread, &raw mut errno);
+            assert_eq!(errno as i32, libc::ENOMEM);
+        }
+    });
+}

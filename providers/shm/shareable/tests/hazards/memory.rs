@@ -18,16 +18,17 @@ pub fn pages(count: usize) -> usize {
     count * unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize
 }
 
-/// A system call that bypasses the C library, as those of Go and of rustix do.
+/// A system call that bypasses the C library, as those of Go and of rustix do. The search of the
+/// program's code misses it, as it does code that is loaded afterwards.
 pub fn inline_call(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> usize {
     let result;
     // SAFETY: a test changes only its own mappings.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("syscall", inlateout("rax") number as usize => result, in("rdi") a,
+        std::arch::asm!(ibvrs_shareable::own_system_call!(), inlateout("rax") number as usize => result, in("rdi") a,
             in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f, out("rcx") _, out("r11") _);
         #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b,
+        std::arch::asm!(ibvrs_shareable::own_system_call!(), in("x8") number, inlateout("x0") a => result, in("x1") b,
             in("x2") c, in("x3") d, in("x4") e, in("x5") f);
     }
     assert!(result as isize >= 0, "system call {number} gave {}", result as isize);

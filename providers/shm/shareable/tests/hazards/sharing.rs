@@ -1,6 +1,6 @@
 //! Which pages are shared, and when they are restored.
 
-use std::{os::fd::FromRawFd, thread};
+use std::{os::fd::FromRawFd, sync::atomic::Ordering::Relaxed, thread};
 
 use ibvrs_shareable::{Extent, Pin, Sharing, can_share_in_background};
 
@@ -70,6 +70,29 @@ fn nothing_more_is_shared_once_the_program_has_bypassed_the_hooks() {
         let region = Memory::new(2, 1).register();
         assert_eq!((region.share(), region.extent()), (Sharing::Finished, Extent::default()));
     });
+}
+
+#[test]
+fn nothing_is_shared_in_a_program_whose_code_could_bypass_the_hooks() {
+    let is_shared_beside = |number: i64| {
+        let [low, high, ..] = number.to_le_bytes();
+        let code = match cfg!(target_arch = "x86_64") {
+            true => [0xb8, low, high, 0, 0, 0x0f, 0x05, 0xc3],
+            false => (0xd400_0001_d280_0008 | (number as u64) << 5).to_le_bytes(),
+        };
+        let (page, memory) = (Memory::new(1, 0), Memory::new(2, 1));
+        page.word().store(usize::from_le_bytes(code), Relaxed);
+        page.protect(libc::PROT_READ | libc::PROT_EXEC);
+        let region = memory.register();
+        assert_eq!(region.share(), Sharing::Finished);
+        memory.is_shared()
+    };
+    for number in [libc::SYS_mremap, libc::SYS_madvise, libc::SYS_clone] {
+        on(WITH_USERFAULT, || {
+            let _device = Device::open();
+            assert!(is_shared_beside(libc::SYS_futex) && !is_shared_beside(number));
+        });
+    }
 }
 
 #[test]

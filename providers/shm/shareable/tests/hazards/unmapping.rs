@@ -44,7 +44,10 @@ fn each_call_of_the_c_library_is_noticed() {
 
 #[test]
 fn each_inline_system_call_is_noticed() {
-    let ways: [fn(Memory) -> usize; 3] = [
+    let ways: [fn(Memory) -> usize; 4] = [
+        |it| {
+            inline_call(libc::SYS_madvise, [it.start, it.length, libc::MADV_DONTNEED as _, 0, 0, 0])
+        },
         |it| inline_call(libc::SYS_munmap, [it.start, it.length, 0, 0, 0, 0]),
         |it| inline_call(libc::SYS_mmap, [it.start, it.length, 3, REPLACING as _, !0, 0]),
         |it| {
