@@ -24,12 +24,13 @@ struct SharedObject {
 const PROFILE: &str = "lto";
 
 /// Nothing links against it, so it has only the one name.
-const SHM_NODE: &str = "libibvrs_shm_node.so";
+const VIEW: &str = "libibvrs_shm_node.so";
 
 const SHARED_OBJECTS: &[SharedObject] = &[
     SharedObject { package: "ibvrs-verbs", link_name: "libibverbs.so", soname: "libibverbs.so.1" },
     SharedObject { package: "ibvrs-rdmacm", link_name: "librdmacm.so", soname: "librdmacm.so.1" },
-    SharedObject { package: "ibvrs-shm-node", link_name: SHM_NODE, soname: SHM_NODE },
+    SharedObject { package: "ibvrs-efadv", link_name: "libefa.so", soname: "libefa.so.1" },
+    SharedObject { package: "ibvrs-view", link_name: VIEW, soname: VIEW },
 ];
 
 fn main() -> Result<()> {
@@ -52,7 +53,7 @@ fn main() -> Result<()> {
         }
     }
     writeln!(code, "];\nconst DIGEST: &str = \"{:016x}\";", digest.finish())?;
-    writeln!(code, "const SHM_NODE: &str = {SHM_NODE:?};")?;
+    writeln!(code, "const VIEW: &str = {VIEW:?};")?;
     Ok(fs::write(out_dir.join("embedded.rs"), code)?)
 }
 

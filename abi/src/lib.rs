@@ -13,6 +13,7 @@
 #[macro_use]
 mod macros;
 
+pub mod efadv;
 pub mod kernel;
 pub mod padding;
 pub mod private;

@@ -25,7 +25,7 @@ struct Library {
     image: &'static [u8],
 }
 
-// `LIBRARIES`, `DIGEST` of their contents, and `SHM_NODE`, the one that fakes shm0's device node.
+// `LIBRARIES`, `DIGEST` of their contents, and `VIEW`, the one that shows our devices' files.
 include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 
 /// A folder that holds all the libraries, intact.
@@ -110,14 +110,25 @@ impl Libdir {
 
     /// Makes `command` and its descendants load these libraries. `shm` says that they have shm0.
     pub fn apply_to(&self, command: &mut Command, shm: bool) {
+        self.apply(command, Preloads { verbs: true, efa: false, view: shm });
+    }
+
+    /// The same for some of them.
+    pub fn apply(&self, command: &mut Command, preloads: Preloads) {
         let [search, preload, asan] = ["LD_LIBRARY_PATH", "LD_PRELOAD", "ASAN_OPTIONS"]
             .map(|name| env::var_os(name).unwrap_or_default());
-        command.env("LD_LIBRARY_PATH", join([self.0.clone().into(), search]));
+        if preloads.verbs {
+            command.env("LD_LIBRARY_PATH", join([self.0.clone().into(), search]));
+        }
 
         // A program's DT_RPATH, which conda sets, comes before LD_LIBRARY_PATH, but no search
         // takes place for a soname that is already loaded. The user's own preloads stay first,
         // where they can wrap our functions.
-        let libraries = LIBRARIES.iter().filter(|library| shm || library.soname != SHM_NODE);
+        let libraries = LIBRARIES.iter().filter(|library| match library.soname {
+            VIEW => preloads.view,
+            "libefa.so.1" => preloads.verbs && preloads.efa,
+            _ => preloads.verbs,
+        });
         let libraries = libraries.map(|library| self.0.join(library.soname).into());
         command.env("LD_PRELOAD", join(iter::once(preload).chain(libraries)));
 
@@ -125,6 +136,16 @@ impl Libdir {
         // `malloc`. Ours do not.
         command.env("ASAN_OPTIONS", join(["verify_asan_link_order=0".into(), asan]));
     }
+}
+
+/// Which libraries a program is to have, whatever it would find itself.
+#[derive(Clone, Copy)]
+pub struct Preloads {
+    /// libibverbs and librdmacm.
+    pub verbs: bool,
+    /// rdma-core's libefa does not know the native provider's devices.
+    pub efa: bool,
+    pub view: bool,
 }
 
 /// Joins with colons. Empty parts are dropped: to the loader they mean the working directory.

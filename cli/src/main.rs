@@ -17,7 +17,6 @@ mod ps;
 mod run;
 mod shm;
 
-use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -33,20 +32,7 @@ use ibvrs_cli::manual;
 enum Command {
     /// Run a program and its children on libibverbs-rs
     #[command(after_help = "By default, shm0 is on only where the machine has no RDMA device.")]
-    Run {
-        /// Offer the shared-memory device shm0
-        #[arg(long, overrides_with = "no_shm")]
-        shm: bool,
-        /// Do not offer shm0
-        #[arg(long)]
-        no_shm: bool,
-        /// Say on standard error why a verbs call fails
-        #[arg(long)]
-        explain: bool,
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-        command: Vec<OsString>,
-    },
+    Run(run::Run),
     /// The process that `run` starts to try the machine's providers
     #[command(hide = true)]
     RunChild,
@@ -110,9 +96,7 @@ enum Command {
 impl Command {
     fn execute(self, out: &mut impl Write) -> Result<()> {
         match self {
-            Self::Run { shm, no_shm, explain, command } => {
-                match run::run((shm || no_shm).then_some(shm), explain, &command)? {}
-            }
+            Self::Run(run) => match run.execute()? {},
             Self::RunChild => run::report_obstacles(out),
             Self::Libdir => {
                 out.write_all(libdir::unpack()?.path().as_os_str().as_bytes())?;
@@ -134,7 +118,7 @@ impl Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    let runs_a_program = matches!(command, Command::Run { .. });
+    let runs_a_program = matches!(command, Command::Run(_));
     let Err(error) = command.execute(&mut io::stdout()) else { return ExitCode::SUCCESS };
     ibvrs_cli::complain("ibvrs", &error);
     if runs_a_program { run::exit_code(&error) } else { ExitCode::FAILURE }

@@ -3,9 +3,11 @@
 //! The program replaces this process, so its signals, terminal, process id and exit status need
 //! no passing on, and a launcher such as `srun` or `mpirun` sees no process in between.
 
+mod emulation;
 mod fallback;
 
 use std::convert::Infallible;
+use std::env;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
@@ -13,9 +15,13 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Error, Result};
+use clap::Args;
+use clap_num::maybe_hex;
 
-pub use self::fallback::report_obstacles;
-use crate::{inherited, libdir, shm};
+use self::emulation::Adapter;
+pub use self::{emulation::is_running as is_emulated, fallback::report_obstacles};
+use crate::libdir::{self, Preloads};
+use crate::{inherited, shm};
 
 /// The program could not be started.
 #[derive(Debug, thiserror::Error)]
@@ -25,36 +31,83 @@ struct ExecError {
     source: io::Error,
 }
 
-/// Executes `command`, and so returns only on failure. `shm` is the user's choice, if any.
-pub fn run(shm: Option<bool>, explain: bool, command: &[OsString]) -> Result<Infallible> {
-    let (program, arguments) = command.split_first().context("no program to run")?;
-    let demand = fallback::demand(shm, explain);
-    let (shm, needs_c_provider) = match (shm.or_else(shm::setting), shm::Kernel::survey()) {
-        // If the search fails, so will the program's own, should it make one.
-        (Some(chosen), kernel) => (chosen, kernel.is_ok_and(|kernel| kernel.needs_c_provider)),
-        (None, kernel) => {
-            let kernel = kernel?;
-            if let Some(hidden) = &kernel.hidden_adapter {
-                say(format_args!("{hidden}; shm0 stays off without --shm"));
-            }
-            (kernel.lacks_rdma(), kernel.needs_c_provider)
-        }
-    };
-    let libdir = libdir::unpack()?;
+#[derive(Args)]
+pub struct Run {
+    /// Offer the shared-memory device shm0
+    #[arg(long, overrides_with = "no_shm")]
+    shm: bool,
+    /// Do not offer shm0
+    #[arg(long)]
+    no_shm: bool,
+    /// Say on standard error why a verbs call fails
+    #[arg(long)]
+    explain: bool,
+    /// Offer an emulated adapter in place of the machine's: mlx5, mlx5-roce, efa or efa-old
+    #[arg(long, value_name = "ADAPTER", value_parser = Adapter::parse)]
+    emulate: Option<Adapter>,
+    /// Choose the order in which an emulated EFA delivers SRD messages [default: 0]
+    #[arg(long, requires = "emulate", value_parser = |text: &str| maybe_hex::<u64>(text.trim()))]
+    seed: Option<u64>,
+    /// Leave the program on rdma-core's libraries, with the emulated adapter
+    #[arg(long, requires = "emulate", conflicts_with_all = ["shm", "explain"])]
+    rdma_core: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
 
-    let mut command = Command::new(program);
-    inherited::pass_on(command.args(arguments));
-    let job = fallback::Job { program, demand, shm, needs_c_provider };
-    if let Some(fallback) = job.fallback(&libdir)? {
-        say(&fallback);
-        fallback.apply_to(&mut command);
-    } else {
-        libdir.apply_to(command.env(shm::VARIABLE, if shm { "1" } else { "0" }), shm);
-        if explain {
+impl Run {
+    /// Executes the program, and so returns only on failure.
+    pub fn execute(self) -> Result<Infallible> {
+        let (program, arguments) = self.command.split_first().context("no program to run")?;
+        let chosen = (self.shm || self.no_shm).then_some(self.shm);
+        let (shm, needs_c_provider) = self.survey(chosen.or_else(shm::setting))?;
+        let libdir = libdir::unpack()?;
+
+        let mut command = Command::new(program);
+        inherited::pass_on(command.args(arguments));
+        let demand = fallback::demand(chosen, self.explain);
+        let job = fallback::Job { program, demand, shm, needs_c_provider };
+        let fallback = if self.rdma_core { None } else { job.fallback(&libdir)? };
+        let verbs = !self.rdma_core && fallback.is_none();
+        if let Some(fallback) = fallback {
+            say(&fallback);
+            fallback.apply_to(&mut command);
+        }
+        if verbs {
+            command.env(shm::VARIABLE, if shm { "1" } else { "0" });
+        }
+        if verbs && self.explain {
             command.env("IBVRS_LOG", "warn");
         }
+        if verbs || self.emulate.is_some() {
+            let is_native = env::var_os("IBVRS_PROVIDERS").is_some_and(|it| it == "native");
+            let efa = self.emulate.map_or(is_native, Adapter::is_efa);
+            libdir
+                .apply(&mut command, Preloads { verbs, efa, view: shm || self.emulate.is_some() });
+        }
+        if let Some(adapter) = self.emulate {
+            adapter.start(self.seed.unwrap_or(0), &mut command)?;
+        }
+        Err(ExecError { program: program.clone(), source: command.exec() }.into())
     }
-    Err(ExecError { program: program.clone(), source: command.exec() }.into())
+
+    /// Whether the program gets shm0, and whether a device of the machine's needs a C provider.
+    fn survey(&self, chosen: Option<bool>) -> Result<(bool, bool)> {
+        if self.emulate.is_some() {
+            return Ok((chosen.unwrap_or(false), false));
+        }
+        let kernel = shm::Kernel::survey();
+        // If the search fails, so will the program's own, should it make one.
+        if let Some(chosen) = chosen {
+            return Ok((chosen, kernel.is_ok_and(|kernel| kernel.needs_c_provider)));
+        }
+        let kernel = kernel?;
+        if let Some(hidden) = &kernel.hidden_adapter {
+            say(format_args!("{hidden}; shm0 stays off without --shm"));
+        }
+        Ok((kernel.lacks_rdma(), kernel.needs_c_provider))
+    }
 }
 
 /// One write, so that the ranks of a job do not mix their lines. The program runs even if it fails.
@@ -62,7 +115,7 @@ fn say(line: impl Display) {
     let _ = io::stderr().write_all(format!("ibvrs: {line}\n").as_bytes());
 }
 
-/// The status for a failure of [`run`], as `env(1)` has them: apart from what programs return.
+/// The status for a failure of [`Run::execute`], as `env(1)` has them: apart from what programs return.
 pub fn exit_code(error: &Error) -> ExitCode {
     ExitCode::from(match error.downcast_ref::<ExecError>() {
         Some(error) if error.source.kind() == ErrorKind::NotFound => 127,

@@ -37,7 +37,7 @@ pub trait Device: Queries + Send + Sync + 'static {
     /// How many completion vectors a CQ can choose from.
     fn completion_vectors(&self) -> u32;
 
-    /// The clock that stamps completions: the nanoseconds of `CLOCK_MONOTONIC`.
+    /// The clock that stamps completions: an adapter's cycles, or else the nanoseconds of `CLOCK_MONOTONIC`.
     fn clock(&self) -> Result<u64> {
         Err(Error::unsupported("reading its clock"))
     }

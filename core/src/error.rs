@@ -134,6 +134,10 @@ pub enum WorkError {
     HasSrq,
     #[error("{0}")]
     Invalid(&'static &'static str),
+    #[error("the device does not support {0}")]
+    Unsupported(&'static &'static str),
+    #[error("the device has written a completion that belongs to no outstanding request")]
+    Malformed,
     #[error("the CQ has overrun: more completions arrived than its {0} entries hold")]
     Overrun(u32),
     #[error("the context was opened before fork(), and belongs to the parent")]
@@ -143,11 +147,18 @@ pub enum WorkError {
 }
 
 impl WorkError {
+    /// Whether the request, or its data, does not fit into its queue.
+    pub fn is_lack_of_room(self) -> bool {
+        matches!(self, Self::QueueFull(_) | Self::TooManySges(_) | Self::InlineTooLong(_))
+    }
+
     /// What C sees.
     pub fn errno(self) -> Errno {
         match self {
             Self::QueueFull(_) => Errno::ENOMEM,
             Self::Overrun(_) => Errno::EOVERFLOW,
+            Self::Unsupported(_) => Errno::EOPNOTSUPP,
+            Self::Malformed => Errno::EIO,
             Self::Forked => Errno::EACCES,
             Self::Kernel(errno) => errno,
             _ => Errno::EINVAL,

@@ -2,9 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use ibvrs_abi::verbs::*;
+use std::{any::Any, sync::Arc};
 
-use crate::{Batch, Error, Provider, Result, SendRequest, WorkError};
+use ibvrs_abi::verbs::*;
+use nix::{sys::time::TimeValLike, time::ClockId};
+
+use crate::{Batch, Errno, Error, Provider, Result, SendRequest, WorkError};
+
+/// What a provider sets aside for one thread. It is busy while it has a second owner.
+pub type ThreadDomain = Arc<dyn Any + Send + Sync>;
 
 /// A provider that can stand behind `libibverbs.so.1`.
 #[allow(unused_variables)]
@@ -13,6 +19,9 @@ pub trait Extended: Provider {
     type Builder<'a>: SendBuilder<Self::Ah>;
     /// A completion where it lies, which is there until the poll goes on or ends.
     type Cqe: Cqe;
+
+    /// Whether a CQ can note the time of each completion.
+    const STAMPS: bool = false;
 
     /// Whether each request on a QP of this kind names its destination, as those of UD and SRD do.
     #[inline(always)]
@@ -23,9 +32,41 @@ pub trait Extended: Provider {
     /// `ibv_wr_start`: locks the send queue until the builder is committed or dropped.
     fn start_sends<'a>(&'a self, qp: &'a Self::Qp) -> Self::Builder<'a>;
 
-    /// Has a new CQ note the time of each completion, by [`Device::clock`](crate::Device::clock).
-    fn stamp_cq(&self, cq: &Self::Cq) -> Result<()> {
-        Err(Error::unsupported("completion timestamps"))
+    /// The errno of a send that is refused. Programs know those of the device's C provider.
+    fn send_errno(error: WorkError) -> Errno {
+        error.errno()
+    }
+
+    /// The same for `ibv_wr_complete`.
+    fn builder_errno(error: WorkError) -> Errno {
+        if error.is_lack_of_room() { Errno::ENOSPC } else { error.errno() }
+    }
+
+    /// The time of day, in nanoseconds, at which the device's [clock](crate::Device::clock) showed `stamp`.
+    fn wall_clock(&self, stamp: u64) -> u64 {
+        let [wall, device] = [ClockId::CLOCK_REALTIME, ClockId::CLOCK_MONOTONIC]
+            .map(|clock| clock.now().map_or(0, |now| now.num_nanoseconds()));
+        stamp.wrapping_add_signed(wall - device)
+    }
+
+    /// `ibv_alloc_td`.
+    fn alloc_td(&self) -> Result<ThreadDomain> {
+        Err(Error::unsupported("thread domains"))
+    }
+
+    /// `ibv_alloc_parent_domain`: a PD that stands for `pd`. The queues that are made in one that has a
+    /// thread domain take no lock.
+    ///
+    /// # Safety
+    ///
+    /// No two threads use the queues of one thread domain at once.
+    unsafe fn parent_domain(&self, pd: &Self::Pd, td: Option<ThreadDomain>) -> Result<Self::Pd> {
+        Err(Error::unsupported("parent domains"))
+    }
+
+    /// Whether `pd` is a parent domain and, if so, whether it has a thread domain.
+    fn is_single_threaded(pd: &Self::Pd) -> Option<bool> {
+        None
     }
 
     /// `ibv_start_poll`. Unless the CQ is empty, other threads' extended polls wait until this one ends.
@@ -76,7 +117,7 @@ pub trait SendBuilder<Ah>: Batch {
 pub trait Cqe: Copy {
     /// The completion. This is inlined into a function for each field, which reads only that.
     unsafe fn read(self) -> ibv_wc;
-    /// Its time, if the CQ [notes that](Extended::stamp_cq).
+    /// Its time, if the CQ [notes that](Extended::STAMPS).
     #[inline(always)]
     unsafe fn timestamp(self) -> u64 {
         0

@@ -43,7 +43,7 @@ pub use self::{
     process::*,
     provider::*,
     sanitizers::declare_root,
-    spin_lock::{SpinGuard, SpinLock},
+    spin_lock::{QueueGuard, QueueLock, SpinGuard, SpinLock, queue_lock},
     threads::*,
     waiting::*,
     work::*,

@@ -46,16 +46,41 @@ pub struct CqSpec<'a, Channel> {
     pub entries: u32,
     pub channel: Option<&'a Channel>,
     pub vector: u32,
-    pub ignore_overrun: bool,
+    pub options: CqOptions,
     pub cookie: Cookie,
+}
+
+/// What only an extended CQ can ask for.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct CqOptions {
+    pub ignore_overrun: bool,
+    /// Whether it is to note the time of each completion. Only asked of a provider that
+    /// [can](crate::Extended::STAMPS).
+    pub timestamps: bool,
+    /// Whether the program has promised that no two threads use it at once.
+    pub single_threaded: bool,
+    /// The `EFADV_WC_EX_*` fields.
+    pub driver_fields: u64,
+}
+
+/// What a vendor's interface adds to a QP: for EFA, the fields of `efadv_qp_init_attr`.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct DriverOptions {
+    /// Which of the driver's own types `IBV_QPT_DRIVER` means. EFA's SRD is 0.
+    pub kind: u32,
+    pub flags: u16,
+    pub service_level: u8,
 }
 
 /// What to make a QP of.
 #[allow(missing_docs)]
 pub struct QpSpec<'a, Pd, Cq, Srq> {
     pub kind: ibv_qp_type,
-    /// With `IBV_QPT_DRIVER`, which of the driver's own types it is. EFA's SRD is 0.
-    pub driver_kind: u32,
+    pub driver: DriverOptions,
+    /// What it will send, if that is less than all that it can. The size of its entries may depend on it.
+    pub operations: Option<ibv_qp_create_send_ops_flags>,
     pub pd: &'a Pd,
     pub send_cq: &'a Cq,
     pub recv_cq: &'a Cq,

@@ -52,6 +52,57 @@ unsafe impl RawMutex for RawSpinLock {
     }
 }
 
+/// A [`SpinLock`] that is left out where the program has promised to use one thread.
+pub type QueueLock<T> = Mutex<RawQueueLock, T>;
+/// A held [`QueueLock`].
+pub type QueueGuard<'a, T> = MutexGuard<'a, RawQueueLock, T>;
+
+pub struct RawQueueLock {
+    lock: RawSpinLock,
+    is_needed: bool,
+}
+
+/// Makes a [`QueueLock`].
+///
+/// # Safety
+///
+/// Unless it `is_needed`, something else keeps it from being held twice at once.
+pub unsafe fn queue_lock<T>(value: T, is_needed: bool) -> QueueLock<T> {
+    Mutex::from_raw(RawQueueLock { lock: RawSpinLock::INIT, is_needed }, value)
+}
+
+impl RawQueueLock {
+    /// Whether taking it is an atomic instruction.
+    #[inline(always)]
+    pub fn is_needed(&self) -> bool {
+        self.is_needed
+    }
+}
+
+// SAFETY: it is the spin lock, or else the caller of `queue_lock` excludes a second holder.
+unsafe impl RawMutex for RawQueueLock {
+    const INIT: Self = Self { lock: RawSpinLock::INIT, is_needed: true };
+
+    type GuardMarker = GuardSend;
+
+    #[inline(always)]
+    fn lock(&self) {
+        if self.is_needed {
+            self.lock.lock();
+        }
+    }
+
+    fn try_lock(&self) -> bool {
+        !self.is_needed || self.lock.try_lock()
+    }
+
+    #[inline(always)]
+    unsafe fn unlock(&self) {
+        // SAFETY: it is held, or else nothing looks at the word. The store is cheaper than a test.
+        unsafe { self.lock.unlock() }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -42,7 +42,15 @@ pub enum Target<'a, Ah> {
     /// The peer's memory, to flush.
     Flush { address: u64, rkey: u32, length: u32, placement: u8, level: u8 },
     /// A local window, to bind to a range of the region `lkey` under a new key.
-    Window { rkey: u32, new_rkey: u32, lkey: u32, address: u64, length: u64, access: u32 },
+    Window {
+        kind: ibv_mw_type,
+        rkey: u32,
+        new_rkey: u32,
+        lkey: u32,
+        address: u64,
+        length: u64,
+        access: u32,
+    },
 }
 
 impl<Ah> Clone for Target<'_, Ah> {
@@ -156,7 +164,7 @@ pub struct Rejected {
 
 /// Requests that the device has not seen yet. Dropping a batch discards them.
 pub trait Batch {
-    /// Hands all the requests to the device, with at most one doorbell.
+    /// Hands all the requests to the device, with as few doorbells as that allows.
     fn commit(self) -> Result<(), Rejected>;
 }
 

@@ -4,15 +4,19 @@ use std::ops::RangeInclusive;
 
 use ibvrs_abi::kernel::ioctl::RDMA_DRIVER_UNKNOWN;
 use ibvrs_core::{Extended, Result};
+use ibvrs_efa::Efa;
+use ibvrs_mlx5::Mlx5;
 use ibvrs_rxe::Rxe;
 use ibvrs_shm::{Fabric, Shm};
 use ibvrs_siw::Siw;
-use ibvrs_uverbs::Node;
+use ibvrs_uverbs::{Node, read_attribute};
 
 /// A provider written in Rust, with the device that it is bound to.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub enum Native {
+    Mlx5(Node),
+    Efa(Node),
     Rxe(Node),
     Siw(Node),
     Shm(Fabric),
@@ -21,23 +25,44 @@ pub enum Native {
 impl Native {
     /// Chooses the provider for a kernel device.
     pub fn bind(node: &Node) -> Option<Self> {
+        // sysfs does not tell the RDMA driver. An adapter has that of its PCI device, and others a name.
+        let hint = (node.driver == RDMA_DRIVER_UNKNOWN).then(|| {
+            let driver = node.sysfs.join("device/driver").read_link().ok();
+            driver.and_then(|it| Some(it.file_name()?.to_str()?.to_owned())).unwrap_or_default()
+        });
         let drives = |driver, abi: RangeInclusive<u64>, prefix| {
-            // sysfs does not tell the driver, so there the name has to.
-            let named = node.driver == RDMA_DRIVER_UNKNOWN && node.name.starts_with(prefix);
-            (named || node.driver == driver) && abi.contains(&node.abi)
+            let is_named = hint
+                .as_ref()
+                .is_some_and(|it| it.starts_with(prefix) || node.name.starts_with(prefix));
+            (is_named || node.driver == driver) && abi.contains(&node.abi)
         };
-        if drives(Rxe::DRIVER, Rxe::ABI, "rxe") {
-            Some(Self::Rxe(node.clone()))
-        } else if drives(Siw::DRIVER, Siw::ABI, "siw") {
-            Some(Self::Siw(node.clone()))
-        } else {
-            None
-        }
+        let provider = match () {
+            () if drives(Mlx5::DRIVER, Mlx5::ABI, "mlx5") => Self::Mlx5,
+            () if drives(Efa::DRIVER, Efa::ABI, "efa") => Self::Efa,
+            () if drives(Rxe::DRIVER, Rxe::ABI, "rxe") => Self::Rxe,
+            () if drives(Siw::DRIVER, Siw::ABI, "siw") => Self::Siw,
+            () => return None,
+        };
+        Some(provider(node.clone()))
+    }
+
+    /// Whether the provider has run on the real thing. Those of adapters have met only their emulators.
+    pub(crate) fn is_proven(&self) -> bool {
+        !matches!(self, Self::Mlx5(_) | Self::Efa(_))
+    }
+
+    /// Whether the device is one of `ibvrs run --emulate`.
+    pub(crate) fn is_emulated(&self) -> bool {
+        self.node().is_some_and(|node| {
+            read_attribute(node.sysfs.join("board_id")).is_ok_and(|it| it == "ibvrs-emulator")
+        })
     }
 
     /// The provider's name.
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Mlx5(_) => "mlx5",
+            Self::Efa(_) => "efa",
             Self::Rxe(_) => "rxe",
             Self::Siw(_) => "siw",
             Self::Shm(_) => "shm",
@@ -47,7 +72,7 @@ impl Native {
     /// How the kernel lists the device, if it does.
     pub fn node(&self) -> Option<&Node> {
         match self {
-            Self::Rxe(node) | Self::Siw(node) => Some(node),
+            Self::Mlx5(node) | Self::Efa(node) | Self::Rxe(node) | Self::Siw(node) => Some(node),
             Self::Shm(_) => None,
         }
     }
@@ -60,7 +85,7 @@ impl Native {
     /// The node GUID, in host byte order.
     pub fn guid(&self) -> u64 {
         match self {
-            Self::Rxe(node) | Self::Siw(node) => node.guid,
+            Self::Mlx5(node) | Self::Efa(node) | Self::Rxe(node) | Self::Siw(node) => node.guid,
             Self::Shm(fabric) => fabric.guid(),
         }
     }
@@ -76,6 +101,8 @@ impl Native {
     /// Opens the device and gives it to `opener`.
     pub fn open<O: Opener>(&self, opener: O) -> Result<O::Output> {
         Ok(match self {
+            Self::Mlx5(node) => opener.take(Mlx5::open(node)?),
+            Self::Efa(node) => opener.take(Efa::open(node)?),
             Self::Rxe(node) => opener.take(Rxe::open(node)?),
             Self::Siw(node) => opener.take(Siw::open(node)?),
             Self::Shm(fabric) => opener.take(Shm::open(fabric)?),

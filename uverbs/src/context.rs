@@ -10,7 +10,7 @@ use std::{
 
 use ibvrs_abi::{kernel::ioctl::*, verbs::*};
 use ibvrs_core::{
-    AsyncEvent, Cookie, CqSpec, Created, Device, Errno, EventCounts, Keys, QpGrant, QpSpec,
+    AsyncEvent, Cookie, CqSpec, Created, Device, Errno, Error, EventCounts, Keys, QpGrant, QpSpec,
     Queries, Region, Result,
 };
 
@@ -21,14 +21,30 @@ use crate::{
 
 /// An open kernel device, with its user context.
 #[derive(Debug)]
-pub struct Context {
+pub struct Context<D = ()> {
     /// All of the kernel's commands.
     pub uverbs: Uverbs,
+    /// What the provider has learnt of the device.
+    pub driver: D,
     async_fd: OwnedFd,
     vectors: u32,
     /// Whether the kernel knows to ignore the optional access flags that a driver lacks.
     optional_access: bool,
 }
+
+/// What a provider adds to the queries of its device.
+#[allow(unused_variables)]
+pub trait Amendments: Send + Sync + 'static {
+    /// Corrects what the kernel has said. `firmware` is the version as the kernel has it.
+    fn amend(&self, attr: &mut ibv_device_attr_ex, firmware: u64) {}
+
+    /// [`Device::clock`], if the device has one that can be read.
+    fn clock(&self) -> Option<u64> {
+        None
+    }
+}
+
+impl Amendments for () {}
 
 /// A queue of the kernel's, with what its provider keeps for it.
 #[derive(Debug)]
@@ -49,9 +65,18 @@ impl Context {
             vectors: grant.vectors,
             optional_access: grant.support & IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS != 0,
             uverbs,
+            driver: (),
         })
     }
 
+    /// Adds what the provider has learnt.
+    pub fn with<D>(self, driver: D) -> Context<D> {
+        let Self { uverbs, async_fd, vectors, optional_access, driver: () } = self;
+        Context { uverbs, driver, async_fd, vectors, optional_access }
+    }
+}
+
+impl<D> Context<D> {
     /// Finds out why the kernel has refused a command.
     pub fn inquiry(&self) -> Inquiry<'_> {
         Inquiry(&self.uverbs)
@@ -62,7 +87,7 @@ impl Context {
     }
 
     /// The region without the optional access flags, if this kernel would refuse those.
-    pub fn acceptable(&self, region: &Region) -> Region {
+    fn acceptable(&self, region: &Region) -> Region {
         let mut region = *region;
         if !self.optional_access {
             region.access -= IBV_ACCESS_OPTIONAL_RANGE;
@@ -88,6 +113,37 @@ impl Context {
             .map_err(|errno| self.inquiry().no_region(errno, region))
     }
 
+    /// `REG_DMABUF_MR`.
+    pub fn reg_dmabuf_mr(&self, pd: Pd, fd: i32, region: &Region) -> Result<Keys> {
+        self.uverbs
+            .reg_dmabuf_mr(pd, fd, &self.acceptable(region), Udata::default())
+            .map_err(refused)
+    }
+
+    /// `REREG_MR`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Provider::rereg_mr`](ibvrs_core::Provider::rereg_mr).
+    #[allow(unsafe_code)]
+    pub unsafe fn rereg_mr(
+        &self,
+        mr: u32,
+        change: ibv_rereg_mr_flags,
+        pd: Pd,
+        region: &Region,
+    ) -> Result<Keys> {
+        // SAFETY: the range is the one that the caller answers for, with no more rights.
+        unsafe { self.uverbs.rereg_mr(mr, change, pd, &self.acceptable(region), Udata::default()) }
+            .map_err(refused)
+    }
+
+    /// `ALLOC_MW`. Returns the handle apart too.
+    pub fn alloc_mw(&self, pd: Pd, kind: ibv_mw_type) -> Result<(u32, Keys)> {
+        let made = self.uverbs.alloc_mw(pd, kind, Udata::default());
+        made.map(|keys| (keys.handle, keys)).map_err(|errno| self.inquiry().no_window(errno, kind))
+    }
+
     /// Gives a new queue what `attach` has made of it, or destroys it again if that has failed.
     fn adopt<T, Granted>(
         &self,
@@ -102,47 +158,47 @@ impl Context {
     /// `CQ_CREATE`, which grants a number of entries.
     ///
     /// As for the other queues, `private` is the driver's part of the command. `attach` gets the driver's
-    /// part of the reply, and maps the rings.
+    /// part of the reply with what was granted, and maps the rings.
     pub fn create_cq<Reply: Wire, T>(
         &self,
-        spec: &CqSpec<'_, OwnedFd>,
+        spec: &CqSpec<'_, impl AsFd>,
         private: &impl Wire,
-        attach: impl FnOnce(Reply) -> Result<T>,
+        attach: impl FnOnce(Reply, u32) -> Result<T>,
     ) -> Result<Created<Queue<T>, u32>> {
-        let CqSpec { entries, channel, vector, ignore_overrun, cookie } = *spec;
+        let CqSpec { entries, channel, vector, options, cookie } = *spec;
         let request = CqRequest {
             entries,
             vector,
-            channel: channel.map_or(-1, AsRawFd::as_raw_fd),
+            channel: channel.map_or(-1, |channel| channel.as_fd().as_raw_fd()),
             cookie,
             events: self.events(),
-            ignore_overrun,
-            timestamps: false,
-            always_stamps: false,
+            ignore_overrun: options.ignore_overrun,
+            timestamps: options.timestamps,
+            always_stamps: true,
             buffer: None,
         };
         let mut reply = Reply::default();
         let made = self.uverbs.create_cq(&request, Udata::new(private, &mut reply));
         let made =
             made.map_err(|errno| self.inquiry().no_cq(errno, entries, vector, self.vectors))?;
-        self.adopt((made.cq_handle, made.cqe), attach(reply), Uverbs::destroy_cq)
+        self.adopt((made.cq_handle, made.cqe), attach(reply, made.cqe), Uverbs::destroy_cq)
     }
 
     /// `QP_CREATE`. `max_inline` is the most inline data that the driver grants, which no query tells.
-    /// `attach` gets the QP's handle and its capacities too.
+    /// `attach` gets the QP's handle too.
     pub fn create_qp<Reply: Wire, T, Cq, Srq>(
         &self,
         spec: &QpSpec<'_, impl Borrow<Pd>, Queue<Cq>, Queue<Srq>>,
         max_inline: u32,
         private: &impl Wire,
-        attach: impl FnOnce(Reply, u32, &mut ibv_qp_cap) -> Result<T>,
+        attach: impl FnOnce(Reply, u32, &mut QpGrant) -> Result<T>,
     ) -> Result<Created<Queue<T>, QpGrant>> {
         let QpSpec { kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie, .. } = *spec;
         let request = QpRequest {
             kind,
             owner: QpOwner::Pd(*pd.borrow()),
             send_cq: Some(send_cq.handle),
-            recv_cq: Some(recv_cq.handle),
+            recv_cq: (kind != IBV_QPT_XRC_SEND).then_some(recv_cq.handle),
             srq: srq.map(|srq| srq.handle),
             table: None,
             cap,
@@ -155,8 +211,42 @@ impl Context {
         let made = self.uverbs.create_qp(&request, Udata::new(private, &mut reply));
         let (handle, mut granted) =
             made.map_err(|errno| self.inquiry().no_qp(errno, &cap, srq.is_some(), max_inline))?;
-        let attached = attach(reply, handle, &mut granted.cap);
+        let attached = attach(reply, handle, &mut granted);
         self.adopt((handle, granted), attached, Uverbs::destroy_qp)
+    }
+
+    /// `QP_CREATE` of the target of XRC or, given its `number`, `OPEN_QP`. Returns its handle and its number.
+    pub fn xrc_target(
+        &self,
+        xrcd: u32,
+        number: Option<u32>,
+        cookie: Cookie,
+        udata: Udata<'_>,
+    ) -> Result<(u32, u32)> {
+        let kind = IBV_QPT_XRC_RECV;
+        if let Some(number) = number {
+            let opened = self.uverbs.open_qp(xrcd, number, kind, cookie, Udata::default());
+            return opened.map(|handle| (handle, number)).map_err(refused);
+        }
+        let (send_cq, recv_cq, srq, table, cap, signal_all, flags) = Default::default();
+        let (owner, events) = (QpOwner::Xrcd(xrcd), self.events());
+        let request = QpRequest {
+            kind,
+            owner,
+            send_cq,
+            recv_cq,
+            srq,
+            table,
+            cap,
+            signal_all,
+            flags,
+            cookie,
+            events,
+        };
+        self.uverbs
+            .create_qp(&request, udata)
+            .map(|(handle, granted)| (handle, granted.number))
+            .map_err(refused)
     }
 
     /// `MODIFY_QP`, of the QP with this handle and kind.
@@ -171,19 +261,23 @@ impl Context {
         modified.map_err(|errno| self.inquiry().qp_not_modified(errno, qp, kind, attr, mask))
     }
 
-    /// `SRQ_CREATE`, of a basic SRQ. `attach` gets what was granted too.
+    /// `SRQ_CREATE`. `attach` gets what was granted too.
     pub fn create_srq<Reply: Wire, T>(
         &self,
-        (pd, attr, cookie): (Pd, &ibv_srq_attr, Cookie),
+        (kind, pd, attr, cookie): (SrqKind, Pd, &ibv_srq_attr, Cookie),
         private: &impl Wire,
         attach: impl FnOnce(Reply, &ibv_srq_attr) -> Result<T>,
     ) -> Result<Created<Queue<T>, ibv_srq_attr>> {
-        let (kind, events, mut reply) = (SrqKind::Basic, self.events(), Reply::default());
+        let (events, mut reply) = (self.events(), Reply::default());
         let request = SrqRequest { kind, pd, attr: *attr, cookie, events };
         let made = self.uverbs.create_srq(&request, Udata::new(private, &mut reply));
-        let SrqGrant { handle, attr: granted, .. } =
+        let SrqGrant { handle, attr: granted, number } =
             made.map_err(|errno| self.inquiry().no_srq(errno, attr))?;
-        self.adopt((handle, granted), attach(reply, &granted), Uverbs::destroy_srq)
+        let made = self.adopt((handle, granted), attach(reply, &granted), Uverbs::destroy_srq)?;
+        Ok(Created {
+            handle: if matches!(kind, SrqKind::Xrc { .. }) { number } else { handle },
+            ..made
+        })
     }
 
     /// `MODIFY_SRQ`.
@@ -199,7 +293,7 @@ impl Context {
     }
 }
 
-impl Device for Context {
+impl<D: Amendments> Device for Context<D> {
     fn command_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.uverbs.as_fd())
     }
@@ -215,11 +309,18 @@ impl Device for Context {
     fn completion_vectors(&self) -> u32 {
         self.vectors
     }
+
+    fn clock(&self) -> Result<u64> {
+        self.driver.clock().ok_or_else(|| Error::unsupported("reading its clock"))
+    }
 }
 
-impl Queries for Context {
+impl<D: Amendments> Queries for Context<D> {
     fn query_device(&self) -> Result<ibv_device_attr_ex> {
-        self.inquiry().query_device()
+        let (mut attr, reply) =
+            self.uverbs.query_device_with(true, Udata::default()).map_err(refused)?;
+        self.driver.amend(&mut attr, reply.base.fw_ver);
+        Ok(attr)
     }
 
     fn query_port(&self, port: u8) -> Result<ibv_port_attr> {

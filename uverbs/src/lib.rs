@@ -8,20 +8,28 @@
 //! - `object` has a file for each kind of kernel object, whose commands are methods of [`Uverbs`].
 //! - `inquiry` finds out why the kernel refused a command.
 //! - [`Context`] is what a native provider holds: an open device, whose refusals come with their cause.
+//! - [`mmio`], [`Channel`], [`Directory`] and [`Domain`] are what the providers of adapters share.
 
 pub mod cdev;
+mod channel;
 mod context;
+mod directory;
+mod domain;
 mod inquiry;
 mod mapping;
+pub mod mmio;
 pub mod netlink;
 mod node;
 mod object;
 mod transport;
 
 pub use self::{
-    context::{Context, Queue},
+    channel::{Channel, Sequence},
+    context::{Amendments, Context, Queue},
+    directory::Directory,
+    domain::Domain,
     inquiry::Inquiry,
-    mapping::Mapping,
+    mapping::{Mapping, page_size},
     node::{Node, read_attribute},
     object::*,
     transport::{Encoding, Udata, Uverbs, Wire, refused},

@@ -142,3 +142,28 @@ c_struct! {
         bind_info: ibv_mw_bind_info,
     }
 }
+
+c_const! {
+    u32 {
+        IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT = 1 << 1,
+    }
+}
+
+c_struct! {
+    struct ibv_td {
+        context: *mut ibv_context,
+    }
+
+    struct ibv_td_init_attr {
+        comp_mask: u32,
+    }
+
+    struct ibv_parent_domain_init_attr {
+        pd: *mut ibv_pd,
+        td: *mut ibv_td,
+        comp_mask: u32,
+        alloc: *const c_void,
+        free: *const c_void,
+        pd_context: *mut c_void,
+    }
+}

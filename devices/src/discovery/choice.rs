@@ -99,17 +99,36 @@ fn choose<F>(
 ) -> Result<Choice<F>, String> {
     let path = node.path();
     path.metadata().map_err(|error| format!("{}: {error}", path.display()))?;
-    let native = Native::bind(node).map(Choice::Native);
-    let chosen = match preference {
-        Preference::NativeOnly => native,
-        Preference::NativeFirst if native.is_some() => native,
-        _ => foreign(node)?.map(Choice::Foreign).or(native),
-    };
-    chosen.ok_or_else(|| {
-        let remedy = match preference {
-            Preference::NativeOnly => "IBVRS_PROVIDERS=native rules out those in C",
-            _ => "is the package with rdma-core's providers installed?",
-        };
+    let native = Native::bind(node);
+    let lack = |remedy| {
         format!("there is no provider for {:?} at driver ABI {}; {remedy}", node.driver, node.abi)
-    })
+    };
+    if preference == Preference::NativeOnly {
+        return native
+            .map(Choice::Native)
+            .ok_or_else(|| lack("IBVRS_PROVIDERS=native rules out those in C"));
+    }
+    match native {
+        Some(native) if native.is_proven() && preference == Preference::NativeFirst => {
+            Ok(Choice::Native(native))
+        }
+        Some(native) if native.is_proven() => {
+            Ok(foreign(node)?.map_or(Choice::Native(native), Choice::Foreign))
+        }
+        Some(native) if native.is_emulated() => {
+            Ok(foreign(node).ok().flatten().map_or(Choice::Native(native), Choice::Foreign))
+        }
+        // Code that has never met silicon is not chosen unasked.
+        Some(native) => {
+            let name = native.name();
+            let found = foreign(node)
+                .and_then(|it| it.ok_or(format!("rdma-core's {name} provider is not installed")));
+            found.map(Choice::Foreign).map_err(|why| {
+                format!("{why}; IBVRS_PROVIDERS=native chooses our own {name} provider, which has run only on an emulator")
+            })
+        }
+        None => foreign(node)?
+            .map(Choice::Foreign)
+            .ok_or_else(|| lack("is the package with rdma-core's providers installed?")),
+    }
 }

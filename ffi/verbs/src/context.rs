@@ -143,7 +143,7 @@ macro_rules! in_context {
 }
 
 in_context! {
-    ibv_pd, ibv_mr, ibv_mw, ibv_comp_channel, ibv_cq, ibv_qp, ibv_srq, ibv_ah, ibv_dm, ibv_dmah,
+    ibv_pd, ibv_td, ibv_mr, ibv_mw, ibv_comp_channel, ibv_cq, ibv_qp, ibv_srq, ibv_ah, ibv_dm, ibv_dmah,
     ibv_xrcd, ibv_comp_cntr, ibv_wq, ibv_rwq_ind_table, ibv_flow, verbs_mr.ibv_mr, verbs_dm.dm,
     verbs_dmah.dmah, verbs_xrcd.xrcd, verbs_flow_action.action, verbs_counters.counters
 }

@@ -18,6 +18,7 @@ mod buffers;
 mod context;
 mod device;
 mod device_list;
+mod efadv;
 mod entry;
 #[macro_use]
 mod exports;

@@ -17,6 +17,7 @@
 //! The heading of a group completes the sentence "the device does not support".
 
 use crate::{
+    efadv::ibvrs_efadv,
     entry::{
         address::*,
         buffer::*,
@@ -230,6 +231,7 @@ verbs! {
     }
 }
 
+export!(ibvrs_efadv as ibvrs_efadv "@@" "IBVRS_PRIVATE");
 export!(ibvrs_provider_of as ibvrs_provider_of "@@" "IBVRS_PRIVATE");
 
 // What C providers call, under the numbers of the private ABIs that have it.

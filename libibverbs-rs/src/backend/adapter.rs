@@ -75,15 +75,15 @@ impl<P: Provider> Backend for Bound<P, ()> {
     }
 
     fn create_cq(&self, spec: &CqSpec<'_, Box<dyn Channel>>) -> Result<(Box<dyn Cq>, u32)> {
-        let CqSpec { entries, channel, vector, ignore_overrun, cookie } = *spec;
+        let CqSpec { entries, channel, vector, options, cookie } = *spec;
         let channel = channel.map(|channel| self.own("channel", &**channel)).transpose()?;
-        let spec = CqSpec { entries, channel, vector, ignore_overrun, cookie };
+        let spec = CqSpec { entries, channel, vector, options, cookie };
         let made = self.provider.create_cq(&spec)?;
         Ok((Box::new(self.bind(made.object)), made.granted))
     }
 
     fn create_qp(&self, spec: &ErasedQpSpec<'_>) -> Result<(Arc<dyn Qp>, QpGrant)> {
-        let QpSpec { kind, driver_kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie } =
+        let QpSpec { kind, driver, operations, pd, send_cq, recv_cq, srq, cap, signal_all, cookie } =
             *spec;
         if self.provider.send_operations(kind).is_empty() {
             return Err(Error::unsupported(format_args!("QPs of type {kind:?}")));
@@ -91,7 +91,8 @@ impl<P: Provider> Backend for Bound<P, ()> {
         let (send_cq, recv_cq) = (self.own("CQ", &**send_cq)?, self.own("CQ", &**recv_cq)?);
         let pd = self.own("PD", &**pd)?;
         let srq = srq.map(|srq| self.own("SRQ", srq.bound())).transpose()?;
-        let spec = QpSpec { kind, driver_kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie };
+        let spec =
+            QpSpec { kind, driver, operations, pd, send_cq, recv_cq, srq, cap, signal_all, cookie };
         let made = self.provider.create_qp(&spec)?;
         Ok((Arc::new(self.bind(made.object)), made.granted))
     }

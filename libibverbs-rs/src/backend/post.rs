@@ -32,8 +32,8 @@ impl<P: Provider> Bound<P, P::Qp> {
             Target::Atomic { address, rkey, compare_add, swap } => {
                 Target::Atomic { address, rkey, compare_add, swap }
             }
-            Target::Window { rkey, new_rkey, lkey, address, length, access } => {
-                Target::Window { rkey, new_rkey, lkey, address, length, access }
+            Target::Window { kind, rkey, new_rkey, lkey, address, length, access } => {
+                Target::Window { kind, rkey, new_rkey, lkey, address, length, access }
             }
             Target::Datagram { ah, qpn, qkey } => {
                 let foreign = WorkError::Invalid(&"the destination belongs to another context");

@@ -119,7 +119,7 @@ impl Context {
         let (shares_channel, id) = (channel.is_some(), QueueId::new());
         let channel = channel.map_or_else(|| self.create_channel(), Ok)?;
         let (object, cookie) = (Some(channel.object()), id.0);
-        let spec = CqSpec { entries, channel: object, vector, ignore_overrun: false, cookie };
+        let spec = CqSpec { entries, channel: object, vector, options: Default::default(), cookie };
         let (object, capacity) = self.backend().create_cq(&spec).map_err(Error::of("create CQ"))?;
         let limit = (!overcommit).then_some(entries);
         let reader = Reader::new(Shared::new(self, object, id, channel, limit).into());

@@ -112,7 +112,8 @@ impl<T: Service> QpBuilder<T> {
             let (max_send_wr, max_send_sge) = (self.send_depth, self.pieces);
             context.backend().create_qp(&QpSpec {
                 kind: T::KIND,
-                driver_kind: 0,
+                driver: Default::default(),
+                operations: None,
                 pd: self.pd.object(),
                 send_cq: &self.send_cq.object,
                 recv_cq: &self.receive_cq.object,

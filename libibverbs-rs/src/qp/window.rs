@@ -120,7 +120,8 @@ impl QueuePair<Rc> {
         let (lkey, access) = (registration.keys.lkey, access.0.0);
         let (rkey, address, length) = (window.keys.rkey, span.address, span.length as u64);
         let new_rkey = rkey & !0xff | rkey.wrapping_add(1) & 0xff;
-        let target = Target::Window { rkey, new_rkey, lkey, address, length, access };
+        let target =
+            Target::Window { kind: IBV_MW_TYPE_2, rkey, new_rkey, lkey, address, length, access };
         let request = Request::<Rc, &[Sge]>::new(IBV_WR_BIND_MW, &[], target, 0).id(id);
         self.rebind(CALL, window, &request, Some(registration.clone()))?;
         window.keys.rkey = new_rkey;

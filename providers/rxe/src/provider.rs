@@ -9,7 +9,7 @@ use std::{
 
 use ibvrs_abi::{kernel::rxe::rxe_create_srq_resp, verbs::*};
 use ibvrs_core::*;
-use ibvrs_uverbs::{Pd, Queue, Udata, read_cq_event, refused};
+use ibvrs_uverbs::{Pd, Queue, SrqKind, Udata, read_cq_event, refused};
 
 use crate::{
     Rxe,
@@ -58,9 +58,7 @@ impl Provider for Rxe {
     }
 
     fn reg_dmabuf_mr(&self, pd: &Pd, fd: i32, region: &Region) -> Result<(u32, Keys)> {
-        let region = self.context.acceptable(region);
-        let made = self.context.uverbs.reg_dmabuf_mr(*pd, fd, &region, Udata::default());
-        made.map(|keys| (keys.handle, keys)).map_err(refused)
+        self.context.reg_dmabuf_mr(*pd, fd, region).map(|keys| (keys.handle, keys))
     }
 
     unsafe fn rereg_mr(
@@ -70,10 +68,8 @@ impl Provider for Rxe {
         pd: &Pd,
         region: &Region,
     ) -> Result<Keys> {
-        let region = self.context.acceptable(region);
         // SAFETY: the command has the contract of this verb.
-        unsafe { self.context.uverbs.rereg_mr(*mr, change, *pd, &region, Udata::default()) }
-            .map_err(refused)
+        unsafe { self.context.rereg_mr(*mr, change, *pd, region) }
     }
 
     fn advise_mr(&self, pd: &Pd, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
@@ -85,9 +81,7 @@ impl Provider for Rxe {
     }
 
     fn alloc_mw(&self, pd: &Pd, kind: ibv_mw_type) -> Result<(u32, Keys)> {
-        let made = self.context.uverbs.alloc_mw(*pd, kind, Udata::default());
-        let keys = made.map_err(|errno| self.context.inquiry().no_window(errno, kind))?;
-        Ok((keys.handle, keys))
+        self.context.alloc_mw(*pd, kind)
     }
 
     fn dealloc_mw(&self, mw: &u32) -> Result<()> {
@@ -103,7 +97,7 @@ impl Provider for Rxe {
     }
 
     fn create_cq(&self, spec: &CqSpec<'_, OwnedFd>) -> Result<Created<Cq, u32>> {
-        self.context.create_cq(spec, &(), |reply| Completions::map(&self.context.uverbs, &reply))
+        self.context.create_cq(spec, &(), |reply, _| Completions::map(&self.context.uverbs, &reply))
     }
 
     fn resize_cq(&self, cq: &Cq, entries: u32) -> Result<u32> {
@@ -129,11 +123,11 @@ impl Provider for Rxe {
     }
 
     fn create_qp(&self, spec: &QpSpec<'_, Pd, Cq, Srq>) -> Result<Created<Qp, QpGrant>> {
-        self.context.create_qp(spec, MAX_INLINE, &(), |reply, handle, cap| {
+        self.context.create_qp(spec, MAX_INLINE, &(), |reply, handle, granted| {
             WorkQueues::map(
                 &self.context.uverbs,
                 &reply,
-                (handle, spec.kind, *cap),
+                (handle, spec.kind, granted.cap),
                 spec.srq.is_some(),
             )
         })
@@ -171,9 +165,13 @@ impl Provider for Rxe {
         attr: &ibv_srq_attr,
         cookie: Cookie,
     ) -> Result<Created<Srq, ibv_srq_attr>> {
-        self.context.create_srq((*pd, attr, cookie), &(), |reply: rxe_create_srq_resp, granted| {
-            RecvQueue::map(&self.context.uverbs, &reply.mi, granted.max_sge).map(SpinLock::new)
-        })
+        self.context.create_srq(
+            (SrqKind::Basic, *pd, attr, cookie),
+            &(),
+            |reply: rxe_create_srq_resp, granted| {
+                RecvQueue::map(&self.context.uverbs, &reply.mi, granted.max_sge).map(SpinLock::new)
+            },
+        )
     }
 
     fn modify_srq(&self, srq: &Srq, attr: &ibv_srq_attr, mask: ibv_srq_attr_mask) -> Result<()> {

@@ -199,6 +199,7 @@ fn write_target(entry: &mut rxe_send_wqe, target: Target<'_, Ah>) {
             address,
             length,
             access,
+            ..
         } => {
             *member(&mut entry.wr) =
                 rxe_send_mw { addr: address, length, mr_lkey, mw_rkey, rkey, access };

@@ -283,14 +283,11 @@ impl Extended for Shm {
     type Builder<'a> = Sends<'a>;
     type Cqe = Cqe;
 
+    const STAMPS: bool = true;
+
     #[inline(always)]
     fn start_sends<'a>(&'a self, handle: &'a QpHandle) -> Sends<'a> {
         self.begin_sends(handle)
-    }
-
-    fn stamp_cq(&self, cq: &Arc<Cq>) -> Result<()> {
-        cq.start_stamping();
-        Ok(())
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use std::{
 
 use ibvrs_abi::{kernel::siw::*, verbs::*};
 use ibvrs_core::*;
-use ibvrs_uverbs::{Pd, Queue, Udata, read_cq_event, refused};
+use ibvrs_uverbs::{Pd, Queue, SrqKind, Udata, read_cq_event, refused};
 
 use crate::{
     Siw,
@@ -72,7 +72,7 @@ impl Provider for Siw {
     }
 
     fn create_cq(&self, spec: &CqSpec<'_, OwnedFd>) -> Result<Created<Cq, u32>> {
-        self.context.create_cq(spec, &(), |reply| Completions::map(&self.context.uverbs, &reply))
+        self.context.create_cq(spec, &(), |reply, _| Completions::map(&self.context.uverbs, &reply))
     }
 
     #[inline(always)]
@@ -99,7 +99,7 @@ impl Provider for Siw {
     }
 
     fn create_qp(&self, spec: &QpSpec<'_, Pd, Cq, Srq>) -> Result<Created<Qp, QpGrant>> {
-        self.context.create_qp(spec, MAX_INLINE, &(), |reply, handle, cap| {
+        self.context.create_qp(spec, MAX_INLINE, &(), |reply, handle, QpGrant { cap, .. }| {
             cap.max_inline_data = MAX_INLINE;
             WorkQueues::map(
                 &self.context.uverbs,
@@ -138,9 +138,13 @@ impl Provider for Siw {
         attr: &ibv_srq_attr,
         cookie: Cookie,
     ) -> Result<Created<Srq, ibv_srq_attr>> {
-        self.context.create_srq((*pd, attr, cookie), &(), |reply: siw_uresp_create_srq, granted| {
-            RecvQueue::map(&self.context.uverbs, reply.srq_key, reply.num_rqe, granted.max_sge)
-        })
+        self.context.create_srq(
+            (SrqKind::Basic, *pd, attr, cookie),
+            &(),
+            |reply: siw_uresp_create_srq, granted| {
+                RecvQueue::map(&self.context.uverbs, reply.srq_key, reply.num_rqe, granted.max_sge)
+            },
+        )
     }
 
     fn modify_srq(&self, srq: &Srq, attr: &ibv_srq_attr, mask: ibv_srq_attr_mask) -> Result<()> {

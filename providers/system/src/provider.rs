@@ -6,8 +6,8 @@ use std::{mem::MaybeUninit, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
-    Cookie, CqSpec, Created, Device, Errno, Error, EventCounts, Keys, Provider, QpGrant, QpSpec,
-    Region, Result, SpinLock, WorkError, errno_of_status, lock, rules,
+    Cookie, CqOptions, CqSpec, Created, Device, Errno, Error, EventCounts, Keys, Provider, QpGrant,
+    QpSpec, Region, Result, SpinLock, WorkError, errno_of_status, lock, rules,
 };
 
 use crate::{
@@ -177,7 +177,8 @@ impl Provider for System {
     }
 
     fn create_cq(&self, spec: &CqSpec<'_, Channel>) -> Result<Created<Cq, u32>> {
-        let CqSpec { entries, channel, vector, ignore_overrun, cookie } = *spec;
+        let CqSpec { entries, channel, vector, options: CqOptions { ignore_overrun, .. }, cookie } =
+            *spec;
         // C takes both as an `int`, so they are checked first.
         rules::check_cq(&self.limits, entries)?;
         rules::check_vector(vector, self.completion_vectors())?;

@@ -73,7 +73,7 @@ impl<'a> Sends<'a> {
             Target::Datagram { ah, qpn: remote_qpn, qkey: remote_qkey } if datagram => {
                 wr.wr.ud = ibv_send_ud { ah: ah.0.as_ptr(), remote_qpn, remote_qkey };
             }
-            Target::Window { rkey, new_rkey, lkey, address: addr, length, access } if binds => {
+            Target::Window { rkey, new_rkey, lkey, address: addr, length, access, .. } if binds => {
                 let (mw, mr) = self.window_and_region(rkey, lkey, length)?;
                 let mw_access_flags = ibv_access_flags(access);
                 let bind_info = ibv_mw_bind_info { mr, addr, length, mw_access_flags };

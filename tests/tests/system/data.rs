@@ -126,7 +126,10 @@ pub fn a_resized_cq_holds_more<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
 
     let attr = ibv_modify_cq_attr { attr_mask: IBV_CQ_ATTR_MODERATE, cq_count: 1, cq_period: 1 };
     notes.add("moderation", errno(device.modify_cq(&cq, &attr)));
-    let spec = CqSpec { ignore_overrun: true, ..cq_spec(1, None, 0) };
+    let spec = CqSpec {
+        options: ibvrs_core::CqOptions { ignore_overrun: true, ..Default::default() },
+        ..cq_spec(1, None, 0)
+    };
     notes.add("ignoring overruns", device.create_cq(&spec).is_ok());
 }
 
@@ -174,7 +177,15 @@ pub fn windows<P: Provider>(rig: &Rig<P>, notes: &mut Notes) {
         for (source, sges) in (1..).zip(&sges) {
             let (new_rkey, access) = (rkey ^ source as u32, IBV_ACCESS_REMOTE_WRITE.0);
             let bind = |lkey, length, rkey| {
-                let target = Target::Window { rkey, new_rkey, lkey, address, length, access };
+                let target = Target::Window {
+                    kind: IBV_MW_TYPE_2,
+                    rkey,
+                    new_rkey,
+                    lkey,
+                    address,
+                    length,
+                    access,
+                };
                 request(IBV_WR_BIND_MW, target, &[])
             };
             succeed(bind(rig.keys.lkey, 8, rkey));

@@ -132,6 +132,7 @@ fn what_would_crash_a_c_provider_does_not_reach_it() {
         let datagram = rig.qp(&QpSpec { kind: IBV_QPT_UD, ..rig.qp_spec(&cq) }).object;
         let (rkey, lkey) = (device.alloc_mw(&rig.pd, IBV_MW_TYPE_2).unwrap().1.rkey, rig.keys.lkey);
         let bind = |rkey, lkey| Target::Window {
+            kind: IBV_MW_TYPE_2,
             rkey,
             new_rkey: rkey,
             lkey,

@@ -67,7 +67,8 @@ impl<P: Provider> Rig<P> {
         let (kind, pd, send_cq, cookie) = (IBV_QPT_RC, &self.pd, &self.cq, QP_COOKIE);
         QpSpec {
             kind,
-            driver_kind: 0,
+            driver: Default::default(),
+            operations: None,
             pd,
             send_cq,
             recv_cq,
@@ -227,7 +228,7 @@ impl<P: Provider> Rig<P> {
 }
 
 pub fn cq_spec<C>(entries: u32, channel: Option<&C>, cookie: Cookie) -> CqSpec<'_, C> {
-    CqSpec { entries, channel, vector: 0, ignore_overrun: false, cookie }
+    CqSpec { entries, channel, vector: 0, options: Default::default(), cookie }
 }
 
 pub fn request<'a, Ah>(

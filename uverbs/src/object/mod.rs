@@ -16,6 +16,7 @@ mod port;
 mod post;
 mod qp;
 mod srq;
+mod vendor;
 mod wq;
 mod xrc;
 

@@ -58,7 +58,7 @@ pub extern "C" fn verbs_init_cq(
 }
 
 /// Sets the fields that are the library's, in a CQ that a provider has made.
-fn init(
+pub(crate) fn init(
     cq: Live<ibv_cq>,
     context: Live<ibv_context>,
     channel: &Handle<ibv_comp_channel>,

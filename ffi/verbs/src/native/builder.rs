@@ -16,7 +16,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Batch, Errno, Extended, SendBuilder, SendRequest, Target, WorkError};
+use ibvrs_core::{Batch, Extended, SendBuilder, SendRequest, Target, WorkError};
 
 use super::{
     object::Qp,
@@ -194,7 +194,7 @@ unsafe extern "C" fn complete<P: Extended>(qp: *mut ibv_qp_ex) -> c_int {
         return unsafe { discard::<P>(qp) };
     }
     match series.end().map(Batch::commit) {
-        Some(Err(rejected)) => refuse_completion(rejected.error),
+        Some(Err(rejected)) => refuse_completion::<P>(rejected.error),
         _ => 0,
     }
 }
@@ -208,15 +208,12 @@ unsafe extern "C" fn discard<P: Extended>(qp: *mut ibv_qp_ex) -> c_int {
     series.refuse();
     let (error, builder) = (series.error, series.end());
     drop(builder);
-    refuse_completion(error)
+    refuse_completion::<P>(error)
 }
 
 #[cold]
-fn refuse_completion(error: WorkError) -> c_int {
-    use WorkError::{InlineTooLong, QueueFull, TooManySges};
-    // This interface has one errno for all that does not fit.
-    let no_room = matches!(error, QueueFull(_) | TooManySges(_) | InlineTooLong(_));
-    refuse_as(if no_room { Errno::ENOSPC } else { error.errno() }, "ibv_wr_complete", error)
+fn refuse_completion<P: Extended>(error: WorkError) -> c_int {
+    refuse_as(P::builder_errno(error), "ibv_wr_complete", error)
 }
 
 unsafe extern "C" fn abort<P: Extended>(qp: *mut ibv_qp_ex) {

@@ -6,7 +6,7 @@ use ibvrs_abi::{private::*, verbs::*};
 use ibvrs_core::{Device as _, Error, Extended, Queries, Result};
 use ibvrs_devices::{Native, Opener};
 
-use super::{address, cq, memory, qp, srq};
+use super::{address, cq, domain, memory, qp, srq};
 use crate::{
     args::{In, InOut, Live, Out, Versioned},
     attributes::check_device_query,
@@ -67,6 +67,7 @@ fn verbs_of<P: Extended>(provider: &P) -> verbs_context_ops {
     let mut table = verbs_context_ops::default();
     set_ops!(table: free_context query_device_ex query_rt_values query_port query_port_speed);
     memory::set_ops(provider, &mut table);
+    domain::set_ops::<P>(&mut table);
     cq::set_ops::<P>(&mut table);
     qp::set_ops::<P>(&mut table);
     srq::set_ops::<P>(&mut table);

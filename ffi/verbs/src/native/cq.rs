@@ -6,10 +6,10 @@ use std::{
 };
 
 use ibvrs_abi::{private::verbs_context_ops, verbs::*};
-use ibvrs_core::{Cookie, CqSpec, Error, Extended, Result};
+use ibvrs_core::{Cookie, CqOptions, CqSpec, Error, Extended, Result};
 
 use super::{
-    object::{Channel, Cq},
+    object::{Channel, Cq, Pd},
     poll::{FIELDS, Polling, TIMES, poll_cq, req_notify_cq},
 };
 use crate::{
@@ -48,10 +48,11 @@ pub unsafe fn get_cq_event<P: Extended>(channel: Live<ibv_comp_channel>) -> Resu
 ///
 /// # Safety
 ///
-/// `attr.channel` is NULL or live.
-unsafe fn create<P: Extended>(
+/// `attr.channel` is NULL or live, and so is a parent domain that the mask names.
+pub(super) unsafe fn create<P: Extended>(
     context: Live<ibv_context>,
     attr: &ibv_cq_init_attr_ex,
+    driver_fields: u64,
 ) -> Result<Live<ibv_cq>> {
     let (fields, mask) = (attr.wc_flags - FIELDS, attr.comp_mask);
     if !fields.is_empty() {
@@ -66,19 +67,27 @@ unsafe fn create<P: Extended>(
         // SAFETY: the context is `P`'s, and this function's contract makes the channel live.
         false => Some(&unsafe { Channel::<P>::named(context, attr.channel) }?.inner),
     };
-    let ignore_overrun = mask.contains(IBV_CQ_INIT_ATTR_MASK_FLAGS)
-        && attr.flags.contains(IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN);
-    let timestamps = attr.wc_flags.intersects(TIMES);
+    let flags =
+        if mask.contains(IBV_CQ_INIT_ATTR_MASK_FLAGS) { attr.flags } else { Default::default() };
+    let mut options = CqOptions {
+        ignore_overrun: flags.contains(IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN),
+        timestamps: attr.wc_flags.intersects(TIMES),
+        single_threaded: flags.contains(IBV_CREATE_CQ_ATTR_SINGLE_THREADED),
+        driver_fields,
+    };
+    if options.timestamps && !P::STAMPS {
+        return Err(Error::unsupported("completion timestamps"));
+    }
+    if mask.contains(IBV_CQ_INIT_ATTR_MASK_PD) {
+        // SAFETY: the context is `P`'s, and this function's contract makes the domain live.
+        let domain =
+            P::is_single_threaded(&unsafe { Pd::<P>::named(context, attr.parent_domain) }?.inner);
+        options.single_threaded |= domain.ok_or(Error::invalid("parent_domain is a plain PD"))?;
+    }
     let c = ibv_cq_ex { context: context.as_ptr(), ..Polling::<P>::functions() };
     let (cq, (handle, granted)) = Cq::<P>::create(provider, c, |cookie| {
         let (entries, vector) = (attr.cqe, attr.comp_vector);
-        let made =
-            provider.create_cq(&CqSpec { entries, channel, vector, ignore_overrun, cookie })?;
-        if timestamps {
-            provider
-                .stamp_cq(&made.object)
-                .inspect_err(|_| _ = provider.destroy_cq(&made.object))?;
-        }
+        let made = provider.create_cq(&CqSpec { entries, channel, vector, options, cookie })?;
         Ok(((made.object, Polling::new()), (made.handle, made.granted)))
     })?;
     set!(cq { handle: handle, cqe: granted.cast_signed() });
@@ -93,7 +102,7 @@ unsafe extern "C" fn create_cq<P: Extended>(
 ) -> *mut ibv_cq {
     let attr = ibv_cq_init_attr_ex { cqe, channel, comp_vector, ..Default::default() };
     // SAFETY: ibv_create_cq(3) makes the channel NULL or live.
-    Call("ibv_create_cq").or_null(|| unsafe { create::<P>(context, &attr) })
+    Call("ibv_create_cq").or_null(|| unsafe { create::<P>(context, &attr, 0) })
 }
 
 unsafe extern "C" fn create_cq_ex<P: Extended>(
@@ -101,7 +110,7 @@ unsafe extern "C" fn create_cq_ex<P: Extended>(
     attr: In<'_, ibv_cq_init_attr_ex>,
 ) -> *mut ibv_cq {
     // SAFETY: ibv_create_cq_ex(3) makes the channel NULL or live.
-    Call("ibv_create_cq_ex").or_null(|| unsafe { create::<P>(context, attr.get()?) })
+    Call("ibv_create_cq_ex").or_null(|| unsafe { create::<P>(context, attr.get()?, 0) })
 }
 
 extern "C" fn resize_cq<P: Extended>(cq: &Cq<P>, entries: u32) -> c_int {

@@ -30,6 +30,8 @@ mod address;
 mod builder;
 mod context;
 mod cq;
+mod domain;
+pub mod efadv;
 mod memory;
 mod object;
 mod poll;

@@ -3,7 +3,7 @@
 use std::{cell::UnsafeCell, fmt, mem::MaybeUninit, ptr::NonNull};
 
 use ibvrs_abi::{private::*, verbs::*};
-use ibvrs_core::{Cookie, Errno, Error, Provider, Result};
+use ibvrs_core::{Cookie, Errno, Error, Provider, Result, ThreadDomain};
 
 use super::{builder::Builder, poll::Polling};
 use crate::{
@@ -23,6 +23,7 @@ pub struct Object<C, P, T> {
 }
 
 pub type Pd<P> = Object<ibv_pd, P, <P as Provider>::Pd>;
+pub type Td<P> = Object<ibv_td, P, ThreadDomain>;
 pub type Mr<P> = Object<verbs_mr, P, <P as Provider>::Mr>;
 pub type Mw<P> = Object<ibv_mw, P, <P as Provider>::Mw>;
 pub type Xrcd<P> = Object<verbs_xrcd, P, <P as Provider>::Xrcd>;
@@ -70,7 +71,7 @@ macro_rules! c_structs {
 
 c_structs! {
     ibv_pd: ibv_pd [handle], verbs_mr: ibv_mr [ibv_mr.handle], ibv_mw: ibv_mw [handle],
-    verbs_xrcd: ibv_xrcd, ibv_comp_channel: ibv_comp_channel, ibv_cq_ex: ibv_cq,
+    ibv_td: ibv_td, verbs_xrcd: ibv_xrcd, ibv_comp_channel: ibv_comp_channel, ibv_cq_ex: ibv_cq,
     VerbsQp: ibv_qp, verbs_srq: ibv_srq, ibv_ah: ibv_ah
 }
 

@@ -8,7 +8,6 @@ use std::{cell::Cell, ffi::c_int};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Cqe, Errno, Extended, WorkError};
-use nix::{sys::time::TimeValLike, time::ClockId};
 
 use super::{object::Cq, refuse};
 
@@ -100,10 +99,8 @@ unsafe extern "C" fn read_time<P: Extended>(cq: *mut ibv_cq_ex) -> u64 {
 }
 
 unsafe extern "C" fn read_wall_clock<P: Extended>(cq: *mut ibv_cq_ex) -> u64 {
-    let [wall, device] = [ClockId::CLOCK_REALTIME, ClockId::CLOCK_MONOTONIC]
-        .map(|clock| clock.now().map_or(0, |now| now.num_nanoseconds()));
     // SAFETY: the two functions have one contract.
-    unsafe { read_time::<P>(cq) }.wrapping_add_signed(wall - device)
+    unsafe { Cq::<P>::of(cq).provider().wall_clock(read_time::<P>(cq)) }
 }
 
 /// Makes what a poll has found the current completion. Two of its fields have no function, and are

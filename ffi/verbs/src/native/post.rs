@@ -8,11 +8,13 @@
 use std::ffi::c_int;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Batch, Extended, RecvBatch, Rejected, SendBatch, SendRequest, Target, WorkError};
+use ibvrs_core::{
+    Batch, Errno, Extended, RecvBatch, Rejected, SendBatch, SendRequest, Target, WorkError,
+};
 
 use super::{
     object::{Ah, Qp, Srq},
-    refuse,
+    refuse, refuse_as,
 };
 use crate::args::array;
 
@@ -35,10 +37,16 @@ impl Linked for ibv_recv_wr {
     }
 }
 
+/// A verb that posts, as its failures need it.
+struct Function {
+    name: &'static str,
+    errno: fn(WorkError) -> Errno,
+}
+
 /// Posts a list as one batch, up to the first request that is refused, to which `bad` then points.
 #[inline(always)]
 unsafe fn post<Request: Linked, B: Batch>(
-    function: &'static str,
+    function: &'static Function,
     first: *mut Request,
     bad: *mut *mut Request,
     batch: Result<B, WorkError>,
@@ -68,7 +76,7 @@ unsafe fn post<Request: Linked, B: Batch>(
 #[cold]
 #[inline(never)]
 unsafe fn cut_short<Request: Linked>(
-    function: &str,
+    function: &Function,
     batch: impl Batch,
     (first, refused): (*mut Request, *mut Request),
     bad: *mut *mut Request,
@@ -86,7 +94,7 @@ unsafe fn cut_short<Request: Linked>(
 #[cold]
 #[inline(never)]
 unsafe fn reject<Request: Linked>(
-    function: &str,
+    function: &Function,
     from: *mut Request,
     skip: usize,
     bad: *mut *mut Request,
@@ -99,7 +107,7 @@ unsafe fn reject<Request: Linked>(
                 (0..skip).fold(from, |request, _| request.as_ref().map_or(request, Linked::next));
         }
     }
-    refuse(function, error)
+    refuse_as((function.errno)(error), function.name, error)
 }
 
 /// The SGEs of a request.
@@ -130,8 +138,10 @@ pub(super) unsafe fn window<'a, Ah>(bind: &ibv_send_bind_mw) -> Result<Target<'a
     let info = bind.bind_info;
     // SAFETY: both are NULL or live. There is no region when a window is unbound.
     let (window, region) = unsafe { (bind.mw.as_ref(), info.mr.as_ref()) };
+    let window = window.ok_or(WorkError::Invalid(&"the window to bind is NULL"))?;
     Ok(Target::Window {
-        rkey: window.ok_or(WorkError::Invalid(&"the window to bind is NULL"))?.rkey,
+        kind: window.mw_type,
+        rkey: window.rkey,
         new_rkey: bind.rkey,
         lkey: region.map_or(0, |region| region.lkey),
         address: info.addr,
@@ -191,7 +201,13 @@ pub unsafe extern "C" fn post_send<P: Extended>(
     unsafe {
         let object = Qp::<P>::of(qp);
         let batch = object.provider().begin_sends(&object.inner.0);
-        post("ibv_post_send", wr, bad, Ok(batch), |batch, wr| push_send::<P>(batch, qp, wr))
+        post(
+            const { &Function { name: "ibv_post_send", errno: P::send_errno } },
+            wr,
+            bad,
+            Ok(batch),
+            |batch, wr| push_send::<P>(batch, qp, wr),
+        )
     }
 }
 
@@ -210,7 +226,13 @@ pub unsafe extern "C" fn post_recv<P: Extended>(
     unsafe {
         let object = Qp::<P>::of(qp);
         let batch = object.provider().begin_recvs(&object.inner.0);
-        post("ibv_post_recv", wr, bad, batch, |batch, wr| push_recv(batch, wr))
+        post(
+            &Function { name: "ibv_post_recv", errno: WorkError::errno },
+            wr,
+            bad,
+            batch,
+            |batch, wr| push_recv(batch, wr),
+        )
     }
 }
 
@@ -223,7 +245,13 @@ pub unsafe extern "C" fn post_srq_recv<P: Extended>(
     unsafe {
         let object = Srq::<P>::of(srq);
         let batch = object.provider().begin_srq_recvs(&object.inner);
-        post("ibv_post_srq_recv", wr, bad, Ok(batch), |batch, wr| push_recv(batch, wr))
+        post(
+            &Function { name: "ibv_post_srq_recv", errno: WorkError::errno },
+            wr,
+            bad,
+            Ok(batch),
+            |batch, wr| push_recv(batch, wr),
+        )
     }
 }
 

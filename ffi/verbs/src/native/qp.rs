@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use ibvrs_abi::{private::*, verbs::*};
-use ibvrs_core::{Error, Extended, QpSpec, Result, convert};
+use ibvrs_core::{DriverOptions, Error, Extended, QpSpec, Result, convert};
 
 use super::{
     builder::Builder,
@@ -50,12 +50,18 @@ fn check_operations(
 /// # Safety
 ///
 /// The queues that `attr` names are NULL or live.
-unsafe fn create<P: Extended>(
+pub(super) unsafe fn create<P: Extended>(
     pd: &Pd<P>,
     attr: &mut ibv_qp_init_attr,
     operations: Option<ibv_qp_create_send_ops_flags>,
+    driver: Option<DriverOptions>,
 ) -> Result<Live<ibv_qp>> {
     let (provider, context, kind) = (pd.provider(), pd.public().context(), attr.qp_type);
+    if kind == IBV_QPT_DRIVER && driver.is_none() {
+        return Err(Error::unsupported(
+            "QPs of type IBV_QPT_DRIVER, but through its vendor's library",
+        ));
+    }
     check_operations(provider, kind, operations.unwrap_or_default())?;
     let receives = kind != IBV_QPT_XRC_SEND;
     // SAFETY: the context is `P`'s, and this function's contract makes each queue NULL or live.
@@ -77,8 +83,9 @@ unsafe fn create<P: Extended>(
     c.qp_ex.qp_base = qp_base;
     let (cap, signal_all) = (attr.cap, attr.sq_sig_all != 0);
     let (qp, (handle, granted)) = Qp::<P>::create(provider, c, |cookie| {
-        let (driver_kind, pd) = (0, &pd.inner);
-        let spec = QpSpec { kind, driver_kind, pd, send_cq, recv_cq, srq, cap, signal_all, cookie };
+        let (driver, pd) = (driver.unwrap_or_default(), &pd.inner);
+        let spec =
+            QpSpec { kind, driver, operations, pd, send_cq, recv_cq, srq, cap, signal_all, cookie };
         let made = provider.create_qp(&spec)?;
         Ok(((made.object, Builder::new(kind)), (made.handle, made.granted)))
     })?;
@@ -110,45 +117,62 @@ unsafe extern "C" fn create_qp<P: Extended>(
     attr: InOut<'_, ibv_qp_init_attr>,
 ) -> *mut ibv_qp {
     // SAFETY: ibv_create_qp(3) makes the queues NULL or live.
-    Call("ibv_create_qp").or_null(|| unsafe { create(pd, attr.get()?, None) })
+    Call("ibv_create_qp").or_null(|| unsafe { create(pd, attr.get()?, None, None) })
 }
 
-/// The struct may be an older, shorter one, which has the fields that its `comp_mask` names.
 unsafe extern "C" fn create_qp_ex<P: Extended>(
     context: Live<ibv_context>,
     attr: Handle<ibv_qp_init_attr_ex>,
 ) -> *mut ibv_qp {
+    let classic = attr.optional().map(classic_part);
+    // SAFETY: ibv_create_qp_ex(3) asks the same of the attributes.
+    call!(ibv_create_qp_ex(context, classic))
+        .or_null(|| unsafe { create_extended::<P>(context, attr.get()?, None) })
+}
+
+fn classic_part(attr: Live<ibv_qp_init_attr_ex>) -> ibv_qp_init_attr {
     // SAFETY: the struct starts with the classic one.
-    let mut classic =
-        attr.optional().map(|attr| unsafe { *attr.as_ptr().cast::<ibv_qp_init_attr>() });
-    call!(ibv_create_qp_ex(context, classic)).or_null(|| {
-        let (attr, classic) = (attr.get()?, classic.get_or_insert_default());
-        let mask = get!(attr.comp_mask);
-        let mut lacking = mask - IBV_QP_INIT_ATTR_PD - IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-        if [IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV].contains(&classic.qp_type) {
-            lacking -= IBV_QP_INIT_ATTR_XRCD;
-        }
-        if mask.contains(IBV_QP_INIT_ATTR_CREATE_FLAGS) && get!(attr.create_flags).is_empty() {
-            lacking -= IBV_QP_INIT_ATTR_CREATE_FLAGS;
-        }
-        if !lacking.is_empty() {
-            return Err(Error::unsupported(format_args!("{lacking:?}")));
-        }
-        if classic.qp_type == IBV_QPT_XRC_RECV && mask.contains(IBV_QP_INIT_ATTR_XRCD) {
-            // SAFETY: ibv_create_qp_ex(3) requires a live domain if the mask names one.
-            let xrcd = unsafe { Xrcd::<P>::named(context, get!(attr.xrcd)) }?;
-            return xrc_target(xrcd, None, classic.qp_context);
-        }
-        if !mask.contains(IBV_QP_INIT_ATTR_PD) {
-            return Err(Error::invalid("comp_mask is missing IBV_QP_INIT_ATTR_PD"));
-        }
-        let operations =
-            mask.contains(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| get!(attr.send_ops_flags));
-        // SAFETY: ibv_create_qp_ex(3) makes the PD and the queues NULL or live.
-        let qp = unsafe { create(Pd::<P>::named(context, get!(attr.pd))?, classic, operations) }?;
-        set!(attr.cap = classic.cap);
-        Ok(qp)
-    })
+    unsafe { *attr.as_ptr().cast() }
+}
+
+/// The struct may be an older, shorter one, which has the fields that its `comp_mask` names.
+///
+/// # Safety
+///
+/// The objects that it names are NULL or live.
+pub(super) unsafe fn create_extended<P: Extended>(
+    context: Live<ibv_context>,
+    attr: Live<ibv_qp_init_attr_ex>,
+    driver: Option<DriverOptions>,
+) -> Result<Live<ibv_qp>> {
+    let mut classic = classic_part(attr);
+    let mask = get!(attr.comp_mask);
+    let mut lacking = mask - IBV_QP_INIT_ATTR_PD - IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    if [IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV].contains(&classic.qp_type) {
+        lacking -= IBV_QP_INIT_ATTR_XRCD;
+    }
+    if mask.contains(IBV_QP_INIT_ATTR_CREATE_FLAGS) && get!(attr.create_flags).is_empty() {
+        lacking -= IBV_QP_INIT_ATTR_CREATE_FLAGS;
+    }
+    if !lacking.is_empty() {
+        return Err(Error::unsupported(format_args!("{lacking:?}")));
+    }
+    if classic.qp_type == IBV_QPT_XRC_RECV && mask.contains(IBV_QP_INIT_ATTR_XRCD) {
+        // SAFETY: ibv_create_qp_ex(3) requires a live domain if the mask names one.
+        let xrcd = unsafe { Xrcd::<P>::named(context, get!(attr.xrcd)) }?;
+        return xrc_target(xrcd, None, classic.qp_context);
+    }
+    if !mask.contains(IBV_QP_INIT_ATTR_PD) {
+        return Err(Error::invalid("comp_mask is missing IBV_QP_INIT_ATTR_PD"));
+    }
+    let operations =
+        mask.contains(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| get!(attr.send_ops_flags));
+    // SAFETY: ibv_create_qp_ex(3) makes the PD and the queues NULL or live.
+    let qp = unsafe {
+        create(Pd::<P>::named(context, get!(attr.pd))?, &mut classic, operations, driver)
+    }?;
+    set!(attr.cap = classic.cap);
+    Ok(qp)
 }
 
 unsafe extern "C" fn open_qp<P: Extended>(

@@ -52,7 +52,8 @@ impl Cq {
     ) -> Result<(Self, u32)> {
         let mut queue = Queue::new(heap, spec.entries)?;
         (queue.notifier.cookie, queue.notifier.channel) = (spec.cookie, spec.channel.cloned());
-        queue.drops = spec.ignore_overrun;
+        (queue.drops, queue.stamps) = (spec.options.ignore_overrun, spec.options.timestamps);
+        queue.notifier.record[0].stamps.store(queue.stamps.into(), Relaxed);
         queue.notifier.record[0].drops.store(queue.drops.into(), Relaxed);
         let (place, granted) = (queue.notifier.record.place(), queue.capacity as u32);
         let (current, users, stalled) = Default::default();
@@ -61,14 +62,9 @@ impl Cq {
 
     /// One that nobody polls.
     pub(crate) fn unused(heap: &Arc<Heap>) -> Result<Self> {
-        let spec = CqSpec { entries: 1, channel: None, vector: 0, ignore_overrun: true, cookie: 0 };
+        let options = ibvrs_core::CqOptions { ignore_overrun: true, ..Default::default() };
+        let spec = CqSpec { entries: 1, channel: None, vector: 0, options, cookie: 0 };
         Ok(Self::new(heap, 0, &spec)?.0)
-    }
-
-    pub(crate) fn start_stamping(&self) {
-        let mut queue = self.queue.lock();
-        queue.stamps = true;
-        queue.notifier.record[0].stamps.store(1, Relaxed);
     }
 
     pub(crate) fn resize(&self, context: &Context, entries: u32) -> Result<u32> {

@@ -51,10 +51,11 @@ impl QpHandle {
     ) -> Result<Self> {
         let identity = context.tables().join_domain(xrcd)?;
         let (kind, cq) = (IBV_QPT_XRC_RECV, &context.no_cq);
-        let (pd, (driver_kind, srq, cap, signal_all)) = (&Pd(0), Default::default());
+        let (pd, (driver, operations, srq, cap, signal_all)) = (&Pd(0), Default::default());
         let spec = QpSpec {
             kind,
-            driver_kind,
+            driver,
+            operations,
             pd,
             send_cq: cq,
             recv_cq: cq,

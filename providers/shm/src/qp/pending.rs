@@ -73,7 +73,7 @@ impl Request {
                 memory(address, rkey, [0, u64::from_ne_bytes(value)])
             }
             Target::Datagram { ah, qpn, qkey } => Aim::datagram(ah, qpn, qkey),
-            Target::Window { rkey, new_rkey, lkey, address, length, access } => {
+            Target::Window { rkey, new_rkey, lkey, address, length, access, .. } => {
                 let access = ibv_access_flags(access);
                 Aim::Window(Binding { rkey, new_rkey, lkey, access, address, length })
             }

@@ -1,0 +1,137 @@
+//! Receive queues, in which a receive takes one descriptor for each of its buffers.
+
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{Batch, QueueGuard, QueueLock, RecvBatch, Rejected, WorkError};
+use ibvrs_uverbs::mmio;
+
+use crate::{
+    doorbell::{Doorbell, Mapped},
+    ids::Ids,
+};
+
+const FIRST: u32 = 1 << 30;
+const LAST: u32 = 1 << 31;
+
+/// Every field is little-endian.
+#[repr(C)]
+pub struct Descriptor {
+    address: u64,
+    id: u16,
+    length: u16,
+    key_and_place: u32,
+}
+
+pub struct RecvQueue {
+    pub ring: Mapped,
+    pub doorbell: Doorbell,
+    pub ids: Ids,
+    pub descriptors: u32,
+    max_sge: u32,
+    /// How many receives may be outstanding, which is none in RESET and in the error state.
+    room: u32,
+    state: ibv_qp_state,
+    posted: u32,
+}
+
+impl RecvQueue {
+    /// `ring` has room for `descriptors`, which is a power of two.
+    pub fn new(
+        (ring, doorbell): (Mapped, Doorbell),
+        ids: Ids,
+        descriptors: u32,
+        max_sge: u32,
+    ) -> Self {
+        Self { ring, doorbell, ids, descriptors, max_sge, room: 0, state: IBV_QPS_RESET, posted: 0 }
+    }
+
+    pub fn enter(&mut self, state: ibv_qp_state) {
+        self.state = state;
+        self.room = if [IBV_QPS_RESET, IBV_QPS_ERR].contains(&state) {
+            0
+        } else {
+            self.descriptors / self.max_sge
+        };
+        if state == IBV_QPS_RESET {
+            self.posted = 0;
+        }
+    }
+
+    #[cold]
+    fn why_no_room(&self) -> WorkError {
+        if self.room == 0 { WorkError::State(self.state) } else { WorkError::QueueFull(self.room) }
+    }
+}
+
+/// Receives that are in the ring, beyond what its doorbell has been told.
+pub struct Recvs<'a> {
+    queue: QueueGuard<'a, RecvQueue>,
+    used: u32,
+    posted: u32,
+}
+
+impl<'a> Recvs<'a> {
+    #[inline(always)]
+    pub fn begin(queue: &'a QueueLock<RecvQueue>) -> Self {
+        let mut queue = queue.lock();
+        Self { used: queue.ids.collect(), posted: queue.posted, queue }
+    }
+}
+
+impl RecvBatch for Recvs<'_> {
+    #[inline(always)]
+    unsafe fn push(&mut self, wr_id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
+        let queue = &*self.queue;
+        if sges.len() > queue.max_sge as usize {
+            return Err(WorkError::TooManySges(queue.max_sge));
+        }
+        if self.used >= queue.room {
+            return Err(queue.why_no_room());
+        }
+        let id = queue.ids.prepare(self.used, wr_id);
+        let mut add = |sge: &ibv_sge, place: u32| {
+            // No message is as long as the 16 bits allow.
+            let length = sge.length.min(u16::MAX.into()) as u16;
+            let descriptor = Descriptor {
+                address: sge.addr,
+                id,
+                length,
+                key_and_place: sge.lkey & 0xff_ffff | place,
+            };
+            // SAFETY: the ring has `max_sge` descriptors for each id, and the adapter takes them in order.
+            unsafe {
+                queue
+                    .ring
+                    .start()
+                    .cast()
+                    .add((self.posted & (queue.descriptors - 1)) as usize)
+                    .write(descriptor)
+            };
+            self.posted = self.posted.wrapping_add(1);
+        };
+        match sges {
+            [only] => add(only, FIRST | LAST),
+            // The adapter cannot know of a receive that has no descriptor.
+            [] => add(&ibv_sge::default(), FIRST | LAST),
+            [first, middle @ .., last] => {
+                add(first, FIRST);
+                middle.iter().for_each(|sge| add(sge, 0));
+                add(last, LAST);
+            }
+        }
+        self.used += 1;
+        Ok(())
+    }
+}
+
+impl Batch for Recvs<'_> {
+    #[inline(always)]
+    fn commit(mut self) -> Result<(), Rejected> {
+        let queue = &mut *self.queue;
+        if queue.ids.commit(self.used) != 0 {
+            queue.posted = self.posted;
+            mmio::before_publishing();
+            queue.doorbell.ring(self.posted & 0xffff);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! Completion queue entries. Every field is big-endian.
+
+use std::ptr::NonNull;
+
+use ibvrs_abi::verbs::*;
+
+use crate::wqe;
+
+/// The kinds of entry.
+pub const REQUEST: u8 = 0;
+pub const WRITE_IMMEDIATE: u8 = 1;
+pub const SEND: u8 = 2;
+pub const SEND_IMMEDIATE: u8 = 3;
+pub const SEND_INVALIDATE: u8 = 4;
+pub const RESIZE: u8 = 5;
+pub const REQUEST_ERROR: u8 = 13;
+pub const RESPONSE_ERROR: u8 = 14;
+pub const INVALID: u8 = 15;
+
+/// Below the kind: the message is in the entry's first half, and the lap on which it was written.
+pub const HAS_DATA: u8 = 4;
+pub const OWNER: u8 = 1;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub struct Entry {
+    reserved: [u8; 17],
+    path_bits: u8,
+    reserved2: [u8; 4],
+    slid: u16,
+    /// Whether there is a GRH, the service level and the source QP.
+    source: u32,
+    reserved3: u32,
+    pub user_index: u32,
+    /// Immediate data, the key that was invalidated, or else the P_Key's index.
+    immediate: u32,
+    reserved4: u32,
+    pub length: u32,
+    /// An error has the vendor's code and the syndrome in the last two bytes.
+    timestamp: [u8; 8],
+    /// The opcode of a send, and the QP's number.
+    pub opcode_and_qp: u32,
+    pub index: u16,
+    signature: u8,
+    pub kind_and_owner: u8,
+}
+
+const _: () = assert!(size_of::<Entry>() == 64);
+
+impl Entry {
+    #[inline(always)]
+    pub fn kind(&self) -> u8 {
+        self.kind_and_owner >> 4
+    }
+
+    #[inline(always)]
+    pub fn opcode(&self) -> u8 {
+        self.opcode_and_qp.to_ne_bytes()[0]
+    }
+
+    /// Of a request that fetches data.
+    #[inline(always)]
+    pub fn fetched(&self) -> u32 {
+        match self.opcode() {
+            wqe::READ => u32::from_be(self.length),
+            wqe::COMPARE_SWAP | wqe::FETCH_ADD => 8,
+            _ => 0,
+        }
+    }
+
+    #[cold]
+    pub fn error(&self) -> ibv_wc_status {
+        match self.timestamp[7] {
+            0x01 => IBV_WC_LOC_LEN_ERR,
+            0x02 => IBV_WC_LOC_QP_OP_ERR,
+            0x04 => IBV_WC_LOC_PROT_ERR,
+            0x05 => IBV_WC_WR_FLUSH_ERR,
+            0x06 => IBV_WC_MW_BIND_ERR,
+            0x10 => IBV_WC_BAD_RESP_ERR,
+            0x11 => IBV_WC_LOC_ACCESS_ERR,
+            0x12 => IBV_WC_REM_INV_REQ_ERR,
+            0x13 => IBV_WC_REM_ACCESS_ERR,
+            0x14 => IBV_WC_REM_OP_ERR,
+            0x15 => IBV_WC_RETRY_EXC_ERR,
+            0x16 => IBV_WC_RNR_RETRY_EXC_ERR,
+            0x22 => IBV_WC_REM_ABORT_ERR,
+            _ => IBV_WC_GENERAL_ERR,
+        }
+    }
+}
+
+/// An entry of the ring, with what only its queue knew.
+#[derive(Clone, Copy)]
+pub struct Cqe {
+    pub entry: NonNull<Entry>,
+    pub id: u64,
+    pub status: ibv_wc_status,
+    /// Whether a UMR has bound a window.
+    pub binds: bool,
+}
+
+impl ibvrs_core::Cqe for Cqe {
+    #[inline(always)]
+    unsafe fn read(self) -> ibv_wc {
+        // SAFETY: the adapter leaves the entry alone until the poll ends.
+        let entry = unsafe { self.entry.as_ref() };
+        let qp_num = u32::from_be(entry.opcode_and_qp) & 0xff_ffff;
+        let mut wc = ibv_wc { wr_id: self.id, status: self.status, qp_num, ..Default::default() };
+        let (none, word) = (ibv_wc_flags::empty(), entry.immediate);
+        match entry.kind() {
+            kind @ (REQUEST | REQUEST_ERROR) => {
+                (wc.opcode, wc.wc_flags) = match entry.opcode() {
+                    wqe::SEND | wqe::SEND_INVALIDATE => (IBV_WC_SEND, none),
+                    wqe::WRITE => (IBV_WC_RDMA_WRITE, none),
+                    wqe::SEND_IMMEDIATE => (IBV_WC_SEND, IBV_WC_WITH_IMM),
+                    wqe::WRITE_IMMEDIATE => (IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM),
+                    wqe::READ => (IBV_WC_RDMA_READ, none),
+                    wqe::COMPARE_SWAP => (IBV_WC_COMP_SWAP, none),
+                    wqe::FETCH_ADD => (IBV_WC_FETCH_ADD, none),
+                    _ => (if self.binds { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV }, none),
+                };
+                match kind {
+                    REQUEST => wc.byte_len = entry.fetched(),
+                    _ => (wc.vendor_err, wc.wc_flags) = (entry.timestamp[6].into(), none),
+                }
+                return wc;
+            }
+            SEND => (wc.opcode, wc.pkey_index) = (IBV_WC_RECV, u32::from_be(word) as u16),
+            SEND_IMMEDIATE => {
+                (wc.opcode, wc.wc_flags, wc.imm_data) = (IBV_WC_RECV, IBV_WC_WITH_IMM, word)
+            }
+            WRITE_IMMEDIATE => {
+                (wc.opcode, wc.wc_flags, wc.imm_data) =
+                    (IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM, word)
+            }
+            SEND_INVALIDATE => {
+                (wc.opcode, wc.wc_flags, wc.imm_data) =
+                    (IBV_WC_RECV, IBV_WC_WITH_INV, u32::from_be(word))
+            }
+            _ => {
+                return ibv_wc { opcode: IBV_WC_RECV, vendor_err: entry.timestamp[6].into(), ..wc };
+            }
+        }
+        wc.byte_len = u32::from_be(entry.length);
+        // A message in the entry has taken the place of these.
+        if entry.kind_and_owner & HAS_DATA == 0 {
+            let source = u32::from_be(entry.source);
+            (wc.src_qp, wc.sl) = (source & 0xff_ffff, (source >> 24) as u8 & 0xf);
+            (wc.slid, wc.dlid_path_bits) = (u16::from_be(entry.slid), entry.path_bits & 0x7f);
+            wc.wc_flags.set(IBV_WC_GRH, source >> 28 & 3 != 0);
+        }
+        wc
+    }
+
+    #[inline(always)]
+    unsafe fn timestamp(self) -> u64 {
+        // SAFETY: the adapter leaves the entry alone until the poll ends.
+        u64::from_be_bytes(unsafe { self.entry.as_ref() }.timestamp)
+    }
+}
