@@ -23,6 +23,11 @@ pub trait Extended: Provider {
     /// Whether a CQ can note the time of each completion.
     const STAMPS: bool = false;
 
+    /// Whether a post is so short that a loop over its list would be a large part of it. A request that
+    /// comes alone then gets a copy of the code without one. That requires that no commit fails, and that
+    /// a refused request can be pushed again.
+    const POSTS_ALONE: bool = false;
+
     /// Whether each request on a QP of this kind names its destination, as those of UD and SRD do.
     #[inline(always)]
     fn is_datagram(kind: ibv_qp_type) -> bool {

@@ -35,12 +35,20 @@ impl<T> Directory<T> {
         };
     }
 
+    /// This is apart, since the map's code would take the registers of a poll's loop.
+    #[inline(never)]
+    fn look_up(&mut self, number: u32) -> Option<()> {
+        self.latest = (number, NonNull::from(&**self.all.get(&number)?));
+        Some(())
+    }
+
     /// The queue with the number in the low 24 bits.
     #[inline(always)]
     pub fn get(&mut self, number: u32) -> Option<&T> {
         let number = number & 0xff_ffff;
         if self.latest.0 != number {
-            self.latest = (number, NonNull::from(&**self.all.get(&number)?));
+            std::hint::cold_path();
+            self.look_up(number)?;
         }
         // SAFETY: the number is not that of `NONE`, so the map has the queue.
         Some(unsafe { self.latest.1.as_ref() })

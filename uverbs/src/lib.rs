@@ -8,7 +8,7 @@
 //! - `object` has a file for each kind of kernel object, whose commands are methods of [`Uverbs`].
 //! - `inquiry` finds out why the kernel refused a command.
 //! - [`Context`] is what a native provider holds: an open device, whose refusals come with their cause.
-//! - [`mmio`], [`Channel`], [`Directory`] and [`Domain`] are what the providers of adapters share.
+//! - [`mmio`], [`Channel`], [`Directory`], [`Slots`] and [`Domain`] are what the providers of adapters share.
 
 pub mod cdev;
 mod channel;
@@ -21,6 +21,7 @@ pub mod mmio;
 pub mod netlink;
 mod node;
 mod object;
+mod slots;
 mod transport;
 
 pub use self::{
@@ -32,5 +33,6 @@ pub use self::{
     mapping::{Mapping, page_size},
     node::{Node, read_attribute},
     object::*,
+    slots::Slots,
     transport::{Encoding, Udata, Uverbs, Wire, refused},
 };

@@ -127,33 +127,24 @@ pub unsafe fn write_block(to: NonNull<u8>, from: NonNull<u8>) {
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline(always)]
 pub unsafe fn copy_short(from: *const u8, to: *mut u8, length: usize) {
-    /// The store is volatile so that a loop of them is not turned into that call.
     #[inline(always)]
     unsafe fn copy<T>(from: *const u8, to: *mut u8, at: usize) {
-        #[repr(C, packed)]
-        struct Unaligned<T>(T);
         // SAFETY: the callers stay within the length.
-        unsafe {
-            to.add(at)
-                .cast::<Unaligned<T>>()
-                .write_volatile(from.add(at).cast::<Unaligned<T>>().read())
-        }
+        unsafe { to.add(at).cast::<T>().write_unaligned(from.add(at).cast::<T>().read_unaligned()) }
     }
-    #[cfg(target_arch = "x86_64")]
-    type Vector = std::arch::x86_64::__m128i;
-    #[cfg(target_arch = "aarch64")]
-    type Vector = std::arch::aarch64::uint8x16_t;
 
     // SAFETY: each piece lies within the length. The last may overlap the one before it.
     unsafe {
         match length {
             16.. => {
-                let mut at = 0;
+                [0, length - 16].into_iter().for_each(|at| copy::<u128>(from, to, at));
+                let mut at = 16;
                 while at < length - 16 {
-                    copy::<Vector>(from, to, at);
+                    // This keeps the loop from being turned into that call.
+                    std::hint::black_box(());
+                    copy::<u128>(from, to, at);
                     at += 16;
                 }
-                copy::<Vector>(from, to, length - 16);
             }
             8.. => [0, length - 8].into_iter().for_each(|at| copy::<u64>(from, to, at)),
             4.. => [0, length - 4].into_iter().for_each(|at| copy::<u32>(from, to, at)),

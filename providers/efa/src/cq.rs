@@ -11,8 +11,7 @@ use std::{
 
 use ibvrs_abi::{efadv::*, kernel::efa::*, verbs::*};
 use ibvrs_core::{
-    CqSpec, Cqe as _, Created, Error, QueueGuard, QueueLock, Result, WorkError, queue_lock,
-    rules::at_most,
+    CqSpec, Created, Error, QueueLock, Result, WorkError, queue_lock, rules::at_most,
 };
 use ibvrs_uverbs::{Channel, Directory, Queue, Sequence, mmio};
 
@@ -44,12 +43,13 @@ pub struct Completions {
     events: Sequence,
 }
 
-/// An entry is ours if its phase is 1 on the first lap, and 0 on the second.
 #[derive(Clone, Copy)]
 struct Ring {
+    next: NonNull<Entry>,
+    /// The phase of an entry that is ours: 1 on the first lap, and 0 on the second.
+    phase: u8,
     start: NonNull<Entry>,
-    count: u32,
-    taken: u32,
+    end: NonNull<Entry>,
 }
 
 // SAFETY: it points into the CQ's mapping.
@@ -65,16 +65,22 @@ struct Consumer {
 
 impl Ring {
     #[inline(always)]
-    fn next(&self) -> NonNull<Entry> {
-        // SAFETY: the count is a power of two.
-        unsafe { self.start.add((self.taken & (self.count - 1)) as usize) }
+    fn has_entry(&self) -> bool {
+        // SAFETY: it is mapped. The adapter may be writing the entry, and makes this byte visible last.
+        let flags = unsafe { (&raw const (*self.next.as_ptr()).flags).read_volatile() };
+        (flags ^ self.phase) & PHASE == 0
     }
 
     #[inline(always)]
-    fn has_entry(&self) -> bool {
-        // SAFETY: it is mapped. The adapter may be writing the entry, and makes this byte visible last.
-        let flags = unsafe { (&raw const (*self.next().as_ptr()).flags).read_volatile() };
-        (flags & PHASE != 0) == (self.taken & self.count == 0)
+    fn take(&mut self) -> NonNull<Entry> {
+        let entry = self.next;
+        // SAFETY: the next entry is before the end.
+        self.next = unsafe { entry.add(1) };
+        if self.next == self.end {
+            std::hint::cold_path();
+            (self.next, self.phase) = (self.start, self.phase ^ PHASE);
+        }
+        entry
     }
 }
 
@@ -97,19 +103,21 @@ impl Consumer {
 
     /// Takes the entry that has been [found](Self::find), and ends its request. One that names no request
     /// that is outstanding was left by a QP that has been reset or destroyed.
+    ///
+    /// `done` is called in each branch, so that it is compiled for one kind of entry at a time.
     #[inline(always)]
-    fn take(&mut self) -> Option<Cqe> {
+    fn take<T>(&mut self, done: impl FnOnce(Cqe) -> T) -> Option<T> {
+        let place = self.ring.take();
         mmio::after_ownership();
-        let place = self.ring.next();
-        self.ring.taken = self.ring.taken.wrapping_add(1);
         // SAFETY: the entry is ours.
         let entry = unsafe { place.as_ref() };
-        let wr_id = match entry.is_of_send() {
-            true => self.sends.get(entry.qp.into())?.retire(entry.id)?,
-            false if entry.is_unsolicited() => self.receives.get(entry.qp.into()).map(|_| 0)?,
-            false => self.receives.get(entry.qp.into())?.retire(entry.id)?,
-        };
-        Some(Cqe { entry: place, wr_id })
+        if entry.is_of_send() {
+            let wr_id = self.sends.get(entry.qp.into())?.retire(entry.id)?;
+            return Some(done(Cqe { entry: place, wr_id, is_of_send: true }));
+        }
+        let receives = self.receives.get(entry.qp.into())?;
+        let wr_id = if entry.is_unsolicited() { 0 } else { receives.retire(entry.id)? };
+        Some(done(Cqe { entry: place, wr_id, is_of_send: false }))
     }
 }
 
@@ -124,34 +132,25 @@ impl Completions {
     #[inline(always)]
     pub fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
         let mut consumer = self.consumer.lock();
-        if out.is_empty() || consumer.others.is_empty() && !consumer.find() {
-            0
-        } else {
-            self.drain(consumer, out)
+        if out.is_empty() || !consumer.find() {
+            return 0;
         }
-    }
-
-    /// This is apart so that an empty poll saves no registers.
-    #[inline(never)]
-    fn drain(
-        &self,
-        mut consumer: QueueGuard<'_, Consumer>,
-        out: &mut [MaybeUninit<ibv_wc>],
-    ) -> usize {
-        let (mut taken, mut count) = (0, 0);
-        while count < out.len() && consumer.find() {
-            taken += 1;
-            if let Some(cqe) = consumer.take() {
-                // SAFETY: the adapter has not been told that the entry is free.
-                out[count].write(unsafe { cqe.read() });
-                count += 1;
+        let mut count = 0;
+        loop {
+            self.taken.store(self.taken.load(Relaxed).wrapping_add(1), Relaxed);
+            consumer.take(
+                #[inline(always)]
+                |cqe| {
+                    // SAFETY: there is room, and the adapter has not been told that the entry is free.
+                    unsafe { cqe.write(out.get_unchecked_mut(count)) };
+                    count += 1;
+                },
+            );
+            if count == out.len() || !consumer.find() {
+                self.ring(0);
+                return count;
             }
         }
-        if taken != 0 {
-            self.taken.store(self.taken.load(Relaxed).wrapping_add(taken), Relaxed);
-            self.ring(0);
-        }
-        count
     }
 
     /// The next completion of an extended poll.
@@ -159,7 +158,7 @@ impl Completions {
     fn advance(&self, consumer: &mut Consumer) -> Option<Cqe> {
         while consumer.find() {
             self.taken.store(self.taken.load(Relaxed).wrapping_add(1), Relaxed);
-            if let Some(cqe) = consumer.take() {
+            if let Some(cqe) = consumer.take(|cqe| cqe) {
                 self.current.store(cqe.entry.as_ptr(), Relaxed);
                 return Some(cqe);
             }
@@ -229,11 +228,14 @@ impl Completions {
         doorbell: Option<Doorbell>,
         spec: &CqSpec<'_, Channel>,
     ) -> Self {
+        // SAFETY: the mapping has all the rings.
+        let start =
+            |index: u32| unsafe { entries.start().cast().add(index as usize * count as usize) };
         let ring = |index| Ring {
-            // SAFETY: the mapping has all the rings.
-            start: unsafe { entries.start().cast().add((index * count) as usize) },
-            count,
-            taken: 0,
+            next: start(index),
+            phase: PHASE,
+            start: start(index),
+            end: start(index + 1),
         };
         // The first turn is to the first ring.
         let (ring, others) = (ring(rings - 1), (0..rings - 1).map(ring).collect());

@@ -1,6 +1,6 @@
 //! Completion queue entries. Every field is little-endian.
 
-use std::ptr::NonNull;
+use std::{mem::MaybeUninit, ptr::NonNull};
 
 use ibvrs_abi::verbs::*;
 
@@ -76,29 +76,35 @@ const STATUSES: [ibv_wc_status; 256] = {
 pub struct Cqe {
     pub entry: NonNull<Entry>,
     pub wr_id: u64,
+    pub is_of_send: bool,
 }
 
-impl ibvrs_core::Cqe for Cqe {
+impl Cqe {
+    /// # Safety
+    ///
+    /// The poll has not ended.
     #[inline(always)]
-    unsafe fn read(self) -> ibv_wc {
+    pub unsafe fn write(self, to: &mut MaybeUninit<ibv_wc>) -> &mut ibv_wc {
         // SAFETY: the adapter leaves the entry alone until the poll ends.
         let entry = unsafe { self.entry.as_ref() };
-        let (status, is_write) =
-            (STATUSES[usize::from(entry.status)], entry.flags >> 4 & 7 == WRITE);
-        let mut wc = ibv_wc {
+        let is_write = entry.flags >> 4 & 7 == WRITE;
+        let wc = to.write(ibv_wc {
             wr_id: self.wr_id,
-            status,
+            status: STATUSES[usize::from(entry.status)],
             vendor_err: entry.status.into(),
             qp_num: entry.qp.into(),
-            ..Default::default()
-        };
-        if entry.is_of_send() {
             // A read completes as a send, as with libefa. libfabric before 1.18 knows no other opcode.
-            wc.opcode = if is_write { IBV_WC_RDMA_WRITE } else { IBV_WC_SEND };
+            opcode: match (self.is_of_send, is_write) {
+                (true, true) => IBV_WC_RDMA_WRITE,
+                (true, false) => IBV_WC_SEND,
+                (false, _) => IBV_WC_RECV,
+            },
+            ..Default::default()
+        });
+        if self.is_of_send {
             return wc;
         }
-        (wc.opcode, wc.byte_len) = (IBV_WC_RECV, entry.length.into());
-        (wc.src_qp, wc.slid) = (entry.source_qp.into(), entry.ah);
+        (wc.byte_len, wc.src_qp, wc.slid) = (entry.length.into(), entry.source_qp.into(), entry.ah);
         if is_write {
             wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
             wc.byte_len |= u32::from(u16::from_le_bytes([entry.more[0], entry.more[1]])) << 16;
@@ -107,5 +113,13 @@ impl ibvrs_core::Cqe for Cqe {
             (wc.wc_flags, wc.imm_data) = (IBV_WC_WITH_IMM, entry.immediate.to_be());
         }
         wc
+    }
+}
+
+impl ibvrs_core::Cqe for Cqe {
+    #[inline(always)]
+    unsafe fn read(self) -> ibv_wc {
+        // SAFETY: the two have one contract.
+        unsafe { *self.write(&mut MaybeUninit::uninit()) }
     }
 }

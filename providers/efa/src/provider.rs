@@ -158,6 +158,8 @@ impl Extended for Efa {
     type Builder<'a> = Sends<'a>;
     type Cqe = Cqe;
 
+    const POSTS_ALONE: bool = true;
+
     #[inline(always)]
     fn is_datagram(_: ibv_qp_type) -> bool {
         true

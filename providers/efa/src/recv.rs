@@ -30,6 +30,8 @@ pub struct RecvQueue {
     /// How many receives may be outstanding, which is none in RESET and in the error state.
     room: u32,
     state: ibv_qp_state,
+    /// How many receives there have been, and how many descriptors.
+    requests: u32,
     posted: u32,
 }
 
@@ -41,7 +43,17 @@ impl RecvQueue {
         descriptors: u32,
         max_sge: u32,
     ) -> Self {
-        Self { ring, doorbell, ids, descriptors, max_sge, room: 0, state: IBV_QPS_RESET, posted: 0 }
+        Self {
+            ring,
+            doorbell,
+            ids,
+            descriptors,
+            max_sge,
+            room: 0,
+            state: IBV_QPS_RESET,
+            requests: 0,
+            posted: 0,
+        }
     }
 
     pub fn enter(&mut self, state: ibv_qp_state) {
@@ -52,7 +64,7 @@ impl RecvQueue {
             self.descriptors / self.max_sge
         };
         if state == IBV_QPS_RESET {
-            self.posted = 0;
+            (self.requests, self.posted) = (0, 0);
         }
     }
 
@@ -65,15 +77,15 @@ impl RecvQueue {
 /// Receives that are in the ring, beyond what its doorbell has been told.
 pub struct Recvs<'a> {
     queue: QueueGuard<'a, RecvQueue>,
-    used: u32,
+    requests: u32,
     posted: u32,
 }
 
 impl<'a> Recvs<'a> {
     #[inline(always)]
     pub fn begin(queue: &'a QueueLock<RecvQueue>) -> Self {
-        let mut queue = queue.lock();
-        Self { used: queue.ids.collect(), posted: queue.posted, queue }
+        let queue = queue.lock();
+        Self { requests: queue.requests, posted: queue.posted, queue }
     }
 }
 
@@ -84,10 +96,10 @@ impl RecvBatch for Recvs<'_> {
         if sges.len() > queue.max_sge as usize {
             return Err(WorkError::TooManySges(queue.max_sge));
         }
-        if self.used >= queue.room {
+        if queue.ids.used(self.requests) >= queue.room {
             return Err(queue.why_no_room());
         }
-        let id = queue.ids.prepare(self.used, wr_id);
+        let id = queue.ids.take(self.requests, wr_id);
         let mut add = |sge: &ibv_sge, place: u32| {
             // No message is as long as the 16 bits allow.
             let length = sge.length.min(u16::MAX.into()) as u16;
@@ -118,7 +130,7 @@ impl RecvBatch for Recvs<'_> {
                 add(last, LAST);
             }
         }
-        self.used += 1;
+        self.requests = self.requests.wrapping_add(1);
         Ok(())
     }
 }
@@ -127,8 +139,8 @@ impl Batch for Recvs<'_> {
     #[inline(always)]
     fn commit(mut self) -> Result<(), Rejected> {
         let queue = &mut *self.queue;
-        if queue.ids.commit(self.used) != 0 {
-            queue.posted = self.posted;
+        if queue.posted != self.posted {
+            (queue.requests, queue.posted) = (self.requests, self.posted);
             mmio::before_publishing();
             queue.doorbell.ring(self.posted & 0xffff);
         }

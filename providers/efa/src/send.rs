@@ -157,8 +157,7 @@ impl SendQueue {
 /// Requests that have been staged.
 pub struct Sends<'a> {
     queue: QueueGuard<'a, SendQueue>,
-    /// How many ids are in use and how many entries there have been, with these.
-    used: u32,
+    /// How many entries there have been, with these.
     posted: u32,
     /// Where the next goes.
     next: NonNull<Wqe>,
@@ -168,18 +167,17 @@ pub struct Sends<'a> {
 impl<'a> Sends<'a> {
     #[inline(always)]
     pub fn begin(lock: &'a QueueLock<SendQueue>) -> Self {
-        let mut queue = lock.lock();
         // SAFETY: `raw` is unsafe because it could unlock, and this only looks.
         let has_locked = unsafe { lock.raw() }.is_needed();
-        let (used, posted, next) =
-            (queue.ids.collect(), queue.posted, NonNull::from(&mut *queue.staged).cast());
-        Self { queue, used, posted, next, has_locked }
+        let mut queue = lock.lock();
+        let (posted, next) = (queue.posted, NonNull::from(&mut *queue.staged).cast());
+        Self { queue, posted, next, has_locked }
     }
 
     #[inline(always)]
     fn check(&self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
         let queue = &*self.queue;
-        if self.used >= queue.room
+        if queue.ids.used(self.posted) >= queue.room
             || (request.flags | queue.implied) - IBV_SEND_INLINE != IBV_SEND_SIGNALED
         {
             return Err(queue.why_refused(request.flags));
@@ -211,7 +209,7 @@ impl<'a> Sends<'a> {
             }
         };
         let flags = WHOLE_AND_SIGNALLED | u8::from(self.posted & shape.cap.max_send_wr != 0);
-        let id = self.queue.ids.prepare(self.used, request.id);
+        let id = self.queue.ids.take(self.posted, request.id);
         // SAFETY: there is a staged entry for each id.
         unsafe {
             if shape.blocks != 1 {
@@ -236,7 +234,7 @@ impl<'a> Sends<'a> {
 
     #[inline(always)]
     fn add(&mut self) {
-        (self.used, self.posted) = (self.used + 1, self.posted.wrapping_add(1));
+        self.posted = self.posted.wrapping_add(1);
         // SAFETY: an entry has been staged there, so this is at most the end.
         self.next = unsafe { self.next.add(self.queue.shape.blocks as usize) };
     }
@@ -392,15 +390,15 @@ impl Batch for Sends<'_> {
     #[inline(always)]
     fn commit(mut self) -> Result<(), Rejected> {
         let queue = &mut *self.queue;
-        let (count, first) =
-            (queue.ids.commit(self.used), std::mem::replace(&mut queue.posted, self.posted));
+        let first = std::mem::replace(&mut queue.posted, self.posted);
+        let count = self.posted.wrapping_sub(first);
         // The adapter may read a request's data as soon as its entry arrives.
         mmio::flush_unless_locked(self.has_locked);
         if count == 1 && queue.shape.blocks == 1 {
             queue.copy(0, first);
             queue.announce(self.posted);
         } else {
-            queue.copy_all(first, count);
+            SendQueue::copy_all(self.queue, first, count);
         }
         Ok(())
     }
@@ -425,18 +423,20 @@ impl SendQueue {
         self.doorbell.ring(posted & 0xffff);
     }
 
+    /// It takes the lock along, so that its callers keep nothing in registers over the call.
     #[inline(never)]
-    fn copy_all(&self, first: u32, count: u32) {
-        let Shape { blocks, batch, .. } = self.shape;
+    fn copy_all(queue: QueueGuard<'_, Self>, first: u32, count: u32) {
+        let Shape { blocks, batch, .. } = queue.shape;
         for start in (0..count).step_by(batch as usize) {
             if start != 0 {
                 // The next entries must not overtake the doorbell that makes room for them.
                 mmio::flush();
             }
             let end = count.min(start + batch);
-            (start * blocks..end * blocks)
-                .for_each(|block| self.copy(block, first.wrapping_mul(blocks).wrapping_add(block)));
-            self.announce(first.wrapping_add(end));
+            (start * blocks..end * blocks).for_each(|block| {
+                queue.copy(block, first.wrapping_mul(blocks).wrapping_add(block))
+            });
+            queue.announce(first.wrapping_add(end));
         }
     }
 }

@@ -11,8 +11,7 @@ use std::{
 
 use ibvrs_abi::{kernel::mlx5::*, verbs::*};
 use ibvrs_core::{
-    CqSpec, Cqe as _, Created, Errno, Error, QueueGuard, QueueLock, Result, WorkError, queue_lock,
-    rules::at_most,
+    CqSpec, Created, Errno, Error, QueueLock, Result, WorkError, queue_lock, rules::at_most,
 };
 use ibvrs_uverbs::{Channel, Directory, Queue, Sequence, Udata, mmio, refused};
 
@@ -120,61 +119,99 @@ impl Consumer {
     /// Ends the request that an entry is for. There is none if it names no request that is outstanding,
     /// so whatever it says, only memory that the program has lent is written.
     ///
+    /// `done` is called in each branch, so that it is compiled for one kind of entry at a time.
+    ///
     /// # Safety
     ///
     /// The entry is ours.
     #[inline(always)]
-    unsafe fn complete(&mut self, place: NonNull<Entry>) -> Option<Cqe> {
+    unsafe fn complete<T>(
+        &mut self,
+        place: NonNull<Entry>,
+        done: impl FnOnce(Cqe) -> T,
+    ) -> Option<T> {
         // SAFETY: by this function's contract.
         let entry = unsafe { place.as_ref() };
         let (queue, index) = (u32::from_be(entry.user_index), u16::from_be(entry.index).into());
-        let (has_data, translations) = (entry.kind_and_owner & HAS_DATA != 0, &*self.translations);
+        let cqe = |kind, id, status| Cqe { entry: place, kind, id, status, binds: false };
         match entry.kind() {
-            kind @ (REQUEST | REQUEST_ERROR) => {
+            REQUEST if !entry.has_data() && entry.opcode() != wqe::UMR => {
                 let sends = self.sends.get(queue)?;
                 let slot = sends.outstanding(index)?;
-                let status = match kind {
-                    REQUEST if !has_data => IBV_WC_SUCCESS,
-                    REQUEST => scatter_answer(translations, entry, sends)?,
-                    _ => entry.error(),
-                };
-                let cqe = Cqe {
-                    entry: place,
-                    id: slot.id.load(Relaxed),
-                    status,
-                    binds: slot.binds.load(Relaxed),
-                };
+                let result = done(cqe(REQUEST, slot.id.load(Relaxed), IBV_WC_SUCCESS));
                 sends.retire(slot);
-                Some(cqe)
+                Some(result)
             }
-            kind @ (WRITE_IMMEDIATE..=SEND_INVALIDATE | RESPONSE_ERROR) => {
+            kind @ WRITE_IMMEDIATE..=SEND_INVALIDATE => {
                 let receives = self.receives.get(queue)?;
                 receives.retire(
                     index,
                     #[inline(always)]
-                    |id, buffers| {
-                        let status = match (kind, u32::from_be(entry.length)) {
-                            (RESPONSE_ERROR, _) => entry.error(),
-                            _ if !has_data => IBV_WC_SUCCESS,
-                            // SAFETY: the request is outstanding, and the entry has that many bytes.
-                            (_, length @ ..=scatter::MOST) => unsafe {
-                                let buffers = (0..receives.max_sge as usize)
-                                    .map_while(|at| buffers.add(at).read().sge());
-                                translations.scatter(place.as_ptr().cast(), length, buffers)
-                            },
-                            _ => IBV_WC_GENERAL_ERR,
+                    || {
+                        let status = match entry.has_data() {
+                            // SAFETY: the request is outstanding.
+                            true => unsafe { scatter_message(&self.translations, entry, receives) },
+                            false => IBV_WC_SUCCESS,
                         };
-                        Cqe { entry: place, id, status, binds: false }
+                        done(cqe(kind, receives.entry(index).0.load(Relaxed), status))
                     },
                 )
             }
-            _ => None,
+            _ => self.complete_other(entry).map(done),
         }
+    }
+
+    /// Errors, changes of windows, and answers that are in their entries.
+    #[inline(never)]
+    fn complete_other(&mut self, entry: &Entry) -> Option<Cqe> {
+        let (queue, index) = (u32::from_be(entry.user_index), u16::from_be(entry.index).into());
+        let (id, status, binds) = match entry.kind() {
+            kind @ (REQUEST | REQUEST_ERROR) => {
+                let sends = self.sends.get(queue)?;
+                let slot = sends.outstanding(index)?;
+                let status = match kind {
+                    REQUEST if !entry.has_data() => IBV_WC_SUCCESS,
+                    REQUEST => scatter_answer(&self.translations, entry, sends)?,
+                    _ => entry.error(),
+                };
+                let parts = (slot.id.load(Relaxed), status, slot.binds.load(Relaxed));
+                sends.retire(slot);
+                parts
+            }
+            RESPONSE_ERROR => {
+                let receives = self.receives.get(queue)?;
+                let id = receives.retire(index, || receives.entry(index).0.load(Relaxed))?;
+                (id, entry.error(), false)
+            }
+            _ => return None,
+        };
+        Some(Cqe { entry: entry.into(), kind: entry.kind(), id, status, binds })
+    }
+}
+
+/// Copies a message to the buffers of its receive.
+///
+/// # Safety
+///
+/// That is outstanding.
+#[inline(never)]
+unsafe fn scatter_message(
+    translations: &Translations,
+    entry: &Entry,
+    receives: &RecvRing,
+) -> ibv_wc_status {
+    let first = receives.entry(u16::from_be(entry.index).into()).1;
+    match u32::from_be(entry.length) {
+        // SAFETY: the receive has room for that many buffers, and the entry has that many bytes.
+        length @ ..=scatter::MOST => unsafe {
+            let buffers = (0..receives.max_sge as usize).map_while(|at| first.add(at).read().sge());
+            translations.scatter(std::ptr::from_ref(entry).cast(), length, buffers)
+        },
+        _ => IBV_WC_GENERAL_ERR,
     }
 }
 
 /// Copies the answer to a read or an atomic. There is no status unless the WQE is that request.
-#[inline(never)]
 fn scatter_answer(
     translations: &Translations,
     entry: &Entry,
@@ -191,7 +228,7 @@ fn scatter_answer(
     // Only RC has its answers delivered so, and there the buffers follow the address and the operands.
     let header = match entry.opcode() {
         wqe::READ => 2,
-        wqe::COMPARE_SWAP | wqe::FETCH_ADD => 4,
+        wqe::COMPARE_SWAP | wqe::FETCH_ADD => 3,
         _ => return None,
     };
     // SAFETY: the WQE's segments after its header are the buffers of a request that is outstanding.
@@ -210,7 +247,7 @@ impl Completions {
         let Some(entry) = consumer.ring.written(taken) else { return Ok(None) };
         self.taken.store(taken.wrapping_add(1), Relaxed);
         // SAFETY: the entry is ours.
-        unsafe { consumer.complete(entry) }.map(Some).ok_or(WorkError::Malformed)
+        unsafe { consumer.complete(entry, |cqe| cqe) }.map(Some).ok_or(WorkError::Malformed)
     }
 
     #[inline(always)]
@@ -220,34 +257,35 @@ impl Completions {
 
     #[inline(always)]
     pub fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
-        let consumer = self.consumer.lock();
-        if out.is_empty() || !consumer.ring.is_written(self.taken.load(Relaxed)) {
+        let mut consumer = self.consumer.lock();
+        let (mut taken, mut count) = (self.taken.load(Relaxed), 0);
+        let Some(mut entry) = consumer.ring.written(taken).filter(|_| !out.is_empty()) else {
             return Ok(0);
-        }
-        self.drain(consumer, out)
-    }
-
-    /// This is apart so that an empty poll saves no registers.
-    #[inline(never)]
-    fn drain(
-        &self,
-        mut consumer: QueueGuard<'_, Consumer>,
-        out: &mut [MaybeUninit<ibv_wc>],
-    ) -> Result<usize, WorkError> {
-        let (first, mut count) = (self.taken.load(Relaxed), 0);
-        while count < out.len()
-            && let Some(entry) = consumer.ring.written(first.wrapping_add(count as u32))
-            // SAFETY: the entry is ours.
-            && let Some(cqe) = unsafe { consumer.complete(entry) }
-        {
-            // SAFETY: it has not been released.
-            out[count].write(unsafe { cqe.read() });
-            count += 1;
-        }
-        // An entry that makes no sense fails a poll of its own, after which it is gone.
-        self.taken.store(first.wrapping_add(count.max(1) as u32), Relaxed);
-        self.release();
-        if count == 0 { Err(WorkError::Malformed) } else { Ok(count) }
+        };
+        let result = loop {
+            // SAFETY: there is room. The entry is ours, and has not been released.
+            let found = unsafe {
+                consumer.complete(
+                    entry,
+                    #[inline(always)]
+                    |cqe| _ = cqe.write(out.get_unchecked_mut(count)),
+                )
+            };
+            // An entry that makes no sense fails a poll of its own, after which it is gone.
+            if found.is_none() {
+                std::hint::cold_path();
+                taken = taken.wrapping_add((count == 0).into());
+                break if count == 0 { Err(WorkError::Malformed) } else { Ok(count) };
+            }
+            (taken, count) = (taken.wrapping_add(1), count + 1);
+            match (count < out.len()).then(|| consumer.ring.written(taken)) {
+                Some(Some(next)) => entry = next,
+                _ => break Ok(count),
+            }
+        };
+        self.taken.store(taken, Relaxed);
+        self.record.set_first(taken & INDEX);
+        result
     }
 
     /// Keeps the lock if it returns a completion.
@@ -308,7 +346,7 @@ impl Completions {
             consumer
                 .receives
                 .get(user_index)
-                .and_then(|ring| ring.retire(u16::from_be(entry.index).into(), |_, _| ()));
+                .and_then(|ring| ring.retire(u16::from_be(entry.index).into(), || ()));
         }
         if is_destroyed {
             consumer.sends.set(user_index, None);

@@ -1,6 +1,6 @@
 //! Completion queue entries. Every field is big-endian.
 
-use std::ptr::NonNull;
+use std::{mem::MaybeUninit, ptr::NonNull};
 
 use ibvrs_abi::verbs::*;
 
@@ -18,7 +18,7 @@ pub const RESPONSE_ERROR: u8 = 14;
 pub const INVALID: u8 = 15;
 
 /// Below the kind: the message is in the entry's first half, and the lap on which it was written.
-pub const HAS_DATA: u8 = 4;
+const HAS_DATA: u8 = 4;
 pub const OWNER: u8 = 1;
 
 #[derive(Clone, Copy, Default)]
@@ -51,6 +51,11 @@ impl Entry {
     #[inline(always)]
     pub fn kind(&self) -> u8 {
         self.kind_and_owner >> 4
+    }
+
+    #[inline(always)]
+    pub fn has_data(&self) -> bool {
+        self.kind_and_owner & HAS_DATA != 0
     }
 
     #[inline(always)]
@@ -93,63 +98,81 @@ impl Entry {
 #[derive(Clone, Copy)]
 pub struct Cqe {
     pub entry: NonNull<Entry>,
+    pub kind: u8,
     pub id: u64,
     pub status: ibv_wc_status,
     /// Whether a UMR has bound a window.
     pub binds: bool,
 }
 
-impl ibvrs_core::Cqe for Cqe {
+/// The opcode and the flags of a send's completion, by the opcode of its WQE.
+const SENT: [(ibv_wc_opcode, ibv_wc_flags); 256] = {
+    let mut all = [(IBV_WC_LOCAL_INV, ibv_wc_flags::empty()); 256];
+    all[wqe::SEND as usize].0 = IBV_WC_SEND;
+    all[wqe::SEND_INVALIDATE as usize].0 = IBV_WC_SEND;
+    all[wqe::SEND_IMMEDIATE as usize] = (IBV_WC_SEND, IBV_WC_WITH_IMM);
+    all[wqe::WRITE as usize].0 = IBV_WC_RDMA_WRITE;
+    all[wqe::WRITE_IMMEDIATE as usize] = (IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM);
+    all[wqe::READ as usize].0 = IBV_WC_RDMA_READ;
+    all[wqe::COMPARE_SWAP as usize].0 = IBV_WC_COMP_SWAP;
+    all[wqe::FETCH_ADD as usize].0 = IBV_WC_FETCH_ADD;
+    all
+};
+
+impl Cqe {
+    /// # Safety
+    ///
+    /// The poll has not ended.
     #[inline(always)]
-    unsafe fn read(self) -> ibv_wc {
+    pub unsafe fn write(self, to: &mut MaybeUninit<ibv_wc>) -> &mut ibv_wc {
         // SAFETY: the adapter leaves the entry alone until the poll ends.
         let entry = unsafe { self.entry.as_ref() };
         let qp_num = u32::from_be(entry.opcode_and_qp) & 0xff_ffff;
-        let mut wc = ibv_wc { wr_id: self.id, status: self.status, qp_num, ..Default::default() };
-        let (none, word) = (ibv_wc_flags::empty(), entry.immediate);
-        match entry.kind() {
-            kind @ (REQUEST | REQUEST_ERROR) => {
-                (wc.opcode, wc.wc_flags) = match entry.opcode() {
-                    wqe::SEND | wqe::SEND_INVALIDATE => (IBV_WC_SEND, none),
-                    wqe::WRITE => (IBV_WC_RDMA_WRITE, none),
-                    wqe::SEND_IMMEDIATE => (IBV_WC_SEND, IBV_WC_WITH_IMM),
-                    wqe::WRITE_IMMEDIATE => (IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM),
-                    wqe::READ => (IBV_WC_RDMA_READ, none),
-                    wqe::COMPARE_SWAP => (IBV_WC_COMP_SWAP, none),
-                    wqe::FETCH_ADD => (IBV_WC_FETCH_ADD, none),
-                    _ => (if self.binds { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV }, none),
-                };
-                match kind {
-                    REQUEST => wc.byte_len = entry.fetched(),
-                    _ => (wc.vendor_err, wc.wc_flags) = (entry.timestamp[6].into(), none),
+        let wc = ibv_wc { wr_id: self.id, status: self.status, qp_num, ..Default::default() };
+        let (vendor_err, word) = (entry.timestamp[6].into(), entry.immediate);
+        let (opcode, wc_flags) = SENT[usize::from(entry.opcode())];
+        let opcode = if self.binds && opcode == IBV_WC_LOCAL_INV { IBV_WC_BIND_MW } else { opcode };
+        let wc = match self.kind {
+            REQUEST => {
+                let wc = to.write(ibv_wc { opcode, wc_flags, ..wc });
+                if entry.opcode() >= wqe::READ {
+                    wc.byte_len = entry.fetched();
                 }
                 return wc;
             }
-            SEND => (wc.opcode, wc.pkey_index) = (IBV_WC_RECV, u32::from_be(word) as u16),
-            SEND_IMMEDIATE => {
-                (wc.opcode, wc.wc_flags, wc.imm_data) = (IBV_WC_RECV, IBV_WC_WITH_IMM, word)
+            REQUEST_ERROR => return to.write(ibv_wc { opcode, vendor_err, ..wc }),
+            RESPONSE_ERROR => return to.write(ibv_wc { opcode: IBV_WC_RECV, vendor_err, ..wc }),
+            _ => {
+                to.write(ibv_wc { opcode: IBV_WC_RECV, byte_len: u32::from_be(entry.length), ..wc })
             }
-            WRITE_IMMEDIATE => {
+        };
+        match self.kind {
+            SEND => wc.pkey_index = u32::from_be(word) as u16,
+            SEND_IMMEDIATE => (wc.wc_flags, wc.imm_data) = (IBV_WC_WITH_IMM, word),
+            SEND_INVALIDATE => (wc.wc_flags, wc.imm_data) = (IBV_WC_WITH_INV, u32::from_be(word)),
+            _ => {
                 (wc.opcode, wc.wc_flags, wc.imm_data) =
                     (IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM, word)
             }
-            SEND_INVALIDATE => {
-                (wc.opcode, wc.wc_flags, wc.imm_data) =
-                    (IBV_WC_RECV, IBV_WC_WITH_INV, u32::from_be(word))
-            }
-            _ => {
-                return ibv_wc { opcode: IBV_WC_RECV, vendor_err: entry.timestamp[6].into(), ..wc };
-            }
         }
-        wc.byte_len = u32::from_be(entry.length);
         // A message in the entry has taken the place of these.
-        if entry.kind_and_owner & HAS_DATA == 0 {
+        if !entry.has_data() {
             let source = u32::from_be(entry.source);
             (wc.src_qp, wc.sl) = (source & 0xff_ffff, (source >> 24) as u8 & 0xf);
             (wc.slid, wc.dlid_path_bits) = (u16::from_be(entry.slid), entry.path_bits & 0x7f);
-            wc.wc_flags.set(IBV_WC_GRH, source >> 28 & 3 != 0);
+            if source >> 28 & 3 != 0 {
+                wc.wc_flags |= IBV_WC_GRH;
+            }
         }
         wc
+    }
+}
+
+impl ibvrs_core::Cqe for Cqe {
+    #[inline(always)]
+    unsafe fn read(self) -> ibv_wc {
+        // SAFETY: the two have one contract.
+        unsafe { *self.write(&mut MaybeUninit::uninit()) }
     }
 
     #[inline(always)]

@@ -92,31 +92,34 @@ impl Register {
         Arc::new(Self { next, half, uar: page.id + uar as u32, _page: page.clone() })
     }
 
-    /// Tells the adapter of new WQEs, which the doorbell record counts already. The last is at `block`.
+    /// Tells the adapter of new WQEs, which the doorbell record counts already. The last is `wqe`, at `block`.
     ///
     /// One that is alone has its size in `copied`. It is then written to the register whole, which saves
     /// the adapter from reading it over the bus.
     #[inline(always)]
-    pub fn ring(&self, ring: &Ring, block: u32, copied: usize) {
-        let mut next = self.next.lock();
+    pub fn ring(&self, ring: &Ring, (block, wqe): (u32, NonNull<u8>), copied: u32) {
         // SAFETY: `raw` is unsafe because it could unlock, and this only looks.
-        mmio::flush_unless_locked(unsafe { self.next.raw() }.is_needed());
-        // SAFETY: the half is aligned and has room for `self.half` bytes, and the ring is made of blocks.
+        let is_locked = unsafe { self.next.raw() }.is_needed();
+        let mut next = self.next.lock();
+        mmio::flush_unless_locked(is_locked);
+        let (to, copied) = (next.0, copied as usize);
+        // SAFETY: both halves lie in the page. They are aligned, and have room for `self.half` bytes. The
+        // ring is made of blocks.
         unsafe {
+            next.0 = NonNull::new_unchecked(to.as_ptr().map_addr(|address| address ^ self.half));
             if copied > 16 && copied <= self.half {
-                let mut done = 0;
+                mmio::write_block(to, wqe);
+                let mut done = BLOCK;
                 while done < copied {
-                    mmio::write_block(next.0.add(done), ring.at(block, done));
+                    mmio::write_block(to.add(done), ring.at(block, done));
                     done += BLOCK;
                 }
             } else {
-                mmio::write_u64(next.0, ring.at(block, 0).cast().read());
+                mmio::write_u64(to, wqe.cast().read());
             }
         }
         // Another processor's write to a shared register must not overtake this one.
         mmio::flush();
-        next.0 =
-            next.0.map_addr(|address| (address.get() ^ self.half).try_into().unwrap_or(address));
     }
 }
 

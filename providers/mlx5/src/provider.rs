@@ -246,6 +246,7 @@ impl Extended for Mlx5 {
     type Cqe = Cqe;
 
     const STAMPS: bool = true;
+    const POSTS_ALONE: bool = true;
 
     #[inline(always)]
     fn start_sends<'a>(&'a self, qp: &'a Qp) -> Sends<'a> {

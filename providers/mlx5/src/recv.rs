@@ -10,7 +10,7 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Batch, QueueGuard, QueueLock, RecvBatch, Rejected, WorkError};
-use ibvrs_uverbs::mmio;
+use ibvrs_uverbs::{Slots, mmio};
 
 use crate::{
     memory::{Buffer, Record},
@@ -24,7 +24,7 @@ pub struct RecvRing {
     start: NonNull<u8>,
     shift: u32,
     pub max_sge: u32,
-    ids: Box<[AtomicU64]>,
+    ids: Slots<AtomicU64>,
     /// For each entry of an SRQ, who has it. A QP's own queue has the counts below instead.
     pub owners: Option<Box<[AtomicU8]>>,
     posted: AtomicU32,
@@ -44,15 +44,14 @@ impl RecvRing {
     /// The buffer starts with that many entries of that size. Both are powers of two, and there may be
     /// no entry only if nothing can be posted.
     pub unsafe fn new(buffer: Arc<Buffer>, entries: u32, size: usize, is_shared: bool) -> Self {
-        let (link, entries) = (if is_shared { SEGMENT } else { 0 }, entries.max(1) as usize);
+        let (link, entries) = (if is_shared { SEGMENT } else { 0 }, entries.max(1));
         Self {
             // SAFETY: the link is a part of the first entry.
             start: unsafe { buffer.start().add(link) },
             shift: size.ilog2(),
             max_sge: ((size - link) / SEGMENT) as u32,
-            ids: std::iter::repeat_with(AtomicU64::default).take(entries).collect(),
-            owners: is_shared
-                .then(|| std::iter::repeat_with(AtomicU8::default).take(entries).collect()),
+            ids: Slots::new(entries, |_| 0.into()),
+            owners: is_shared.then(|| (0..entries).map(|_| 0.into()).collect()),
             posted: 0.into(),
             retired: 0.into(),
             _buffer: buffer,
@@ -62,26 +61,29 @@ impl RecvRing {
     /// The id and the buffers of the entry with this index, which wraps.
     #[inline(always)]
     pub fn entry(&self, index: u32) -> (&AtomicU64, NonNull<Data>) {
-        let index = index as usize & (self.ids.len() - 1);
-        // SAFETY: the number of entries is a power of two.
-        unsafe { (self.ids.get_unchecked(index), self.start.add(index << self.shift).cast()) }
+        let offset = (self.ids.wrap(index) as usize) << self.shift;
+        // SAFETY: there is an entry for each id.
+        (self.ids.at(index), unsafe { self.start.add(offset) }.cast())
     }
 
-    /// Runs `read` on the entry that a CQE names and then frees it, if it is outstanding.
+    /// Runs `read` if the entry that a CQE names is outstanding, and then frees that entry.
     #[inline(always)]
-    pub fn retire<T>(&self, index: u32, read: impl FnOnce(u64, NonNull<Data>) -> T) -> Option<T> {
-        let read = || {
-            let (id, buffers) = self.entry(index);
-            read(id.load(Relaxed), buffers)
-        };
-        if let Some(owners) = &self.owners {
-            let owner = owners.get(index as usize).filter(|it| it.load(Acquire) == srq::POSTED)?;
-            return Some((read(), owner.store(srq::FREE, Release)).0);
-        }
+    pub fn retire<T>(&self, index: u32, read: impl FnOnce() -> T) -> Option<T> {
         let retired = self.retired.load(Relaxed);
-        let is_next = (index ^ retired) as usize & (self.ids.len() - 1) == 0
-            && retired != self.posted.load(Acquire);
-        is_next.then(|| (read(), self.retired.store(retired.wrapping_add(1), Release)).0)
+        let owner = match &self.owners {
+            Some(owners) => {
+                Some(owners.get(index as usize).filter(|it| it.load(Acquire) == srq::POSTED)?)
+            }
+            None if self.ids.wrap(index ^ retired) != 0 => return None,
+            None if retired == self.posted.load(Acquire) => return None,
+            None => None,
+        };
+        let result = read();
+        match owner {
+            Some(owner) => owner.store(srq::FREE, Release),
+            None => self.retired.store(retired.wrapping_add(1), Release),
+        }
+        Some(result)
     }
 }
 

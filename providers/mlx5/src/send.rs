@@ -1,19 +1,57 @@
 //! Send queues.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*},
+use std::{
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*},
+    },
 };
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::*;
-use ibvrs_uverbs::mmio;
+use ibvrs_uverbs::{Slots, mmio};
 
 use crate::{address::Ah, doorbell::Register, memory::Record, wqe::*};
 
 const INLINE: u32 = 1 << 31;
 /// Says that an address vector has all of its 48 bytes.
 const WHOLE_VECTOR: u32 = 1 << 31;
+
+/// In an index of [`FLAGS`], above a request's own flags.
+const AFTER_UMR: u32 = 8;
+
+/// The flags of a control segment, as the word that holds them.
+const FLAGS: [u32; 16] = {
+    let (mut all, mut index) = ([0; 16], 0);
+    while index < 16 {
+        let flags = ibv_send_flags(index);
+        let fence = match (flags.contains(IBV_SEND_FENCE), index & AFTER_UMR) {
+            (true, _) => FENCE,
+            (false, 0) => 0,
+            (false, _) => SMALL_FENCE,
+        };
+        let signalled = flags.contains(IBV_SEND_SIGNALED) as u8 * SIGNALLED;
+        let solicited = flags.contains(IBV_SEND_SOLICITED) as u8 * SOLICITED;
+        all[index as usize] = ((fence | signalled | solicited) as u32).to_be();
+        index += 1;
+    }
+    all
+};
+
+/// By `ibv_wr_opcode`.
+const OPCODES: [u8; 16] = {
+    let mut all = [UMR; 16];
+    all[IBV_WR_SEND.0 as usize] = SEND;
+    all[IBV_WR_SEND_WITH_IMM.0 as usize] = SEND_IMMEDIATE;
+    all[IBV_WR_SEND_WITH_INV.0 as usize] = SEND_INVALIDATE;
+    all[IBV_WR_RDMA_WRITE.0 as usize] = WRITE;
+    all[IBV_WR_RDMA_WRITE_WITH_IMM.0 as usize] = WRITE_IMMEDIATE;
+    all[IBV_WR_RDMA_READ.0 as usize] = READ;
+    all[IBV_WR_ATOMIC_CMP_AND_SWP.0 as usize] = COMPARE_SWAP;
+    all[IBV_WR_ATOMIC_FETCH_AND_ADD.0 as usize] = FETCH_ADD;
+    all
+};
 
 /// What a QP of this kind can send.
 pub fn operations(kind: ibv_qp_type) -> ibv_qp_create_send_ops_flags {
@@ -67,7 +105,7 @@ pub struct Slot {
 pub struct SendRing {
     pub ring: Ring,
     pub kind: ibv_qp_type,
-    slots: Box<[Slot]>,
+    slots: Slots<Slot>,
     /// How many requests have been given to the adapter, and how many it is done with.
     posted: AtomicU32,
     retired: AtomicU32,
@@ -75,20 +113,14 @@ pub struct SendRing {
 
 impl SendRing {
     pub fn new(ring: Ring, blocks: u32, kind: ibv_qp_type) -> Self {
-        let slots = std::iter::repeat_with(Slot::default).take(blocks.max(1) as usize).collect();
+        let slots = Slots::new(blocks, |_| Slot::default());
         Self { ring, kind, slots, posted: 0.into(), retired: 0.into() }
-    }
-
-    #[inline(always)]
-    fn slot(&self, block: u32) -> &Slot {
-        // SAFETY: the length is a power of two.
-        unsafe { self.slots.get_unchecked(block as usize & (self.slots.len() - 1)) }
     }
 
     /// The request whose WQE starts at `block`, if there is one that is outstanding.
     #[inline(always)]
     pub fn outstanding(&self, block: u32) -> Option<&Slot> {
-        let (slot, posted) = (self.slot(block), self.posted.load(Acquire));
+        let (slot, posted) = (self.slots.at(block), self.posted.load(Acquire));
         let since = posted.wrapping_sub(slot.ordinal.load(Relaxed));
         (since < posted.wrapping_sub(self.retired.load(Relaxed))).then_some(slot)
     }
@@ -105,6 +137,9 @@ pub struct SendQueue {
     pub shared: Arc<SendRing>,
     pub record: Arc<Record>,
     pub register: Arc<Register>,
+    /// Those of `shared`, one step nearer.
+    ring: Ring,
+    slots: Slots<Slot>,
     /// The QP's number, where a control segment has it.
     number: u32,
     prefix: u32,
@@ -114,9 +149,9 @@ pub struct SendQueue {
     room: u32,
     state: ibv_qp_state,
     next_block: u32,
-    /// The flags of each request, and those that the next has too.
-    flags: u8,
-    fence: u8,
+    /// As indexes of [`FLAGS`]: what each request has, and what the next has.
+    flags: u32,
+    next_flags: u32,
 }
 
 impl SendQueue {
@@ -126,9 +161,12 @@ impl SendQueue {
         cap: ibv_qp_cap,
         signals_all: bool,
     ) -> Self {
-        let (prefix, flags) = (prefix(shared.kind) as u32, if signals_all { SIGNALLED } else { 0 });
+        let (prefix, flags) =
+            (prefix(shared.kind) as u32, u32::from(signals_all) * IBV_SEND_SIGNALED.0);
         let state = IBV_QPS_RESET;
         Self {
+            ring: shared.ring.clone(),
+            slots: shared.slots.clone(),
             shared,
             record,
             register,
@@ -140,7 +178,7 @@ impl SendQueue {
             state,
             next_block: 0,
             flags,
-            fence: 0,
+            next_flags: flags,
         }
     }
 
@@ -149,7 +187,7 @@ impl SendQueue {
         self.state = state;
         self.room = if state.0 >= IBV_QPS_RTS.0 { self.cap.max_send_wr } else { 0 };
         if state == IBV_QPS_RESET {
-            (self.next_block, self.fence) = (0, 0);
+            (self.next_block, self.next_flags) = (0, self.flags);
             self.shared.retired.store(self.shared.posted.load(Relaxed), Relaxed);
             self.record.set_second(0);
         }
@@ -172,11 +210,12 @@ pub struct Sends<'a> {
     posted: u32,
     /// Where the last starts, and its size in bytes, which is 0 before the first.
     block: u32,
+    wqe: NonNull<Control>,
     size: u32,
     /// How much of it comes before its data.
     header: u32,
     opcode: ibv_wr_opcode,
-    fence: u8,
+    next_flags: u32,
     srq: u32,
 }
 
@@ -185,18 +224,24 @@ fn is_atomic(opcode: ibv_wr_opcode) -> bool {
     matches!(opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD)
 }
 
+#[inline(always)]
+fn is_umr(opcode: ibv_wr_opcode) -> bool {
+    matches!(opcode, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV)
+}
+
 impl<'a> Sends<'a> {
     #[inline(always)]
     pub fn begin(queue: &'a QueueLock<SendQueue>) -> Self {
         let queue = queue.lock();
-        let (posted, block, fence) =
-            (queue.shared.posted.load(Relaxed), queue.next_block, queue.fence);
-        Self { queue, posted, block, size: 0, header: 0, opcode: IBV_WR_SEND, fence, srq: 0 }
+        let (posted, block, next_flags) =
+            (queue.shared.posted.load(Relaxed), queue.next_block, queue.next_flags);
+        let (wqe, opcode) = (NonNull::dangling(), IBV_WR_RDMA_WRITE);
+        Self { queue, posted, block, wqe, size: 0, header: 0, opcode, next_flags, srq: 0 }
     }
 
     #[inline(always)]
     fn end(&self) -> u32 {
-        self.block.wrapping_add(self.size.div_ceil(BLOCK as u32))
+        self.block.wrapping_add(self.size.wrapping_add(BLOCK as u32 - 1) / BLOCK as u32)
     }
 
     /// Each request that passes has room for a WQE of the greatest size.
@@ -218,15 +263,13 @@ impl<'a> Sends<'a> {
     }
 
     #[inline(always)]
-    fn check_sges(&self, opcode: ibv_wr_opcode, sges: &[ibv_sge]) -> Result<(), WorkError> {
+    fn check_sges(&self, sges: &[ibv_sge], is_atomic: bool) -> Result<(), WorkError> {
         match sges {
             _ if sges.len() > self.queue.cap.max_send_sge as usize => {
                 Err(WorkError::TooManySges(self.queue.cap.max_send_sge))
             }
-            [ibv_sge { length: 8.., .. }] if is_atomic(opcode) => Ok(()),
-            _ if is_atomic(opcode) => {
-                Err(WorkError::Invalid(&"an atomic needs one buffer of 8 bytes"))
-            }
+            [ibv_sge { length: 8.., .. }] if is_atomic => Ok(()),
+            _ if is_atomic => Err(WorkError::Invalid(&"an atomic needs one buffer of 8 bytes")),
             // The adapter would take the length's top bit for the mark of inline data.
             _ if sges.iter().any(|sge| sge.length & INLINE != 0) => {
                 Err(WorkError::MessageTooLong(INLINE - 1))
@@ -242,43 +285,35 @@ impl<'a> Sends<'a> {
     /// The request has been [checked](Self::check).
     #[inline(always)]
     unsafe fn write_header(&mut self, request: &SendRequest<'_, Ah>) {
-        (self.block, self.posted, self.opcode) =
-            (self.end(), self.posted.wrapping_add(1), request.opcode);
-        let (queue, flags) = (&*self.queue, request.flags);
-        let (slot, wqe) = (queue.shared.slot(self.block), queue.shared.ring.at(self.block, 0));
-        slot.id.store(request.id, Relaxed);
-        slot.ordinal.store(self.posted, Relaxed);
-        let fence = if flags.contains(IBV_SEND_FENCE) { FENCE } else { self.fence };
-        let flags = queue.flags
-            | fence
-            | (u8::from(flags.contains(IBV_SEND_SIGNALED)) * SIGNALLED)
-            | (u8::from(flags.contains(IBV_SEND_SOLICITED)) * SOLICITED);
-        let (opcode, immediate) = match request.opcode {
-            IBV_WR_SEND => (SEND, 0),
-            IBV_WR_RDMA_WRITE => (WRITE, 0),
-            IBV_WR_RDMA_READ => (READ, 0),
-            IBV_WR_SEND_WITH_IMM => (SEND_IMMEDIATE, request.immediate),
-            IBV_WR_RDMA_WRITE_WITH_IMM => (WRITE_IMMEDIATE, request.immediate),
-            IBV_WR_SEND_WITH_INV => (SEND_INVALIDATE, request.immediate.to_be()),
-            IBV_WR_ATOMIC_CMP_AND_SWP => (COMPARE_SWAP, 0),
-            IBV_WR_ATOMIC_FETCH_AND_ADD => (FETCH_ADD, 0),
-            _ => (UMR, request.immediate.to_be()),
+        let (queue, block, posted) = (&*self.queue, self.end(), self.posted.wrapping_add(1));
+        let (slot, wqe) = (queue.slots.at(block), queue.ring.at(block, 0));
+        let opcode = OPCODES[request.opcode.0 as usize % OPCODES.len()];
+        let control = Control {
+            index_and_opcode: (u32::from(block as u16) << 8 | u32::from(opcode)).to_be(),
+            qp_and_size: 0,
+            flags: FLAGS[((request.flags.0 % AFTER_UMR) | self.next_flags) as usize % FLAGS.len()],
+            immediate: match request.opcode {
+                IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM => request.immediate,
+                IBV_WR_SEND_WITH_INV | IBV_WR_LOCAL_INV => request.immediate.to_be(),
+                _ => 0,
+            },
         };
-        let index_and_opcode = ((self.block & 0xffff) << 8 | u32::from(opcode)).to_be();
-        (self.header, self.fence) = (queue.prefix, 0);
+        let prefix = queue.prefix;
+        (self.block, self.wqe, self.posted) = (block, wqe.cast(), posted);
+        (self.opcode, self.header, self.next_flags) = (request.opcode, prefix, queue.flags);
+        slot.id.store(request.id, Relaxed);
+        slot.ordinal.store(posted, Relaxed);
         // SAFETY: the WQE's blocks are free, and all of this but a UMR lies in the first.
         unsafe {
-            let control = wqe.cast::<Control>().as_ptr();
-            ((*control).index_and_opcode, (*control).flags) =
-                (index_and_opcode, u32::from(flags).to_be());
-            (*control).immediate = immediate;
-            if opcode == UMR {
+            wqe.cast().write(control);
+            if is_umr(request.opcode) {
                 return self.write_umr(request);
             }
-            if queue.prefix == 2 * SEGMENT as u32 {
+            if prefix == 2 * SEGMENT as u32 {
+                std::hint::cold_path();
                 self.write_srq();
             }
-            let words = wqe.add(queue.prefix as usize).cast::<[u64; 2]>();
+            let words = wqe.add(prefix as usize).cast::<[u64; 2]>();
             let remote = |address: u64, rkey: u32| {
                 words.write([address.to_be(), (u64::from(rkey) << 32).to_be()])
             };
@@ -307,14 +342,7 @@ impl<'a> Sends<'a> {
     #[inline(always)]
     unsafe fn write_srq(&self) {
         // SAFETY: its second segment is for this.
-        unsafe {
-            self.queue.shared.ring.at(self.block, SEGMENT).cast::<[u32; 4]>().write([
-                self.srq.to_be(),
-                0,
-                0,
-                0,
-            ])
-        }
+        unsafe { self.wqe.add(1).cast::<[u32; 4]>().write([self.srq.to_be(), 0, 0, 0]) }
     }
 
     /// # Safety
@@ -329,8 +357,8 @@ impl<'a> Sends<'a> {
             window: Option<u32>,
             change: WindowChange,
         ) -> u32 {
-            let (ring, bytes) = (&queue.shared.ring, change.encode(queue.number >> 8));
-            queue.shared.slot(block).binds.store(window.is_some(), Relaxed);
+            let (ring, bytes) = (&queue.ring, change.encode(queue.number >> 8));
+            queue.slots.at(block).binds.store(window.is_some(), Relaxed);
             // SAFETY: a QP that may send this has room for it in each WQE.
             unsafe {
                 window.iter().for_each(|rkey| {
@@ -366,12 +394,7 @@ impl<'a> Sends<'a> {
         };
         // SAFETY: by this function's contract.
         self.header = unsafe { write(&self.queue, self.block, window, change) };
-        self.fence = SMALL_FENCE;
-    }
-
-    #[inline(always)]
-    fn is_umr(&self) -> bool {
-        self.fence != 0
+        self.next_flags |= AFTER_UMR;
     }
 
     /// # Safety
@@ -380,9 +403,9 @@ impl<'a> Sends<'a> {
     #[inline(always)]
     unsafe fn set_size(&mut self, size: u32) {
         self.size = size;
-        let control = self.queue.shared.ring.at(self.block, 0).cast::<Control>().as_ptr();
+        let word = (self.queue.number | (size / SEGMENT as u32)).to_be();
         // SAFETY: the WQE is this batch's.
-        unsafe { (*control).qp_and_size = (self.queue.number | (size / SEGMENT as u32)).to_be() };
+        unsafe { self.wqe.as_mut().qp_and_size = word };
     }
 
     /// The adapter takes a length of 0 for 2 GiB, so empty buffers are left out.
@@ -391,9 +414,8 @@ impl<'a> Sends<'a> {
     ///
     /// They have been [checked](Self::check_sges) for the last WQE, which is no UMR.
     #[inline(always)]
-    unsafe fn write_sges(&mut self, sges: &[ibv_sge]) {
-        let (ring, mut size, is_atomic) =
-            (&self.queue.shared.ring, self.header, is_atomic(self.opcode));
+    unsafe fn write_sges(&mut self, sges: &[ibv_sge], is_atomic: bool) {
+        let (ring, mut size) = (&self.queue.ring, self.header);
         let mut add = |sge: &ibv_sge| {
             if sge.length != 0 {
                 let data =
@@ -421,17 +443,18 @@ impl<'a> Sends<'a> {
         buffers: impl Iterator<Item = (*const u8, usize)>,
         length: u32,
     ) {
-        let (ring, header) = (&self.queue.shared.ring, self.header as usize);
+        let (ring, header) = (&self.queue.ring, self.header as usize);
         // SAFETY: by this function's contract, the WQE has room for the bytes and the word before them.
         unsafe {
             if length == 0 {
                 return self.set_size(self.header);
             }
             ring.at(self.block, header).cast::<u32>().write((length | INLINE).to_be());
-            buffers.fold(header + 4, |offset, (from, length)| {
+            let mut offset = header + 4;
+            for (from, length) in buffers {
                 ring.write_bytes(self.block, offset, from, length);
-                offset + length
-            });
+                offset += length;
+            }
             self.set_size((self.header + 4 + length + 15) & !15);
         }
     }
@@ -443,7 +466,7 @@ impl SendBatch<Ah> for Sends<'_> {
         self.check(request)?;
         // SAFETY: nothing is written until all has been checked. The caller answers for inline data.
         unsafe {
-            if matches!(request.opcode, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV) {
+            if is_umr(request.opcode) {
                 self.write_header(request);
                 self.set_size(self.header);
             } else if request.is_inline() {
@@ -454,9 +477,10 @@ impl SendBatch<Ah> for Sends<'_> {
                     length,
                 );
             } else {
-                self.check_sges(request.opcode, request.sges)?;
+                let is_atomic = is_atomic(request.opcode);
+                self.check_sges(request.sges, is_atomic)?;
                 self.write_header(request);
-                self.write_sges(request.sges);
+                self.write_sges(request.sges, is_atomic);
             }
         }
         Ok(())
@@ -484,19 +508,24 @@ impl SendBuilder<Ah> for Sends<'_> {
 
     #[inline(always)]
     unsafe fn set_sges(&mut self, sges: &[ibv_sge]) -> Result<(), WorkError> {
-        if self.is_umr() {
-            return if sges.is_empty() { Ok(()) } else { Err(NO_DATA) };
+        // SAFETY: they are checked first, and by the trait's contract a request is open.
+        unsafe {
+            if !is_umr(self.opcode) && !is_atomic(self.opcode) {
+                return self.check_sges(sges, false).map(|()| self.write_sges(sges, false));
+            }
+            std::hint::cold_path();
+            match is_atomic(self.opcode) {
+                true => self.check_sges(sges, true).map(|()| self.write_sges(sges, true)),
+                false if sges.is_empty() => Ok(()),
+                false => Err(NO_DATA),
+            }
         }
-        self.check_sges(self.opcode, sges)?;
-        // SAFETY: they have been checked, and by the trait's contract a request is open.
-        unsafe { self.write_sges(sges) };
-        Ok(())
     }
 
     #[inline(always)]
     unsafe fn set_inline(&mut self, buffers: &[ibv_data_buf]) -> Result<(), WorkError> {
         let length = checked_inline(self.opcode, buffers, self.queue.cap.max_inline_data)?;
-        if self.is_umr() {
+        if is_umr(self.opcode) {
             return Err(NO_DATA);
         }
         // SAFETY: the length has been checked, and the trait's contract covers the rest.
@@ -511,9 +540,9 @@ impl SendBuilder<Ah> for Sends<'_> {
 
     #[inline(always)]
     unsafe fn set_destination(&mut self, ah: &Ah, qpn: u32, qkey: u32) {
-        let vector = self.queue.shared.ring.at(self.block, SEGMENT).cast::<[u32; 12]>().as_ptr();
         // SAFETY: the WQE of a datagram has the vector in the rest of its first block.
         unsafe {
+            let vector = self.wqe.add(1).cast::<[u32; 12]>().as_ptr();
             vector.write(ah.vector);
             ((*vector)[0], (*vector)[2]) = (qkey.to_be(), (qpn & 0xff_ffff | WHOLE_VECTOR).to_be());
         }
@@ -522,7 +551,7 @@ impl SendBuilder<Ah> for Sends<'_> {
     #[inline(always)]
     unsafe fn set_srq(&mut self, srq: u32) {
         self.srq = srq;
-        if !self.is_umr() {
+        if !is_umr(self.opcode) {
             // SAFETY: by the trait's contract, a request of an XRC QP is open.
             unsafe { self.write_srq() }
         }
@@ -538,15 +567,15 @@ impl Batch for Sends<'_> {
         let end = self.end();
         let queue = &mut *self.queue;
         let is_alone = self.posted.wrapping_sub(queue.shared.posted.load(Relaxed)) == 1;
-        (queue.next_block, queue.fence) = (end, self.fence);
+        (queue.next_block, queue.next_flags) = (end, self.next_flags);
         queue.shared.posted.store(self.posted, Release);
         // An adapter that is still at work on this queue reads the record without waiting for a doorbell.
         mmio::before_publishing();
         queue.record.set_second(end & 0xffff);
         queue.register.ring(
-            &queue.shared.ring,
-            self.block,
-            if is_alone { self.size as usize } else { 0 },
+            &queue.ring,
+            (self.block, self.wqe.cast()),
+            if is_alone { self.size } else { 0 },
         );
         Ok(())
     }

@@ -100,6 +100,7 @@ pub unsafe fn write_buffers(mut to: NonNull<Data>, room: u32, sges: &[ibv_sge]) 
 }
 
 /// The blocks of a send queue. Any segment of a WQE but those in its first block may lie at the start.
+#[derive(Clone)]
 pub struct Ring {
     start: NonNull<u8>,
     /// Its size in bytes, less one.

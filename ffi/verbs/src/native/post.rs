@@ -5,7 +5,7 @@
 //! C calls these through the table of the context that made the queue, so it is one of `P`'s. The
 //! lists, and what they point to, are as the manual pages say.
 
-use std::ffi::c_int;
+use std::{ffi::c_int, slice};
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
@@ -155,10 +155,10 @@ unsafe fn push_send<P: Extended>(
     batch: &mut P::Sends<'_>,
     qp: *mut ibv_qp,
     wr: &ibv_send_wr,
+    sges: &[ibv_sge],
 ) -> Result<(), WorkError> {
     // SAFETY: the opcode and the QP's type say which member of the union the caller filled in.
     unsafe {
-        let sges = sges(wr.sg_list, wr.num_sge)?;
         if (*qp).qp_type == IBV_QPT_XRC_SEND {
             batch.aim_at_srq(wr.remote_srqn);
         }
@@ -192,7 +192,49 @@ unsafe fn push_send<P: Extended>(
     }
 }
 
+/// The buffer of a request that is the last of its list, if it has exactly one.
+#[inline(always)]
+unsafe fn only_buffer<'a>(
+    wr: &impl Linked,
+    list: *const ibv_sge,
+    count: i32,
+) -> Option<&'a [ibv_sge]> {
+    // SAFETY: the list is the caller's, as the module requires.
+    unsafe { list.as_ref() }.filter(|_| count == 1 && wr.next().is_null()).map(slice::from_ref)
+}
+
+/// Posts the commonest requests, as [`Extended::POSTS_ALONE`] says. It leaves the others, and every
+/// failure, to the code for lists.
+#[inline(always)]
+unsafe fn post_send_alone<P: Extended>(qp: *mut ibv_qp, wr: *mut ibv_send_wr) -> Option<()> {
+    // SAFETY: as the module requires.
+    unsafe {
+        let (object, wr) = (Qp::<P>::of(qp), wr.as_ref()?);
+        let sges = only_buffer(wr, wr.sg_list, wr.num_sge)?;
+        let mut batch = object.provider().begin_sends(&object.inner.0);
+        // A test after the lock is one that the provider's code need not repeat.
+        (wr.opcode.0 <= IBV_WR_RDMA_READ.0 && (*qp).qp_type != IBV_QPT_XRC_SEND).then_some(())?;
+        push_send::<P>(&mut batch, qp, wr, sges).ok()?;
+        batch.commit().ok()
+    }
+}
+
 pub unsafe extern "C" fn post_send<P: Extended>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: as the module requires.
+    unsafe {
+        match P::POSTS_ALONE {
+            true if post_send_alone::<P>(qp, wr).is_some() => 0,
+            _ => post_send_list::<P>(qp, wr, bad),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_send_list<P: Extended>(
     qp: *mut ibv_qp,
     wr: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
@@ -206,7 +248,7 @@ pub unsafe extern "C" fn post_send<P: Extended>(
             wr,
             bad,
             Ok(batch),
-            |batch, wr| push_send::<P>(batch, qp, wr),
+            |batch, wr| push_send::<P>(batch, qp, wr, sges(wr.sg_list, wr.num_sge)?),
         )
     }
 }
@@ -217,7 +259,35 @@ unsafe fn push_recv(batch: &mut impl RecvBatch, wr: &ibv_recv_wr) -> Result<(), 
     unsafe { batch.push(wr.wr_id, sges(wr.sg_list, wr.num_sge)?) }
 }
 
+/// Like [`post_send_alone`].
+#[inline(always)]
+unsafe fn post_recv_alone<P: Extended>(qp: *mut ibv_qp, wr: *mut ibv_recv_wr) -> Option<()> {
+    // SAFETY: as the module requires.
+    unsafe {
+        let (object, wr) = (Qp::<P>::of(qp), wr.as_ref()?);
+        let sges = only_buffer(wr, wr.sg_list, wr.num_sge)?;
+        let mut batch = object.provider().begin_recvs(&object.inner.0).ok()?;
+        batch.push(wr.wr_id, sges).ok()?;
+        batch.commit().ok()
+    }
+}
+
 pub unsafe extern "C" fn post_recv<P: Extended>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: as the module requires.
+    unsafe {
+        match P::POSTS_ALONE {
+            true if post_recv_alone::<P>(qp, wr).is_some() => 0,
+            _ => post_recv_list::<P>(qp, wr, bad),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_recv_list<P: Extended>(
     qp: *mut ibv_qp,
     wr: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
