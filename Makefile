@@ -19,8 +19,12 @@ BUILD = $(CARGO_TARGET_DIR)/make
 private = $(LIBDIR)/libibverbs-rs
 version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 sources := $(shell find . -name target -prune -o \( -name '*.rs' -o -name 'Cargo.*' \) -print)
+# `ibvrs compare` carries the conformance suite.
+sources += $(wildcard tests/conformance/*/*.[ch])
 tools := ibvrs ipoibctl
-libraries := libibverbs librdmacm
+# These have a file for pkg-config.
+described := libibverbs librdmacm
+libraries := $(described) libefa
 preload := libibvrs_shm_node.so
 overviews := $(patsubst man/%.md,%,$(wildcard man/*.7.md))
 docs := $(wildcard docs/*.md)
@@ -63,8 +67,8 @@ $(BUILD)/man7/%: man/%.md man/from-docs.lua $(docs) Cargo.toml
 install: all
 	install -D -t '$(DESTDIR)$(BINDIR)' $(tools:%=$(BUILD)/bin/%)
 	install -Dm644 -t '$(DESTDIR)$(private)' $(libraries:%=$(BUILD)/lib/%.so.1) $(BUILD)/lib/$(preload)
-	set -e; for library in $(libraries); do \
-		ln -sf $$library.so.1 '$(DESTDIR)$(private)'/$$library.so; \
+	set -e; for library in $(libraries); do ln -sf $$library.so.1 '$(DESTDIR)$(private)'/$$library.so; done
+	set -e; for library in $(described); do \
 		$(fill) packaging/$$library-rs.pc.in | \
 			install -Dm644 /dev/stdin '$(DESTDIR)$(LIBDIR)'/pkgconfig/$$library-rs.pc; \
 	done
@@ -79,7 +83,7 @@ install: all
 
 uninstall:
 	rm -rf '$(DESTDIR)$(private)'
-	rm -f $(libraries:%='$(DESTDIR)$(LIBDIR)'/pkgconfig/%-rs.pc)
+	rm -f $(described:%='$(DESTDIR)$(LIBDIR)'/pkgconfig/%-rs.pc)
 	rm -f $(overviews:%='$(DESTDIR)$(MANDIR)'/man7/%) $(docs:docs/%='$(DESTDIR)$(DOCDIR)'/%)
 	[ ! -d '$(DESTDIR)$(DOCDIR)' ] || rmdir --ignore-fail-on-non-empty '$(DESTDIR)$(DOCDIR)'
 	set -e; for tool in $(tools); do \

@@ -1,4 +1,5 @@
 //! Builds the shared objects that `ibvrs` carries inside itself, and lists them in `embedded.rs`.
+//! `conformance.rs` lists the sources of the conformance suite, which it carries too.
 //!
 //! `cargo run` and `cargo install` build no other package's `cdylib`, and stable Cargo cannot
 //! depend on one, so this script runs Cargo again.
@@ -37,6 +38,7 @@ fn main() -> Result<()> {
     let package = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
     let workspace = package.parent().ok_or("the package is not in its workspace")?;
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out_dir.join("conformance.rs"), list_suite(&workspace.join("tests/conformance"))?)?;
     let artifacts = build(workspace, &out_dir)?;
 
     let mut digest = DefaultHasher::new();
@@ -55,6 +57,22 @@ fn main() -> Result<()> {
     writeln!(code, "];\nconst DIGEST: &str = \"{:016x}\";", digest.finish())?;
     writeln!(code, "const VIEW: &str = {VIEW:?};")?;
     Ok(fs::write(out_dir.join("embedded.rs"), code)?)
+}
+
+fn list_suite(suite: &Path) -> Result<String> {
+    let mut files = BTreeSet::from([suite.join("Makefile")]);
+    println!("cargo::rerun-if-changed={}", suite.join("Makefile").display());
+    for folder in ["harness", "fixture", "cases"].map(|name| suite.join(name)) {
+        println!("cargo::rerun-if-changed={}", folder.display());
+        for entry in fs::read_dir(folder)? {
+            files.insert(entry?.path());
+        }
+    }
+    let mut code = String::from("const SOURCES: &[(&str, &str)] = &[\n");
+    for file in files.iter().filter(|it| it.extension().is_none_or(|it| it == "c" || it == "h")) {
+        writeln!(code, "({:?}, include_str!({file:?})),", file.strip_prefix(suite)?)?;
+    }
+    Ok(code + "];\n")
 }
 
 /// Builds every shared object, optimised whatever our own profile, and returns their folder.

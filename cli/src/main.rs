@@ -2,6 +2,7 @@
 //!
 //! This file is the command line. Each command has a module, and `docs/ibvrs.md` is the manual.
 
+mod compare;
 mod demo;
 mod devices;
 mod discovery;
@@ -17,6 +18,7 @@ mod ps;
 mod run;
 mod shm;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -70,6 +72,14 @@ enum Command {
     /// The process that `doctor` starts
     #[command(hide = true)]
     DoctorChild,
+    /// Run the conformance suite under an adapter's C provider and under ours, and show what differs
+    #[command(after_help = "The exit status is 1 if a case passes under the C provider and fails \
+                            under ours. The suite needs make, a C compiler and rdma-core's headers.")]
+    Compare {
+        /// The suite's options and patterns, such as `-d mlx5_0 'data.*'`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<OsString>,
+    },
     /// List the processes and QPs on shm0's fabric, with their counters
     Ps {
         /// Print JSON, whose fields are stable, instead of tables
@@ -107,6 +117,7 @@ impl Command {
             Self::Events { device, json } => events::follow(device.as_deref(), json, out),
             Self::Doctor { json } => doctor::run(json, out),
             Self::DoctorChild => doctor::initiate(out),
+            Self::Compare { options } => compare::run(&options, out),
             Self::Ps { json } => ps::print(json, out),
             Self::Fault(fault) => fault.inject(),
             Self::Demo => demo::run(out),

@@ -86,6 +86,8 @@ impl<A: Adapter> Supervisor<A> {
         }
         self.contexts.retain(|_, context| context.is_open());
         if A::work(&self.device) {
+            // A request may have failed a QP that had had its turn, and that one has work to flush.
+            A::work(&self.device);
             self.last_activity = Instant::now();
         } else if self.device.qps.len() > 256 && start.elapsed() > CHEAP_SWEEP {
             self.next_sweep = Instant::now() + 2 * start.elapsed();

@@ -83,7 +83,7 @@ pub fn write(root: &Path, identity: &Identity) -> io::Result<()> {
     for (file, text) in [
         ("node_type", identity.node_type),
         ("node_guid", &guid),
-        ("sys_image_guid", &guid),
+        ("sys_image_guid", &colons(&device.sys_image_guid.to_ne_bytes())),
         ("node_desc", &format!("emulated {name}")),
         ("fw_ver", identity.firmware),
         // This is how our libraries know that no hardware is at stake.

@@ -17,6 +17,7 @@
 //! | [`Guest`] | runs part of a test on a real kernel with `rxe0`; one boot serves many tests |
 //! | [`Program`] | runs a program on a [`Library`], and proves that it was the one loaded |
 //! | [`OrdinaryUser`] | runs programs through `ibvrs run` on a private shm0 fabric, without privileges |
+//! | [`Driver`] | runs programs on an emulated adapter, under a C provider or ours |
 //! | [`serve_and_connect`] | runs a server, waits until it listens, then runs its client |
 //! | [`perftest()`], [`pingpong()`] | run both sides of those tools and check their reports |
 //! | [`Ends`] | does the same for the programs that connect through librdmacm |
@@ -32,6 +33,7 @@
 //! the calling test.
 
 mod checkout;
+mod emulated;
 mod ends;
 mod eventually;
 mod fakehca;
@@ -53,6 +55,7 @@ mod shell;
 mod user;
 
 pub use checkout::{CHECKOUT, copy_checkout};
+pub use emulated::Driver;
 pub use ends::Ends;
 pub use eventually::eventually;
 pub use fakehca::{FakeHca, control_fakehca};
@@ -60,7 +63,7 @@ pub use guest::{Guest, Kernel};
 pub use lab::{
     RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, compile_c_with, forky_tree, lab_file, modules,
 };
-pub use library::{Library, built_tools, ibvrs};
+pub use library::{EXAMPLES, Library, built_tools, examples, ibvrs};
 pub use pair::{free_port, serve_and_connect, take_the_cores};
 pub use perftest::perftest;
 pub use pingpong::pingpong;

@@ -4,8 +4,9 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
+use crate::checkout::CHECKOUT;
 use crate::prepared::prepared;
-use crate::shell::stdout_of;
+use crate::shell::{shell, stdout_of};
 
 /// Names the library that tests judge.
 pub(crate) const LIBRARY_VARIABLE: &str = "IBVRS_TESTS_LIBRARY";
@@ -62,4 +63,19 @@ pub fn ibvrs() -> PathBuf {
         build.run().unwrap_or_else(|error| panic!("building ibvrs: {error}")).path().to_owned()
     };
     prepared("ibvrs", || built_tools().map_or_else(build, |folder| folder.join("ibvrs")))
+}
+
+/// The programs in `examples/`.
+pub const EXAMPLES: [&str; 4] = ["pingpong", "kv_store", "tokio_echo", "multicast"];
+
+/// The folder of those. `tests/run` has built them beside the tools.
+#[must_use]
+pub fn examples() -> PathBuf {
+    let build = || {
+        let options = "--quiet --package ibvrs-examples --examples";
+        shell(&format!("cd '{CHECKOUT}'; '{}' build {options}", env!("CARGO")));
+        let test = env::current_exe().expect("the test's own path");
+        test.ancestors().nth(3).expect("the target folder").join("debug")
+    };
+    prepared("examples", || built_tools().unwrap_or_else(build).join("examples"))
 }

@@ -42,6 +42,14 @@ impl<T> Directory<T> {
         Some(())
     }
 
+    /// The same queue as [`get`](Self::get), but only if that returned it last.
+    #[inline(always)]
+    pub fn latest(&self, number: u16) -> Option<&T> {
+        let queue = (self.latest.0 == number.into()).then_some(self.latest.1)?;
+        // SAFETY: the number is not that of `NONE`, so the map has the queue.
+        Some(unsafe { queue.as_ref() })
+    }
+
     /// The queue with the number in the low 24 bits.
     #[inline(always)]
     pub fn get(&mut self, number: u32) -> Option<&T> {

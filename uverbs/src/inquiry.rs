@@ -86,6 +86,11 @@ impl Inquiry<'_> {
         error.explained_by(|| rules::check_cq(&self.limits()?, entries))
     }
 
+    /// Names the device's own limit, if that is why a provider cannot lay out a QP's queues.
+    pub fn qp_too_large(self, error: Error, cap: &ibv_qp_cap, has_srq: bool) -> Error {
+        error.explained_by(|| rules::check_qp(&self.limits()?, cap, has_srq))
+    }
+
     /// Why there is no new QP. No query tells `max_inline`.
     pub fn no_qp(self, errno: Errno, cap: &ibv_qp_cap, has_srq: bool, max_inline: u32) -> Error {
         let check = |limits: &_| {

@@ -20,14 +20,15 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 use libibverbs_rs::{Device, Scan, Unusable};
 
-use self::report::{Check, Report};
+use self::report::{Check, Finding, Report};
 pub use self::transfer::initiate;
-use crate::{discovery, libdir, shm};
+use crate::{discovery, libdir, run, shm};
 
 /// Prints the findings, for scripts or for people, and fails if any is an error.
 pub fn run(json: bool, out: &mut impl Write) -> Result<()> {
     let mut report = Report::default();
     examine(&mut report);
+    report.add(emulator());
     report.print(json, out)?;
     ensure!(report.is_healthy(), "RDMA does not work here until the errors are fixed");
     Ok(())
@@ -81,6 +82,20 @@ fn examine(report: &mut Report) {
     report.append(adapters);
     if shm0_is_on {
         shm0::examine(&discovery.shm(true), report);
+    }
+}
+
+fn emulator() -> Finding {
+    let check = Check::new("emulator");
+    match run::is_emulated() {
+        true => check.ok("the adapter is emulated"),
+        false => match ibvrs_emulator::check() {
+            Ok(()) => check.ok("`ibvrs run --emulate` can offer an mlx5 or an EFA"),
+            Err(error) => check.warning(
+                format!("`ibvrs run --emulate` cannot work: {error}"),
+                "allow that in the sandbox, or use shm0",
+            ),
+        },
     }
 }
 

@@ -9,8 +9,15 @@ use nix::unistd::geteuid;
 
 use crate::sandbox::{Sandbox, assert_fails, names_in, output, stdout};
 
-const CONTENTS: [&str; 5] =
-    ["libibverbs.so", "libibverbs.so.1", "libibvrs_shm_node.so", "librdmacm.so", "librdmacm.so.1"];
+const CONTENTS: [&str; 7] = [
+    "libefa.so",
+    "libefa.so.1",
+    "libibverbs.so",
+    "libibverbs.so.1",
+    "libibvrs_shm_node.so",
+    "librdmacm.so",
+    "librdmacm.so.1",
+];
 
 fn fallback(sandbox: &Sandbox) -> PathBuf {
     sandbox.path(&format!("tmp/ibvrs-{}", geteuid()))

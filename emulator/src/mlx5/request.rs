@@ -79,6 +79,8 @@ pub struct Request {
     pub remote: Option<Remote>,
     pub operands: Operands,
     pub local: Buffer,
+    /// The buffer for an answer has a wrong key, which shows only when that answer comes.
+    pub has_wrong_key: bool,
 }
 
 impl Wqe<'_> {
@@ -143,7 +145,8 @@ impl Wqe<'_> {
             request.operands = self.take()?;
         }
         while !self.rest.is_empty() {
-            request.local.push(self.take_data(device)?);
+            let piece = self.take_data(device, &mut request.has_wrong_key)?;
+            request.local.push(piece);
         }
         if control.is_atomic() && request.local.length() != 8 {
             return Err(Syndrome::LocalLength.into());
@@ -151,7 +154,7 @@ impl Wqe<'_> {
         Ok(request)
     }
 
-    fn take_data(&mut self, device: &Device) -> Result<Piece, Failure> {
+    fn take_data(&mut self, device: &Device, has_wrong_key: &mut bool) -> Result<Piece, Failure> {
         let (bytes, fetches) = (self.rest, self.control.fetches());
         let Data { length, key, address } = self.take()?;
         if length.get() & INLINE != 0 {
@@ -173,6 +176,12 @@ impl Wqe<'_> {
         }
         let range = ibv_sge { addr: address.get(), length: length.get(), lkey: key.get() };
         let access = if fetches { IBV_ACCESS_LOCAL_WRITE } else { ibv_access_flags::empty() };
-        device.resolve(self.qp.domain(), range, access).ok_or(Syndrome::LocalProtection.into())
+        match device.resolve(self.qp.domain(), range, access) {
+            None if fetches => {
+                *has_wrong_key = true;
+                Ok(Piece::Inline(vec![0; range.length as usize]))
+            }
+            piece => piece.ok_or(Syndrome::LocalProtection.into()),
+        }
     }
 }

@@ -183,7 +183,17 @@ fn access(
         lkey: remote.key.get(),
     };
     let piece = device.resolve((target.pd(), peer.number.get()), range, right);
-    let memory = Buffer::from(piece.ok_or_else(|| refuse(peer, Syndrome::RemoteAccess))?);
+    let Some(memory) = piece.map(Buffer::from) else {
+        // A write with immediate data has taken its receive by now, and that reports the error.
+        let takes_receive = control.opcode == WRITE_IMMEDIATE && peer.kind != IBV_QPT_UC;
+        let Some(receive) = target.peek().filter(|_| takes_receive) else {
+            return Err(refuse(peer, Syndrome::RemoteAccess));
+        };
+        let cqe = (CqeKind::WriteImmediate, Cqe::default());
+        target.complete(&receive, cqe, Some(Syndrome::LocalAccess), false, &[]);
+        peer.enter(IBV_QPS_ERR);
+        return Err(Syndrome::RemoteAccess.into());
+    };
     match control.opcode {
         READ => return Ok(Some(memory)),
         WRITE | WRITE_IMMEDIATE => memory.fill(0, &request.local)?,
@@ -263,7 +273,10 @@ fn deliver(
     };
     target.complete(&receive, (kind, cqe), syndrome, control.is_solicited(), &data);
     syndrome.map_or(Ok(()), |syndrome| {
-        target.qp.enter(IBV_QPS_ERR);
+        // Any sender can cause this, so it must not end a datagram service.
+        if !(is_datagram && syndrome == Syndrome::LocalLength) {
+            target.qp.enter(IBV_QPS_ERR);
+        }
         Err(syndrome.into())
     })
 }

@@ -73,7 +73,11 @@ fn run_one(device: &Device, qp: &Qp, own: &Own, blocks: &[u8]) -> bool {
         trace!("qp {} send {index} {}\n", qp.number, Hex(bytes, None));
     }
     own.rung.note(&device.adapter, &own.uar, bytes, is_new);
+    let pauses = |(obstacle, since): (_, Instant)| {
+        obstacle == Obstacle::NoReceive && since.elapsed() < rnr_pause(device, qp)
+    };
     let outcome = match qp.state() {
+        IBV_QPS_RTS if own.waiting.get().is_some_and(pauses) => return false,
         IBV_QPS_RTS => carry_out(device, Wqe { qp, index, control, rest: &bytes[SEGMENT..] }),
         _ => Err(Syndrome::Flushed.into()),
     };
@@ -132,6 +136,9 @@ fn carry_out(device: &Device, wqe: Wqe<'_>) -> Result<Done, Failure> {
     if qp.kind == IBV_QPT_UD {
         responder::send_datagram(device, qp, &request)?;
     } else if let Some(answer) = responder::send_connected(device, qp, &request)? {
+        if request.has_wrong_key {
+            return Err(Syndrome::LocalProtection.into());
+        }
         // An answer can go into a CQE only if there is one, so mlx5_ib asks that all be signalled.
         let fits = |own: &Own| {
             own.scatters && (qp.signals_all || own.always_scatters) && control.is_signalled()
@@ -156,14 +163,17 @@ fn give_up(device: &Device, qp: &Qp, own: &Own, obstacle: Obstacle) -> Option<Sy
             Duration::from_nanos(4096 << (attr.timeout & 31)) * (u32::from(attr.retry_cnt) + 1);
         return (attr.timeout != 0 && waited > timeout).then_some(Syndrome::RetriesExceeded);
     }
-    // The codes stand for 10, 20, 30, 40, 60 and 80 microseconds and so on, with 0 last.
-    let pause =
-        match device.qps.get(attr.dest_qp_num).map_or(0, |peer| peer.attr.get().min_rnr_timer & 31)
-        {
-            0 => 10 << 16,
-            1 => 10,
-            code => [10, 15][usize::from(code % 2)] << (code / 2),
-        };
-    (attr.rnr_retry < 7 && waited >= Duration::from_micros(pause) * attr.rnr_retry.into())
+    (attr.rnr_retry < 7 && waited >= rnr_pause(device, qp) * attr.rnr_retry.into())
         .then_some(Syndrome::RnrRetriesExceeded)
+}
+
+/// How long the responder asks for, when it has no receive.
+fn rnr_pause(device: &Device, qp: &Qp) -> Duration {
+    let peer = device.qps.get(qp.attr.get().dest_qp_num);
+    // The codes stand for 10, 20, 30, 40, 60 and 80 microseconds and so on, with 0 last.
+    Duration::from_micros(match peer.map_or(0, |peer| peer.attr.get().min_rnr_timer & 31) {
+        0 => 10 << 16,
+        1 => 10,
+        code => [10, 15][usize::from(code % 2)] << (code / 2),
+    })
 }

@@ -98,8 +98,8 @@ fn greet(mut program: UnixStream) -> Option<Listener> {
     let message =
         recvmsg::<()>(program.as_raw_fd(), &mut data, Some(&mut space), MsgFlags::empty());
     match message.ok()?.cmsgs().ok()?.next()? {
-        // SAFETY: the descriptor has just arrived, so nothing else owns it.
         ControlMessageOwned::ScmRights(fds) => {
+            // SAFETY: the descriptor has just arrived, so nothing else owns it.
             Some(Listener(unsafe { OwnedFd::from_raw_fd(*fds.first()?) }))
         }
         _ => None,

@@ -104,9 +104,15 @@ impl Context {
         object.and_then(|object| object.downcast().ok()).ok_or(Errno::EINVAL)
     }
 
+    /// The kernel has another error for this.
+    pub fn find_to_destroy<T: Any>(&self, handle: u64) -> Result<Rc<T>> {
+        let is_known = self.objects.borrow().contains(handle as usize);
+        if is_known { self.find(handle) } else { Err(Errno::ENOENT) }
+    }
+
     /// Frees a handle, unless other objects depend on its object.
     pub fn remove<T: Any>(&self, handle: u64) -> Result<Rc<T>> {
-        let object = self.find::<T>(handle)?;
+        let object = self.find_to_destroy::<T>(handle)?;
         if Rc::strong_count(&object) > 2 {
             return Err(Errno::EBUSY);
         }

@@ -104,7 +104,8 @@ impl<A: Adapter> Device<A> {
     fn check_binding(&self, binding: &Binding) -> Result<()> {
         let Binding { address, iova, length, access, .. } = *binding;
         self.check_access(access)?;
-        let fits = length != 0
+        // A region must touch a page.
+        let fits = (length != 0 || !address.is_multiple_of(page_size()))
             && length <= self.identity.device.max_mr_size
             && address.checked_add(length).is_some();
         (fits && (address ^ iova).is_multiple_of(page_size())).then_some(()).ok_or(Errno::EINVAL)
@@ -237,7 +238,7 @@ impl<A: Adapter> Device<A> {
     }
 
     pub(super) fn destroy_key(call: &Call<'_>, handle: u64, is_window: bool) -> Result<()> {
-        if call.context.find::<Key>(handle)?.window.is_some() != is_window {
+        if call.context.find_to_destroy::<Key>(handle)?.window.is_some() != is_window {
             return Err(Errno::EINVAL);
         }
         call.context.remove::<Key>(handle).map(drop)

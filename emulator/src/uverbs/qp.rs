@@ -280,7 +280,7 @@ impl<A: Adapter> Device<A> {
 
     /// Returns how many of its events have been read.
     pub(super) fn destroy_qp(&self, call: &Call<'_>, handle: u64) -> Result<u32> {
-        if !call.context.find::<QpHandle<A>>(handle)?.qp.groups.borrow().is_empty() {
+        if !call.context.find_to_destroy::<QpHandle<A>>(handle)?.qp.groups.borrow().is_empty() {
             return Err(Errno::EBUSY);
         }
         let handle = call.context.remove::<QpHandle<A>>(handle)?;

@@ -5,13 +5,14 @@ use std::{
     ptr::{self, NonNull},
     sync::{
         Arc,
-        atomic::{AtomicPtr, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicPtr, AtomicU16, Ordering::Relaxed},
     },
 };
 
 use ibvrs_abi::{efadv::*, kernel::efa::*, verbs::*};
 use ibvrs_core::{
-    CqSpec, Created, Error, QueueLock, Result, WorkError, queue_lock, rules::at_most,
+    CqSpec, Cqe as _, Created, Error, QueueGuard, QueueLock, Result, WorkError, queue_lock,
+    rules::at_most,
 };
 use ibvrs_uverbs::{Channel, Directory, Queue, Sequence, mmio};
 
@@ -35,7 +36,7 @@ pub struct Completions {
     pub(crate) current: AtomicPtr<Entry>,
     consumer: QueueLock<Consumer>,
     /// How many entries have been taken. It changes under the lock, and arming reads it without.
-    taken: AtomicU32,
+    taken: AtomicU16,
     /// An adapter that raises no events has none.
     pub(crate) doorbell: Option<Doorbell>,
     pub(crate) entries: Mapped,
@@ -68,7 +69,7 @@ impl Ring {
     fn has_entry(&self) -> bool {
         // SAFETY: it is mapped. The adapter may be writing the entry, and makes this byte visible last.
         let flags = unsafe { (&raw const (*self.next.as_ptr()).flags).read_volatile() };
-        (flags ^ self.phase) & PHASE == 0
+        (flags.0 ^ self.phase) & PHASE == 0
     }
 
     #[inline(always)]
@@ -103,21 +104,38 @@ impl Consumer {
 
     /// Takes the entry that has been [found](Self::find), and ends its request. One that names no request
     /// that is outstanding was left by a QP that has been reset or destroyed.
-    ///
-    /// `done` is called in each branch, so that it is compiled for one kind of entry at a time.
     #[inline(always)]
-    fn take<T>(&mut self, done: impl FnOnce(Cqe) -> T) -> Option<T> {
+    fn take(&mut self) -> Option<Cqe> {
         let place = self.ring.take();
         mmio::after_ownership();
         // SAFETY: the entry is ours.
         let entry = unsafe { place.as_ref() };
-        if entry.is_of_send() {
-            let wr_id = self.sends.get(entry.qp.into())?.retire(entry.id)?;
-            return Some(done(Cqe { entry: place, wr_id, is_of_send: true }));
+        let wr_id = match entry.flags.is_of_send() {
+            true => self.sends.get(entry.qp.into())?.retire(entry.id)?,
+            false if entry.flags.is_unsolicited() => {
+                self.receives.get(entry.qp.into()).map(|_| 0)?
+            }
+            false => self.receives.get(entry.qp.into())?.retire(entry.id)?,
+        };
+        Some(Cqe { entry: place, wr_id })
+    }
+
+    /// The same for a success of the queue that completed last, which takes no call. Any other entry stays.
+    #[inline(always)]
+    fn take_usual(&mut self, to: &mut MaybeUninit<ibv_wc>) -> Option<()> {
+        mmio::after_ownership();
+        // SAFETY: the entry is ours.
+        let entry = unsafe { self.ring.next.as_ref() };
+        let (flags, qp) = (entry.is_success().then_some(entry.flags)?, entry.qp);
+        if flags.is_of_send() {
+            entry.write((flags, 0), self.sends.latest(qp)?.retire(entry.id)?, to);
+        } else if flags.is_plain_receive() {
+            entry.write((flags, 0), self.receives.latest(qp)?.retire(entry.id)?, to);
+        } else {
+            return None;
         }
-        let receives = self.receives.get(entry.qp.into())?;
-        let wr_id = if entry.is_unsolicited() { 0 } else { receives.retire(entry.id)? };
-        Some(done(Cqe { entry: place, wr_id, is_of_send: false }))
+        self.ring.take();
+        Some(())
     }
 }
 
@@ -125,40 +143,66 @@ impl Completions {
     #[inline(always)]
     fn ring(&self, arm: u32) {
         if let Some(doorbell) = &self.doorbell {
-            doorbell.ring(arm | self.events.get() << 29 | self.taken.load(Relaxed) & 0xffff);
+            doorbell.ring(arm | self.events.get() << 29 | u32::from(self.taken.load(Relaxed)));
         }
     }
 
     #[inline(always)]
+    fn count_one(&self) {
+        self.taken.store(self.taken.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    #[inline(always)]
     pub fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
-        let mut consumer = self.consumer.lock();
-        if out.is_empty() || !consumer.find() {
-            return 0;
-        }
-        let mut count = 0;
-        loop {
-            self.taken.store(self.taken.load(Relaxed).wrapping_add(1), Relaxed);
-            consumer.take(
-                #[inline(always)]
-                |cqe| {
-                    // SAFETY: there is room, and the adapter has not been told that the entry is free.
-                    unsafe { cqe.write(out.get_unchecked_mut(count)) };
-                    count += 1;
-                },
-            );
-            if count == out.len() || !consumer.find() {
-                self.ring(0);
-                return count;
+        let (mut consumer, mut count) = (self.consumer.lock(), 0);
+        // A poll that finds one entry or none needs no loop, and so few registers.
+        if let ([first, rest @ ..], true) = (&mut *out, consumer.others.is_empty()) {
+            if !consumer.ring.has_entry() {
+                return 0;
+            }
+            if consumer.take_usual(first).is_some() {
+                self.count_one();
+                if rest.is_empty() || !consumer.ring.has_entry() {
+                    self.ring(0);
+                    return 1;
+                }
+                count = 1;
             }
         }
+        self.drain(consumer, out, count)
+    }
+
+    /// Goes on with a poll that has found `count` so far, whatever the entries are.
+    #[inline(never)]
+    fn drain(
+        &self,
+        mut consumer: QueueGuard<'_, Consumer>,
+        out: &mut [MaybeUninit<ibv_wc>],
+        mut count: usize,
+    ) -> usize {
+        let before = self.taken.load(Relaxed);
+        while count < out.len() && consumer.find() {
+            self.count_one();
+            if consumer.take_usual(&mut out[count]).is_some() {
+                count += 1;
+            } else if let Some(cqe) = consumer.take() {
+                // SAFETY: the adapter has not been told that the entry is free.
+                out[count].write(unsafe { cqe.read() });
+                count += 1;
+            }
+        }
+        if count != 0 || self.taken.load(Relaxed) != before {
+            self.ring(0);
+        }
+        count
     }
 
     /// The next completion of an extended poll.
     #[inline(always)]
     fn advance(&self, consumer: &mut Consumer) -> Option<Cqe> {
         while consumer.find() {
-            self.taken.store(self.taken.load(Relaxed).wrapping_add(1), Relaxed);
-            if let Some(cqe) = consumer.take(|cqe| cqe) {
+            self.count_one();
+            if let Some(cqe) = consumer.take() {
                 self.current.store(cqe.entry.as_ptr(), Relaxed);
                 return Some(cqe);
             }

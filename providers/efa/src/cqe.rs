@@ -9,6 +9,7 @@ use crate::send::WRITE;
 pub const PHASE: u8 = 1;
 const QUEUE: u8 = 3 << 1;
 const OF_SEND: u8 = 1 << 1;
+const OF_RECEIVE: u8 = 2 << 1;
 const WITH_IMMEDIATE: u8 = 1 << 3;
 const UNSOLICITED: u8 = 1 << 7;
 /// The source of a message for which this PD has no address handle.
@@ -19,7 +20,7 @@ const NO_AH: u16 = 0xffff;
 pub struct Entry {
     pub id: u16,
     status: u8,
-    pub flags: u8,
+    pub flags: Flags,
     pub qp: u16,
     length: u16,
     ah: u16,
@@ -29,16 +30,61 @@ pub struct Entry {
     more: [u8; 16],
 }
 
-impl Entry {
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Flags(pub u8);
+
+impl Flags {
     #[inline(always)]
-    pub fn is_of_send(&self) -> bool {
-        self.flags & QUEUE == OF_SEND
+    pub fn is_of_send(self) -> bool {
+        self.0 & QUEUE == OF_SEND
     }
 
-    /// Whether it announces a write that took no receive.
+    /// Whether what has arrived is a send.
     #[inline(always)]
-    pub fn is_unsolicited(&self) -> bool {
-        self.flags & UNSOLICITED != 0
+    pub fn is_plain_receive(self) -> bool {
+        self.0 & !(PHASE | WITH_IMMEDIATE) == OF_RECEIVE
+    }
+
+    /// Whether it is a write that took no receive.
+    #[inline(always)]
+    pub fn is_unsolicited(self) -> bool {
+        self.0 & UNSOLICITED != 0
+    }
+}
+
+impl Entry {
+    #[inline(always)]
+    pub fn is_success(&self) -> bool {
+        self.status == 0
+    }
+
+    /// The caller has read the flags and the status, and this is compiled for what it knows of them.
+    #[inline(always)]
+    pub fn write<'a>(
+        &self,
+        (flags, vendor_err): (Flags, u8),
+        wr_id: u64,
+        to: &'a mut MaybeUninit<ibv_wc>,
+    ) -> &'a mut ibv_wc {
+        let (status, is_write) = (STATUSES[usize::from(vendor_err)], flags.0 >> 4 & 7 == WRITE);
+        let (vendor_err, qp_num) = (vendor_err.into(), self.qp.into());
+        let wc = ibv_wc { wr_id, status, vendor_err, qp_num, ..Default::default() };
+        if flags.is_of_send() {
+            // A read completes as a send, as with libefa. libfabric before 1.18 knows no other opcode.
+            let opcode = if is_write { IBV_WC_RDMA_WRITE } else { IBV_WC_SEND };
+            return to.write(ibv_wc { opcode, ..wc });
+        }
+        let (byte_len, src_qp, slid) = (self.length.into(), self.source_qp.into(), self.ah);
+        let wc = to.write(ibv_wc { opcode: IBV_WC_RECV, byte_len, src_qp, slid, ..wc });
+        if is_write {
+            wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+            wc.byte_len |= u32::from(u16::from_le_bytes([self.more[0], self.more[1]])) << 16;
+        }
+        if flags.0 & WITH_IMMEDIATE != 0 {
+            (wc.wc_flags, wc.imm_data) = (IBV_WC_WITH_IMM, self.immediate.to_be());
+        }
+        wc
     }
 
     /// The adapter tells it only where it has no address handle to name.
@@ -76,50 +122,13 @@ const STATUSES: [ibv_wc_status; 256] = {
 pub struct Cqe {
     pub entry: NonNull<Entry>,
     pub wr_id: u64,
-    pub is_of_send: bool,
-}
-
-impl Cqe {
-    /// # Safety
-    ///
-    /// The poll has not ended.
-    #[inline(always)]
-    pub unsafe fn write(self, to: &mut MaybeUninit<ibv_wc>) -> &mut ibv_wc {
-        // SAFETY: the adapter leaves the entry alone until the poll ends.
-        let entry = unsafe { self.entry.as_ref() };
-        let is_write = entry.flags >> 4 & 7 == WRITE;
-        let wc = to.write(ibv_wc {
-            wr_id: self.wr_id,
-            status: STATUSES[usize::from(entry.status)],
-            vendor_err: entry.status.into(),
-            qp_num: entry.qp.into(),
-            // A read completes as a send, as with libefa. libfabric before 1.18 knows no other opcode.
-            opcode: match (self.is_of_send, is_write) {
-                (true, true) => IBV_WC_RDMA_WRITE,
-                (true, false) => IBV_WC_SEND,
-                (false, _) => IBV_WC_RECV,
-            },
-            ..Default::default()
-        });
-        if self.is_of_send {
-            return wc;
-        }
-        (wc.byte_len, wc.src_qp, wc.slid) = (entry.length.into(), entry.source_qp.into(), entry.ah);
-        if is_write {
-            wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
-            wc.byte_len |= u32::from(u16::from_le_bytes([entry.more[0], entry.more[1]])) << 16;
-        }
-        if entry.flags & WITH_IMMEDIATE != 0 {
-            (wc.wc_flags, wc.imm_data) = (IBV_WC_WITH_IMM, entry.immediate.to_be());
-        }
-        wc
-    }
 }
 
 impl ibvrs_core::Cqe for Cqe {
     #[inline(always)]
     unsafe fn read(self) -> ibv_wc {
-        // SAFETY: the two have one contract.
-        unsafe { *self.write(&mut MaybeUninit::uninit()) }
+        // SAFETY: the adapter leaves the entry alone until the poll ends.
+        let entry = unsafe { self.entry.as_ref() };
+        *entry.write((entry.flags, entry.status), self.wr_id, &mut MaybeUninit::uninit())
     }
 }

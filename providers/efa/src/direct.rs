@@ -122,7 +122,7 @@ pub fn cq_functions() -> efadv_cq {
 
     unsafe extern "C" fn is_unsolicited(cq: *mut efadv_cq) -> bool {
         // SAFETY: efadv_create_cq(3) allows this only during a poll.
-        unsafe { current(cq) }.is_some_and(Entry::is_unsolicited)
+        unsafe { current(cq) }.is_some_and(|entry| entry.flags.is_unsolicited())
     }
 
     efadv_cq {

@@ -49,6 +49,10 @@ impl Outstanding {
 pub struct Ids {
     pub shared: Arc<Outstanding>,
     slots: Slots<Slot>,
+    /// The count at which the ids run out, unless more have been returned since the last look.
+    limit: u32,
+    /// How many may be in use.
+    room: u32,
 }
 
 impl Ids {
@@ -60,16 +64,31 @@ impl Ids {
             id: VACANT.into(),
             free: (first | index as u16).into(),
         });
-        Self { shared: Outstanding { slots: slots.clone(), returned: 0.into() }.into(), slots }
+        let shared = Outstanding { slots: slots.clone(), returned: 0.into() }.into();
+        Self { shared, slots, limit: 0, room: 0 }
     }
 
-    /// How many are in use, when there have been that many requests.
+    /// Lets that many be in use, from the time that there have been `requests`.
+    pub fn allow(&mut self, room: u32, requests: u32) {
+        (self.room, self.limit) = (room, requests);
+    }
+
+    pub fn room(&self) -> u32 {
+        self.room
+    }
+
+    /// Whether there is an id for the next request. It seldom reads what the thread that polls writes.
     #[inline(always)]
-    pub fn used(&self, requests: u32) -> u32 {
-        requests.wrapping_sub(self.shared.returned.load(Acquire))
+    pub fn has_free(&mut self, requests: u32) -> bool {
+        if requests == self.limit {
+            std::hint::cold_path();
+            let used = requests.wrapping_sub(self.shared.returned.load(Acquire));
+            self.limit = requests.wrapping_add(self.room.saturating_sub(used));
+        }
+        requests != self.limit
     }
 
-    /// The id for the next request, if not all are [used](Self::used). A request that is never posted
+    /// The id for the next request, if one [is free](Self::has_free). A request that is never posted
     /// leaves it for the next.
     #[inline(always)]
     pub fn take(&self, requests: u32, wr_id: u64) -> u16 {

@@ -27,8 +27,6 @@ pub struct RecvQueue {
     pub ids: Ids,
     pub descriptors: u32,
     max_sge: u32,
-    /// How many receives may be outstanding, which is none in RESET and in the error state.
-    room: u32,
     state: ibv_qp_state,
     /// How many receives there have been, and how many descriptors.
     requests: u32,
@@ -49,7 +47,7 @@ impl RecvQueue {
             ids,
             descriptors,
             max_sge,
-            room: 0,
+
             state: IBV_QPS_RESET,
             requests: 0,
             posted: 0,
@@ -58,19 +56,19 @@ impl RecvQueue {
 
     pub fn enter(&mut self, state: ibv_qp_state) {
         self.state = state;
-        self.room = if [IBV_QPS_RESET, IBV_QPS_ERR].contains(&state) {
-            0
-        } else {
-            self.descriptors / self.max_sge
-        };
         if state == IBV_QPS_RESET {
             (self.requests, self.posted) = (0, 0);
         }
+        let is_open = ![IBV_QPS_RESET, IBV_QPS_ERR].contains(&state);
+        self.ids.allow(u32::from(is_open) * self.descriptors / self.max_sge, self.requests);
     }
 
     #[cold]
     fn why_no_room(&self) -> WorkError {
-        if self.room == 0 { WorkError::State(self.state) } else { WorkError::QueueFull(self.room) }
+        match self.ids.room() {
+            0 => WorkError::State(self.state),
+            room => WorkError::QueueFull(room),
+        }
     }
 }
 
@@ -92,11 +90,11 @@ impl<'a> Recvs<'a> {
 impl RecvBatch for Recvs<'_> {
     #[inline(always)]
     unsafe fn push(&mut self, wr_id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
-        let queue = &*self.queue;
+        let queue = &mut *self.queue;
         if sges.len() > queue.max_sge as usize {
             return Err(WorkError::TooManySges(queue.max_sge));
         }
-        if queue.ids.used(self.requests) >= queue.room {
+        if !queue.ids.has_free(self.requests) {
             return Err(queue.why_no_room());
         }
         let id = queue.ids.take(self.requests, wr_id);
@@ -105,7 +103,7 @@ impl RecvBatch for Recvs<'_> {
             let length = sge.length.min(u16::MAX.into()) as u16;
             let descriptor = Descriptor {
                 address: sge.addr,
-                id,
+                id: if place & FIRST != 0 { id } else { 0 },
                 length,
                 key_and_place: sge.lkey & 0xff_ffff | place,
             };

@@ -87,8 +87,8 @@ pub struct SendQueue {
     staged: Box<[Wqe]>,
     /// The request that a builder has open, for the functions that only `efadv_qp` has.
     open: NonNull<Wqe>,
-    /// How many requests may be outstanding, which is none unless the QP is ready to send.
-    room: u32,
+    /// The number of blocks in the ring, less one.
+    mask: u32,
     state: ibv_qp_state,
     posted: u32,
     /// The flags that a request may have, and the one that it must.
@@ -114,7 +114,7 @@ impl SendQueue {
             ids,
             staged,
             open,
-            room: 0,
+            mask: (shape.cap.max_send_wr * shape.blocks).wrapping_sub(1),
             state: IBV_QPS_RESET,
             posted: 0,
             implied,
@@ -123,14 +123,11 @@ impl SendQueue {
 
     pub fn enter(&mut self, state: ibv_qp_state) {
         self.state = state;
-        self.room = if [IBV_QPS_RTS, IBV_QPS_SQD].contains(&state) {
-            self.shape.cap.max_send_wr
-        } else {
-            0
-        };
         if state == IBV_QPS_RESET {
             self.posted = 0;
         }
+        let is_open = [IBV_QPS_RTS, IBV_QPS_SQD].contains(&state);
+        self.ids.allow(u32::from(is_open) * self.shape.cap.max_send_wr, self.posted);
     }
 
     /// Gives the request that a builder has open these hints.
@@ -142,14 +139,14 @@ impl SendQueue {
     #[cold]
     fn why_refused(&self, flags: ibv_send_flags) -> WorkError {
         match flags {
-            _ if self.room == 0 => WorkError::State(self.state),
+            _ if self.ids.room() == 0 => WorkError::State(self.state),
             _ if !(flags | self.implied).contains(IBV_SEND_SIGNALED) => {
                 WorkError::Invalid(&"every send on EFA must be signalled")
             }
             _ if !(IBV_SEND_SIGNALED | IBV_SEND_INLINE).contains(flags) => {
                 WorkError::Invalid(&"EFA has no fences, solicited events or checksums")
             }
-            _ => WorkError::QueueFull(self.room),
+            _ => WorkError::QueueFull(self.ids.room()),
         }
     }
 }
@@ -157,7 +154,8 @@ impl SendQueue {
 /// Requests that have been staged.
 pub struct Sends<'a> {
     queue: QueueGuard<'a, SendQueue>,
-    /// How many entries there have been, with these.
+    /// How many entries there have been, without these and with them.
+    first: u32,
     posted: u32,
     /// Where the next goes.
     next: NonNull<Wqe>,
@@ -171,13 +169,13 @@ impl<'a> Sends<'a> {
         let has_locked = unsafe { lock.raw() }.is_needed();
         let mut queue = lock.lock();
         let (posted, next) = (queue.posted, NonNull::from(&mut *queue.staged).cast());
-        Self { queue, posted, next, has_locked }
+        Self { queue, first: posted, posted, next, has_locked }
     }
 
     #[inline(always)]
-    fn check(&self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
-        let queue = &*self.queue;
-        if queue.ids.used(self.posted) >= queue.room
+    fn check(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
+        let queue = &mut *self.queue;
+        if !queue.ids.has_free(self.posted)
             || (request.flags | queue.implied) - IBV_SEND_INLINE != IBV_SEND_SIGNALED
         {
             return Err(queue.why_refused(request.flags));
@@ -262,7 +260,10 @@ impl<'a> Sends<'a> {
         // SAFETY: by this function's contract.
         let wqe = unsafe { place.as_mut() };
         match (sges, operation) {
-            _ if sges.len() > most as usize => return Err(WorkError::TooManySges(most)),
+            _ if sges.len() > most as usize => {
+                std::hint::cold_path();
+                return Err(WorkError::TooManySges(most));
+            }
             ([only], SEND) => wqe.buffers[0] = local(only),
             ([first, second], SEND) => wqe.buffers = [local(first), local(second)],
             ([only], _) => (wqe.buffers[0].length, wqe.buffers[1]) = (only.length, local(only)),
@@ -358,7 +359,11 @@ impl SendBuilder<Ah> for Sends<'_> {
         // SAFETY: by the trait's contract a request is open.
         unsafe {
             wqe.as_mut().control &= !IS_INLINE;
-            self.write_sges(wqe, operation, sges)
+            // Each gets its own copy of the code.
+            match operation {
+                SEND => self.write_sges(wqe, SEND, sges),
+                _ => self.write_sges(wqe, WRITE, sges),
+            }
         }
     }
 
@@ -390,8 +395,8 @@ impl Batch for Sends<'_> {
     #[inline(always)]
     fn commit(mut self) -> Result<(), Rejected> {
         let queue = &mut *self.queue;
-        let first = std::mem::replace(&mut queue.posted, self.posted);
-        let count = self.posted.wrapping_sub(first);
+        let (first, count) = (self.first, self.posted.wrapping_sub(self.first));
+        queue.posted = self.posted;
         // The adapter may read a request's data as soon as its entry arrives.
         mmio::flush_unless_locked(self.has_locked);
         if count == 1 && queue.shape.blocks == 1 {
@@ -408,7 +413,7 @@ impl SendQueue {
     /// Copies a staged block to this block of the ring, whose index wraps.
     #[inline(always)]
     fn copy(&self, staged: u32, block: u32) {
-        let block = block as usize & (self.staged.len() - 1);
+        let block = (block & self.mask) as usize;
         // SAFETY: the ring has as many blocks as can be staged, and the adapter is done with this one.
         unsafe {
             let from = NonNull::from(&*self.staged).cast::<Wqe>().add(staged as usize);

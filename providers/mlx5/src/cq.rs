@@ -46,6 +46,8 @@ pub struct Completions {
 struct Ring {
     buffer: Buffer,
     count: u32,
+    /// The count, less one.
+    mask: u32,
 }
 
 pub(crate) struct Consumer {
@@ -60,7 +62,11 @@ impl Ring {
     fn new(wanted: u32) -> Result<Self> {
         at_most("cqe", wanted, INDEX)?;
         let count = (wanted + 1).next_power_of_two();
-        let ring = Self { buffer: Buffer::new(count as usize * size_of::<Entry>())?, count };
+        let ring = Self {
+            buffer: Buffer::new(count as usize * size_of::<Entry>())?,
+            count,
+            mask: count - 1,
+        };
         for index in 0..count {
             // SAFETY: the adapter has not been told of the ring.
             unsafe { ring.at(index).as_mut().kind_and_owner = INVALID << 4 };
@@ -71,7 +77,7 @@ impl Ring {
     #[inline(always)]
     fn at(&self, index: u32) -> NonNull<Entry> {
         // SAFETY: the count is a power of two.
-        unsafe { self.buffer.start().cast::<Entry>().add((index & (self.count - 1)) as usize) }
+        unsafe { self.buffer.start().cast::<Entry>().add((index & self.mask) as usize) }
     }
 
     #[inline(always)]
@@ -150,7 +156,9 @@ impl Consumer {
                     || {
                         let status = match entry.has_data() {
                             // SAFETY: the request is outstanding.
-                            true => unsafe { scatter_message(&self.translations, entry, receives) },
+                            true => unsafe {
+                                scatter_message(&self.translations, entry, (receives, index))
+                            },
                             false => IBV_WC_SUCCESS,
                         };
                         done(cqe(kind, receives.entry(index).0.load(Relaxed), status))
@@ -198,9 +206,9 @@ impl Consumer {
 unsafe fn scatter_message(
     translations: &Translations,
     entry: &Entry,
-    receives: &RecvRing,
+    (receives, index): (&RecvRing, u32),
 ) -> ibv_wc_status {
-    let first = receives.entry(u16::from_be(entry.index).into()).1;
+    let first = receives.entry(index).1;
     match u32::from_be(entry.length) {
         // SAFETY: the receive has room for that many buffers, and the entry has that many bytes.
         length @ ..=scatter::MOST => unsafe {
@@ -251,8 +259,9 @@ impl Completions {
     }
 
     #[inline(always)]
-    fn release(&self) {
-        self.record.set_first(self.taken.load(Relaxed) & INDEX);
+    fn release(&self, taken: u32) {
+        self.taken.store(taken, Relaxed);
+        self.record.set_first(taken & INDEX);
     }
 
     #[inline(always)]
@@ -262,30 +271,27 @@ impl Completions {
         let Some(mut entry) = consumer.ring.written(taken).filter(|_| !out.is_empty()) else {
             return Ok(0);
         };
-        let result = loop {
-            // SAFETY: there is room. The entry is ours, and has not been released.
-            let found = unsafe {
-                consumer.complete(
-                    entry,
-                    #[inline(always)]
-                    |cqe| _ = cqe.write(out.get_unchecked_mut(count)),
-                )
-            };
-            // An entry that makes no sense fails a poll of its own, after which it is gone.
-            if found.is_none() {
-                std::hint::cold_path();
-                taken = taken.wrapping_add((count == 0).into());
-                break if count == 0 { Err(WorkError::Malformed) } else { Ok(count) };
-            }
+        // SAFETY: the loop ends when there is no room. The entry is ours, and has not been released.
+        while let Some(()) = unsafe {
+            consumer.complete(
+                entry,
+                #[inline(always)]
+                |cqe| _ = cqe.write(out.get_unchecked_mut(count)),
+            )
+        } {
             (taken, count) = (taken.wrapping_add(1), count + 1);
-            match (count < out.len()).then(|| consumer.ring.written(taken)) {
+            match (count != out.len()).then(|| consumer.ring.written(taken)) {
                 Some(Some(next)) => entry = next,
-                _ => break Ok(count),
+                _ => {
+                    self.release(taken);
+                    return Ok(count);
+                }
             }
-        };
-        self.taken.store(taken, Relaxed);
-        self.record.set_first(taken & INDEX);
-        result
+        }
+        // An entry that makes no sense fails a poll of its own, after which it is gone.
+        std::hint::cold_path();
+        self.release(taken.wrapping_add((count == 0).into()));
+        if count == 0 { Err(WorkError::Malformed) } else { Ok(count) }
     }
 
     /// Keeps the lock if it returns a completion.
@@ -294,7 +300,7 @@ impl Completions {
         let mut consumer = self.consumer.lock();
         Ok(self
             .take(&mut consumer)
-            .inspect_err(|_| self.release())?
+            .inspect_err(|_| self.release(self.taken.load(Relaxed)))?
             .inspect(|_| std::mem::forget(consumer)))
     }
 
@@ -312,7 +318,7 @@ impl Completions {
     /// As for [`next_poll`](Self::next_poll).
     #[inline(always)]
     pub unsafe fn end_poll(&self) {
-        self.release();
+        self.release(self.taken.load(Relaxed));
         // SAFETY: this thread has the lock, and its guard is gone.
         unsafe { self.consumer.force_unlock() }
     }
@@ -358,9 +364,8 @@ impl Completions {
                 // SAFETY: these are the last of the places that were pending.
                 unsafe { consumer.ring.put(first.wrapping_add(ahead), entry) };
             }
-            self.taken.store(first, Relaxed);
             mmio::before_publishing();
-            self.release();
+            self.release(first);
         }
     }
 }

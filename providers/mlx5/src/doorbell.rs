@@ -9,7 +9,7 @@ use ibvrs_abi::kernel::mlx5::*;
 use ibvrs_core::{Errno, Error, QueueLock, Result, lock, queue_lock};
 use ibvrs_uverbs::{Mapping, Uverbs, mmio, refused};
 
-use crate::wqe::{BLOCK, Ring};
+use crate::wqe::{BLOCK, Ring, SEGMENT};
 
 /// The first QPs get a register each, which they need not lock. The others share these.
 pub const DEDICATED: usize = 4;
@@ -37,6 +37,12 @@ impl Page {
             ));
         }
         Ok(Arc::new(Self { mapping: uverbs.map(offset, length as usize)?, id }))
+    }
+
+    /// One that no adapter watches.
+    #[cfg(test)]
+    pub fn of_memory() -> Arc<Self> {
+        Arc::new(Self { mapping: memmap2::MmapMut::map_anon(UAR).unwrap().into(), id: 0 })
     }
 
     fn at(&self, offset: usize) -> NonNull<u8> {
@@ -67,6 +73,8 @@ pub struct Register {
     next: QueueLock<Half>,
     /// The size of each, which is 0 for a plain doorbell.
     half: usize,
+    /// How many sizes of WQE it takes whole, from the least that is more than a control segment.
+    sizes: u32,
     pub uar: u32,
     _page: Arc<Page>,
 }
@@ -80,7 +88,7 @@ impl Register {
     /// # Safety
     ///
     /// Unless it `is_shared`, no two threads ring it at once.
-    unsafe fn new(
+    pub(crate) unsafe fn new(
         page: &Arc<Page>,
         (uar, offset): (usize, usize),
         half: usize,
@@ -89,28 +97,31 @@ impl Register {
         // SAFETY: by this function's contract.
         let next =
             unsafe { queue_lock(Half(page.at(uar * UAR + FIRST_REGISTER + offset)), is_shared) };
-        Arc::new(Self { next, half, uar: page.id + uar as u32, _page: page.clone() })
+        let sizes = half.saturating_sub(SEGMENT) as u32;
+        Arc::new(Self { next, half, sizes, uar: page.id + uar as u32, _page: page.clone() })
     }
 
     /// Tells the adapter of new WQEs, which the doorbell record counts already. The last is `wqe`, at `block`.
     ///
-    /// One that is alone has its size in `copied`. It is then written to the register whole, which saves
+    /// One that is alone has its `size` given. It is then written to the register whole, which saves
     /// the adapter from reading it over the bus.
     #[inline(always)]
-    pub fn ring(&self, ring: &Ring, (block, wqe): (u32, NonNull<u8>), copied: u32) {
+    pub fn ring(&self, ring: &Ring, (block, wqe): (u32, NonNull<u8>), size: Option<u32>) {
         // SAFETY: `raw` is unsafe because it could unlock, and this only looks.
         let is_locked = unsafe { self.next.raw() }.is_needed();
         let mut next = self.next.lock();
         mmio::flush_unless_locked(is_locked);
-        let (to, copied) = (next.0, copied as usize);
+        let to = next.0;
         // SAFETY: both halves lie in the page. They are aligned, and have room for `self.half` bytes. The
         // ring is made of blocks.
         unsafe {
             next.0 = NonNull::new_unchecked(to.as_ptr().map_addr(|address| address ^ self.half));
-            if copied > 16 && copied <= self.half {
+            if let Some(size) = size
+                && size.wrapping_sub(SEGMENT as u32 + 1) < self.sizes
+            {
                 mmio::write_block(to, wqe);
                 let mut done = BLOCK;
-                while done < copied {
+                while done < size as usize {
                     mmio::write_block(to.add(done), ring.at(block, done));
                     done += BLOCK;
                 }

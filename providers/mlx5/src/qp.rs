@@ -133,7 +133,10 @@ impl Mlx5 {
         let all = all.ok_or_else(|| Error::unsupported(format_args!("QPs of type {kind:?}")))?;
         let has_receives = spec.srq.is_none() && kind != IBV_QPT_XRC_SEND;
         let overhead = send::overhead(kind, spec.operations.unwrap_or(all));
-        let shape = Shape::new(&self.limits, &spec.cap, overhead, has_receives)?;
+        let shape =
+            Shape::new(&self.limits, &spec.cap, overhead, has_receives).map_err(|error| {
+                self.context.inquiry().qp_too_large(error, &spec.cap, !has_receives)
+            })?;
         let buffer = Arc::new(Buffer::new(shape.receive_bytes() + shape.blocks as usize * BLOCK)?);
         let (record, index) = (Arc::new(self.records.take()?), self.user_indices.take()?);
         let register = match thread.and_then(|it| it.downcast_ref::<Arc<Register>>()) {

@@ -54,11 +54,6 @@ impl Translations {
         self.any_unreachable.load(Relaxed)
     }
 
-    #[cold]
-    fn translate(&self, lkey: u32, address: u64) -> Option<u64> {
-        Some(address.wrapping_add(lock(&self.offsets).get(&lkey).copied().unwrap_or(Some(0))?))
-    }
-
     /// Copies a message to the buffers of its request, and returns the status of that.
     ///
     /// # Safety
@@ -67,27 +62,57 @@ impl Translations {
     #[inline(always)]
     pub unsafe fn scatter(
         &self,
-        mut from: *const u8,
-        mut length: u32,
-        mut buffers: impl Iterator<Item = ibv_sge>,
+        from: *const u8,
+        length: u32,
+        buffers: impl Iterator<Item = ibv_sge>,
     ) -> ibv_wc_status {
-        while length != 0 {
-            let Some(buffer) = buffers.next() else { return IBV_WC_LOC_LEN_ERR };
-            let to = if self.any.load(Relaxed) {
-                self.translate(buffer.lkey, buffer.addr)
-            } else {
-                Some(buffer.addr)
-            };
-            let (Some(to), part) = (to, length.min(buffer.length)) else {
-                return IBV_WC_LOC_PROT_ERR;
-            };
-            // SAFETY: the program has lent the buffer until this completion, and `part` is within both.
-            unsafe {
-                mmio::copy_short(from, to as *mut u8, part as usize);
-                from = from.add(part as usize);
+        // SAFETY: by this function's contract.
+        unsafe {
+            match self.any.load(Relaxed) {
+                true => self.scatter_translated(from, length, buffers),
+                false => copy(from, length, buffers, |buffer| Some(buffer.addr)),
             }
-            length -= part;
         }
-        IBV_WC_SUCCESS
     }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn scatter_translated(
+        &self,
+        from: *const u8,
+        length: u32,
+        buffers: impl Iterator<Item = ibv_sge>,
+    ) -> ibv_wc_status {
+        let offsets = lock(&self.offsets);
+        let place = |buffer: &ibv_sge| {
+            Some(buffer.addr.wrapping_add(offsets.get(&buffer.lkey).copied().unwrap_or(Some(0))?))
+        };
+        // SAFETY: the contract is that of `scatter`.
+        unsafe { copy(from, length, buffers, place) }
+    }
+}
+
+/// # Safety
+///
+/// As for [`Translations::scatter`], and `place` says where this process has each buffer.
+#[inline(always)]
+unsafe fn copy(
+    mut from: *const u8,
+    mut length: u32,
+    mut buffers: impl Iterator<Item = ibv_sge>,
+    place: impl Fn(&ibv_sge) -> Option<u64>,
+) -> ibv_wc_status {
+    while length != 0 {
+        let Some(buffer) = buffers.next() else { return IBV_WC_LOC_LEN_ERR };
+        let (Some(to), part) = (place(&buffer), length.min(buffer.length)) else {
+            return IBV_WC_LOC_PROT_ERR;
+        };
+        // SAFETY: the program has lent the buffer until this completion, and `part` is within both.
+        unsafe {
+            mmio::copy_short(from, to as *mut u8, part as usize);
+            from = from.add(part as usize);
+        }
+        length -= part;
+    }
+    IBV_WC_SUCCESS
 }

@@ -25,7 +25,8 @@ enum Subject {
 pub fn testimony(abi: &Abi, root: &Path) -> Testimony {
     let mut testimony = Testimony::default();
     // rdma-core's headers repeat parts of the kernel's, so each module's are compiled apart.
-    for module in ["ibvrs_abi::verbs", "ibvrs_abi::rdmacm", "ibvrs_abi::kernel"] {
+    for module in ["ibvrs_abi::verbs", "ibvrs_abi::efadv", "ibvrs_abi::rdmacm", "ibvrs_abi::kernel"]
+    {
         let headers = abi.headers.iter().filter(|(named_in, _)| named_in.starts_with(module));
         let headers: Vec<_> = headers.map(|(_, header)| header).collect();
         let (subjects, questions): (Vec<_>, Vec<_>) = questions(abi, module).into_iter().unzip();

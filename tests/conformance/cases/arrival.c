@@ -1,6 +1,7 @@
 /* Receives complete when their messages arrive, and not when the receiver looks. */
 #include "fixture/debugger.h"
 #include "fixture/star.h"
+#include "fixture/vendor.h"
 
 /* Programs send data on one QP and then "done" on another, and read both from one CQ. */
 CASE(order_across_qps, "rc rc-2p rc-excq-2p rc-srq-2p xrc-2p")
@@ -99,10 +100,11 @@ CASE(overrun_needs_no_poll, "rc rc-2p rc-srq-2p uc-2p ud-2p")
 	room = (first->peer->recv_cq = new_cq(4, NULL))->cqe;
 	a = another_pair(first);
 	b = a->peer;
-	for (int i = 0; i <= room; i++) {
+	/* A CQ may have one entry more than it says. */
+	for (int i = 0; i <= room + is_mlx5(); i++) {
 		struct ibv_send_wr *wr = request(a, IBV_WR_SEND, 0, 0, 0);
 
-		if (b->here)
+		if (b->here && i <= room)
 			CHECK(!readable_within(context()->async_fd, 0));
 		post_receive(b, receive_for(wr, b, 0));
 		post(a, wr);

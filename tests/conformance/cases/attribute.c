@@ -1,4 +1,5 @@
 /* The attributes of a connection take effect, so a program that gets them wrong fails everywhere. */
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 static struct end *pair(void)
@@ -67,6 +68,7 @@ CASE(requester_has_no_read_resources, "read add", "rc rc-2p xrc")
 	struct end *a = pair();
 	struct ibv_send_wr *wr = request(a, variant_opcode(), 0, 0, 8);
 
+	NEED(!is_mlx5(), "mlx5 takes 0 for 1");
 	a->attr.max_rd_atomic = 0;
 	connect_pair(a);
 	move(a, IBV_WR_RDMA_WRITE, 100, 100, 100);

@@ -1,4 +1,5 @@
 /* An object in use refuses to be destroyed, and goes on working. */
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 CASE(in_use, "rc rc-srq rc-noioctl")
@@ -16,11 +17,12 @@ CASE(in_use, "rc rc-srq rc-noioctl")
 
 CASE(pd_with_one_child, "mr qp srq ah mw")
 {
-	struct ibv_qp_init_attr init = small_qp(IBV_QPT_RC, new_cq(1, NULL));
+	struct ibv_qp_init_attr init = small_qp(is_efa() ? IBV_QPT_UD : IBV_QPT_RC, new_cq(1, NULL));
 	struct ibv_ah_attr path = path_to_self();
 	struct ibv_pd *pd = new_pd();
 
 	NEED(!variant("ah") || dut()->attr.max_ah, "no address handles");
+	NEED(!variant("ah") || !is_mlx5() || is_roce(), "the kernel does not know of the handle");
 	NEED(!variant("mw") || dut()->attr.max_mw, "no memory windows");
 	if (variant("mr"))
 		OWN(ibv_reg_mr(pd, scratch(1), 1, 0));

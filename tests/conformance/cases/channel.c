@@ -1,4 +1,5 @@
 /* Completion channels: one event for each arming, on a real descriptor. */
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 static struct end *pair(void)
@@ -9,7 +10,8 @@ static struct end *pair(void)
 static void arm(struct end *end, bool solicited_only)
 {
 	if (end->here)
-		OK(ibv_req_notify_cq(end->recv_cq, solicited_only));
+		NEED(!solicited_only || !is_efa(), "EFA has no solicited events");
+	OK(ibv_req_notify_cq(end->recv_cq, solicited_only));
 	meet();
 }
 

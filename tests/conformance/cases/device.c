@@ -1,6 +1,7 @@
 /* Finding, opening and querying a device. */
 #include "fixture/network.h"
 #include "fixture/newer.h"
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 #include <dirent.h>
@@ -75,7 +76,7 @@ CASE(agrees_with_sysfs, "ioctl noioctl nonetlink")
 	CHECK_EQ(port->lmc, sysfs_number(path, "lid_mask_count", 10));
 	sprintf(path, "/sys/class/infiniband_verbs/%s", device->dev_name);
 	CHECK_STR(device->dev_path, path);
-	CHECK_EQ(ibv_get_device_index(device) < 0, variant("nonetlink"));
+	CHECK_EQ(ibv_get_device_index(device) < 0, variant("nonetlink") || is_emulated());
 }
 
 CASE(query, "ioctl noioctl")
@@ -172,7 +173,7 @@ CASE(closing_gives_everything_back)
 		struct ibv_context *opened = OWN(ibv_open_device(device));
 		struct ibv_comp_channel *channel = OWN(ibv_create_comp_channel(opened));
 		struct ibv_cq *cq = OWN(ibv_create_cq(opened, 100, NULL, channel, 0));
-		struct ibv_qp_init_attr init = small_qp(IBV_QPT_RC, cq);
+		struct ibv_qp_init_attr init = small_qp(is_efa() ? IBV_QPT_UD : IBV_QPT_RC, cq);
 		struct ibv_pd *pd = OWN(ibv_alloc_pd(opened));
 
 		release(OWN(ibv_create_qp(pd, &init)));

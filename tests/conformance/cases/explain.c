@@ -61,7 +61,7 @@ static char *without_the_providers(char *text)
 		size_t length = strcspn(rest, "\n") + !!strchr(rest, '\n');
 		char *line = strndupa(rest, length);
 
-		if (fnmatch("ibvrs: @(ibv_cmd_*|execute_ioctl*|+([!: ]): +([!: ]):+([0-9]): *)", line,
+		if (fnmatch("ibvrs: @(ibv_cmd_*|ibv_do?(nt)fork_range*|execute_ioctl*|+([!: ]): +([!: ]):+([0-9]): *)", line,
 			    FNM_EXTMATCH))
 			out = mempcpy(out, line, length);
 		rest += length;
@@ -96,7 +96,7 @@ static struct end *end_in(enum ibv_qp_state state)
 	need_ib_transport();
 	end = new_end((struct shape){});
 	bring_up_to(end, state);
-	CHECK_STR(said(), "");
+	CHECK_STR(without_the_providers(said()), "");
 	return end;
 }
 

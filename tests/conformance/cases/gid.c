@@ -14,7 +14,7 @@ static void check_entry(const struct ibv_gid_entry *entry, const struct ibv_port
 	CHECK_EQ(old_type, entry->gid_type == IBV_GID_TYPE_ROCE_V2);
 	if (port->link_layer == IBV_LINK_LAYER_INFINIBAND)
 		CHECK(entry->gid_type == IBV_GID_TYPE_IB && !entry->ndev_ifindex);
-	else if (!is_iwarp())
+	else if (port->link_layer == IBV_LINK_LAYER_ETHERNET && !is_iwarp())
 		CHECK(entry->gid_type != IBV_GID_TYPE_IB && entry->ndev_ifindex);
 }
 

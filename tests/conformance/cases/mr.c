@@ -233,9 +233,8 @@ CASE(on_demand_is_refused_if_absent)
 	NEED(!pages_on_demand(), "the device has on-demand paging");
 	CHECK(!ibv_reg_mr(end->pd, end->buffer, 100, IBV_ACCESS_ON_DEMAND));
 	CHECK(errno == EOPNOTSUPP || errno == EINVAL);
-	CHECK_EQ(ibv_advise_mr(end->pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0,
-			       &(struct ibv_sge){ (uintptr_t)end->buffer, 100, end->card.lkey }, 1),
-		 EOPNOTSUPP);
+	CHECK(is_absent(ibv_advise_mr(end->pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0,
+				      &(struct ibv_sge){ (uintptr_t)end->buffer, 100, end->card.lkey }, 1)));
 }
 
 CASE(null_region)

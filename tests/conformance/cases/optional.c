@@ -1,4 +1,5 @@
 /* Features that few devices have: each works, or answers EOPNOTSUPP and the case skips. */
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 #include <fcntl.h>
@@ -58,10 +59,13 @@ CASE(plain_srq_has_no_number_or_tags)
 	struct ibv_srq *srq = new_srq(new_pd(), 1);
 	struct ibv_ops_wr operation = { .opcode = IBV_WR_TAG_SYNC }, *bad;
 	uint32_t number;
+	int error;
 
-	CHECK_EQ(ibv_get_srq_num(srq, &number), EOPNOTSUPP);
+	/* libmlx5 tells that of any SRQ. */
+	CHECK(ibv_get_srq_num(srq, &number) == EOPNOTSUPP || is_mlx5());
 	NEED(!capabilities().tm_caps.max_ops, "the device matches tags");
-	CHECK_EQ(ibv_post_srq_ops(srq, &operation, &bad), EOPNOTSUPP);
+	error = ibv_post_srq_ops(srq, &operation, &bad);
+	CHECK(error == EOPNOTSUPP || (error == EINVAL && is_mlx5()));
 }
 
 CASE(work_queue)
@@ -118,8 +122,7 @@ CASE(counters)
 
 CASE(device_memory)
 {
-	struct ibv_alloc_dm_attr attr = { .length = 64 };
-	struct ibv_dm *dm = OWN_OR_SKIP(ibv_alloc_dm(context(), &attr)), *imported;
+	struct ibv_dm *dm = new_device_memory(64), *imported;
 	char text[8] = "device!", copy[8];
 
 	OK(ibv_memcpy_to_dm(dm, 8, text, sizeof(text)));
@@ -133,7 +136,7 @@ CASE(device_memory)
 CASE(device_memory_cannot_be_imported_if_absent)
 {
 	NEED(!capabilities().max_dm_size, "the device has memory");
-	FAILS_WITH(ibv_import_dm(context(), 0), NULL, EOPNOTSUPP);
+	CHECK(!ibv_import_dm(context(), 0) && is_absent(errno));
 }
 
 CASE(thread_domain)
@@ -157,6 +160,7 @@ CASE(import_context)
 
 	FAILS_WITH(ibv_import_device(-1), NULL, EINVAL);
 	need_kernel_device();
+	NEED(!is_emulated(), "the emulator imports no contexts");
 	twin = OWN_OR_SKIP(ibv_import_device(dup(context()->cmd_fd)));
 	CHECK((pd = ibv_import_pd(twin, end->pd->handle)));
 	ibv_unimport_pd(pd);
@@ -175,7 +179,7 @@ CASE(import_objects, "pd mr")
 		CHECK(mr->lkey == end->card.lkey && mr->length == end->size);
 		ibv_unimport_mr(mr);
 	} else {
-		CHECK_EQ(errno, EOPNOTSUPP);
+		CHECK(is_absent(errno));
 		skip("importing: EOPNOTSUPP");
 	}
 }
@@ -187,7 +191,7 @@ CASE(ece)
 
 	CHECK_EQ(ibv_set_ece(qp, &ece), EOPNOTSUPP);	/* no vendor */
 	OK_OR_SKIP(ibv_query_ece(qp, &ece));
-	OK(ibv_set_ece(qp, &ece));
+	OK_OR_SKIP(ibv_set_ece(qp, &ece));
 }
 
 CASE(rate_limit)

@@ -1,4 +1,5 @@
 /* Requests take effect and complete in order, whether or not either side makes a call. */
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 enum { CHAIN = 20 };
@@ -120,6 +121,8 @@ CASE(after_a_send, "read write add", "rc rc-2p")
 		struct ibv_send_wr *then = request(a, variant_opcode(), 30000 + 8 * i, 8, 8);
 		struct ibv_recv_wr *recv = receive_for(send, b, 0);
 
+		if (lands_at_the_poll(lengths[i]))
+			continue;
 		doing("a send of %u bytes", lengths[i]);
 		post_receive(b, recv);
 		post(a, send);

@@ -7,6 +7,7 @@
  */
 #include "fixture/shm.h"
 #include "fixture/star.h"
+#include "fixture/vendor.h"
 
 #include <malloc.h>
 #include <sys/mman.h>
@@ -155,6 +156,7 @@ static void lose_region(bool local)
 	struct end *first = new_pair((struct shape){ .size = SIZE }), *loser;
 
 	need_ib_transport();
+	need_pinning();
 	connect_ends(first);
 	loser = with_new_region(local ? first : first->peer);
 	use_after_giving_up(local ? loser : loser->peer, loser, variant("short") ? 24 : 50000);
@@ -210,6 +212,7 @@ static void replace_under_a_writer(void)
 
 CASE(replaced_under_a_writer, "rc rc-hot rc-novm")
 {
+	need_pinning();
 	repeat(10, replace_under_a_writer);
 }
 
@@ -225,6 +228,8 @@ static void use_while_protected(bool local)
 
 	need_ib_transport();
 	for (uint32_t length = 8; length <= at_most(a, opcode, 32768); length *= 64) {
+		if (lands_at_the_poll(length))
+			continue;
 		struct ibv_send_wr *wr = request(a, opcode, length, HOLE, length);
 		struct ibv_recv_wr *recv = receive_for(wr, b, HOLE);
 
@@ -266,6 +271,7 @@ CASE(source_of_a_datagram, "replaced unmapped", "ud-2p")
 	struct ibv_recv_wr *recv;
 	struct ibv_wc wc = {};
 
+	need_pinning();
 	connect_ends(first);
 	a = with_new_region(first);
 	wr = request(a, IBV_WR_SEND, HOLE, 0, 500);

@@ -1,5 +1,6 @@
 /* When a message's bytes reach memory, and that nothing puts older ones back. */
 #include "fixture/star.h"
+#include "fixture/vendor.h"
 
 #include <sched.h>
 
@@ -19,6 +20,8 @@ static void send_unpolled(struct end *a)
 		struct ibv_recv_wr *recv = receive_for(wr, b, offset);
 		size_t payload = offset + recv->sg_list->length - length_of(wr);
 
+		if (lands_at_the_poll(length_of(wr)))
+			continue;
 		doing("with %u bytes", length_of(wr));
 		post_receive(b, recv);
 		post(a, wr);

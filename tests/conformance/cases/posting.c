@@ -1,4 +1,5 @@
 /* What a post refuses at once. A refused request takes no effect and never completes. */
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 enum { DEPTH = 8, BEYOND_ANY_ROUNDING = 256 };
@@ -121,7 +122,7 @@ CASE(send_before_rts, "reset init rtr")
 
 	need_ib_transport();
 	bring_up_to(end, variant("rtr") ? IBV_QPS_RTR : variant("init") ? IBV_QPS_INIT : IBV_QPS_RESET);
-	CHECK_EQ(try_post(end, request(end, IBV_WR_RDMA_WRITE, 0, 1000, 100), &bad), EINVAL);
+	CHECK(is_refusal(try_post(end, request(end, IBV_WR_RDMA_WRITE, 0, 1000, 100), &bad)));
 	expect_quiet(end);
 	verify(end);
 }

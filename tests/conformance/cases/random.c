@@ -1,5 +1,6 @@
 /* Random batches of operations, against the shadows. --seed picks the sequence. */
 #include "fixture/random.h"
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 enum { BATCHES = 120, BATCH = 12, SLOT = 4096, SHARED = 8192, PIECE = SLOT / MAX_SGE };
@@ -58,7 +59,8 @@ static void run_batch(struct end *from)
 		wr[i] = random_request(from, i, fence);
 		/* Without a fence, a read may see the work of a later request. */
 		fence = fetches(wr[i]->opcode);
-		recv[i] = receive_for(wr[i], from->peer, random_below(SHARED - SLOT));
+		recv[i] = receive_for(wr[i], from->peer, lands_at_the_poll(length_of(wr[i])) ?
+				      SHARED + (uint32_t)i * SLOT : random_below(SHARED - SLOT));
 		post_receive(from->peer, recv[i]);
 		model(from, wr[i], recv[i]);
 	}

@@ -1,5 +1,6 @@
 /* What rdma-core added after release 44. The structs are declared here, for older headers' sake. */
 #include "fixture/newer.h"
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 enum { WITH_IOVA = 1, WITH_ADDRESS = 2, WITH_FD = 4 };
@@ -65,7 +66,8 @@ CASE(dma_handle)
 	LOOK_UP(int, ibv_dealloc_dmah, "IBVERBS_1.15", void *);
 	void *handle = ibv_alloc_dmah(context(), scratch(16));
 
-	NEED(handle || errno != EOPNOTSUPP, "ibv_alloc_dmah: EOPNOTSUPP");
+	/* libmlx5 wants a hint for the processor. */
+	NEED(handle || !(is_absent(errno) || (errno == EINVAL && is_mlx5())), "ibv_alloc_dmah: EOPNOTSUPP");
 	CHECK(handle);
 	OK(ibv_dealloc_dmah(handle));
 }
@@ -73,8 +75,7 @@ CASE(dma_handle)
 CASE(export_device_memory)
 {
 	LOOK_UP(int, ibv_dm_export_dmabuf_fd, "IBVERBS_1.16", struct ibv_dm *);
-	struct ibv_alloc_dm_attr attr = { .length = page_size() };
-	int fd = ibv_dm_export_dmabuf_fd(OWN_OR_SKIP(ibv_alloc_dm(context(), &attr)));
+	int fd = ibv_dm_export_dmabuf_fd(new_device_memory(page_size()));
 
 	NEED(fd >= 0 || errno != EOPNOTSUPP, "ibv_dm_export_dmabuf_fd: EOPNOTSUPP");
 	OK(close(fd));
@@ -96,7 +97,7 @@ CASE(completion_counter_limits)
 	int error = _ibv_query_comp_cntr_caps(context(), caps, 16);
 
 	CHECK_EQ(caps[2], 0xee);
-	CHECK(!error || (error == EOPNOTSUPP && !caps[0] && !caps[1]));
+	CHECK(!error || (is_absent(error) && !caps[0] && !caps[1]));
 }
 
 CASE(completion_counter)
@@ -114,7 +115,7 @@ CASE(completion_counter)
 	uint32_t count_sends[] = { 0, 1 };
 	uint64_t good, bad;
 
-	NEED(counter || errno != EOPNOTSUPP, "ibv_create_comp_cntr: EOPNOTSUPP");
+	NEED(counter || !is_absent(errno), "ibv_create_comp_cntr: EOPNOTSUPP");
 	CHECK(counter);
 	defer(ibv_destroy_comp_cntr, counter, "ibv_create_comp_cntr");
 	OK(ibv_set_comp_cntr(counter, 40) ?: ibv_inc_comp_cntr(counter, 2));

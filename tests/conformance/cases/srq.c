@@ -1,5 +1,6 @@
 /* Shared receive queues. */
 #include "fixture/fakehca.h"
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 CASE(create, "ioctl noioctl")
@@ -38,7 +39,7 @@ CASE(its_qp_takes_no_receives, "srq")
 	struct end *a = connected_pair((struct shape){});
 	struct ibv_recv_wr *bad;
 
-	CHECK_EQ(ibv_post_recv(a->peer->qp, receive(a->peer, 1000, 100), &bad), EINVAL);
+	CHECK(is_refusal(ibv_post_recv(a->peer->qp, receive(a->peer, 1000, 100), &bad)));
 	move(a, IBV_WR_SEND, 0, 0, 100);
 }
 

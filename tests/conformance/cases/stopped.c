@@ -10,6 +10,7 @@
 #include "fixture/shm.h"
 #include "fixture/star.h"
 #include "fixture/task.h"
+#include "fixture/vendor.h"
 
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -152,6 +153,8 @@ static void take_back_from_a_stopped_requester(void)
 CASE(requester_does_not_delay_teardown, "deregister error reset destroy replace",
      "write-rc write-rc-hot add-rc send-rc send-rc-srq-hot send-ud write-xrc")
 {
+	if (variant("replace"))
+		need_pinning();
 	repeat(4, take_back_from_a_stopped_requester);
 }
 

@@ -76,6 +76,11 @@ void finish_case(void)
 	exit(EXIT_SUCCESS);
 }
 
+void remark(const char *format, ...)
+{
+	FORMAT_INTO(verdict->skip_reason, format);
+}
+
 void skip(const char *format, ...)
 {
 	if (!atomic_exchange(&verdict->skipped, true))

@@ -19,6 +19,7 @@ struct options {
 	int gid_index;			/* negative: choose */
 	const char *address;		/* the device's IP address */
 	const char *fakehca_module;	/* lets a case unload fakehca and load it again */
+	bool speed;			/* only the cases of speed.c run, and otherwise those do not */
 	bool lab;			/* the machine is disposable */
 	unsigned int seed;
 };
@@ -63,6 +64,8 @@ PRINTF(3) _Noreturn void fail_at(const char *file, int line, const char *format,
  * leave memory alone. Any other failure is reported in preference.
  */
 PRINTF(1) void deviates(const char *format, ...);
+/* Adds a figure to the line of a case that passes. */
+PRINTF(1) void remark(const char *format, ...);
 PRINTF(1) _Noreturn void skip(const char *format, ...);
 /* Cleans up and passes, as returning from the case does. */
 _Noreturn void finish_case(void);

@@ -20,6 +20,7 @@ static const char usage[] =
 	"  -s, --seed N           for the random cases; default: 1\n"
 	"  -t, --time-limit S     for each case; default: 60\n"
 	"  -l, --list             print the names of the cases and run none\n"
+	"      --speed            measure latency and message rate, in place of the other cases\n"
 	"      --lab              the machine is disposable: cases may add interfaces and devices\n"
 	"      --fakehca FILE     fakehca.ko, which the cases that unload it load again\n";
 
@@ -68,7 +69,8 @@ static void parse_options(int argc, char **argv)
 		{ "exclude", 1, NULL, 'x' },	{ "seed", 1, NULL, 's' },
 		{ "time-limit", 1, NULL, 't' }, { "list", 0, NULL, 'l' },
 		{ "lab", 0, NULL, 'L' },	{ "fakehca", 1, NULL, 'F' },
-		{ "help", 0, NULL, 'h' },	{},
+		{ "help", 0, NULL, 'h' },	{ "speed", 0, NULL, 'S' },
+		{},
 	};
 
 	for (int flag; (flag = getopt_long(argc, argv, "d:p:g:a:x:s:t:lh", known, NULL)) != -1;) {
@@ -78,6 +80,7 @@ static void parse_options(int argc, char **argv)
 		case 'g': options.gid_index = number(optarg); break;
 		case 'a': options.address = optarg; break;
 		case 's': options.seed = number(optarg); break;
+		case 'S': options.speed = true; break;
 		case 'L': options.lab = true; break;
 		case 'F': options.fakehca_module = optarg; break;
 		case 't': time_limit = number(optarg); break;
@@ -148,7 +151,8 @@ static void run_variant(const struct test_case *test, const char *variant_name)
 
 	snprintf(name, sizeof(name), "%.*s.%s%s%s", (int)strcspn(file, "."), file, test->name,
 		 *variant_name ? "/" : "", variant_name);
-	if ((*included && !matches(included, name)) || matches(excluded, name))
+	if ((*included && !matches(included, name)) || matches(excluded, name) ||
+	    options.speed != !strcmp(file, "speed.c"))
 		return;
 	if (list_only) {
 		puts(name);

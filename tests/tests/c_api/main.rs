@@ -10,6 +10,8 @@ mod drop_in_shm;
 #[cfg(feature = "lab")]
 mod drop_in_siw;
 #[cfg(feature = "lab")]
+mod emulated;
+#[cfg(feature = "lab")]
 mod hosted;
 #[cfg(feature = "lab")]
 mod install;

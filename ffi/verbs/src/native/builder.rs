@@ -300,6 +300,28 @@ unsafe extern "C" fn set_xrc_srqn<P: Extended>(qp: *mut ibv_qp_ex, srq: u32) {
 }
 
 unsafe extern "C" fn set_sge<P: Extended>(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
+    // SAFETY: as the module requires, and the state shows that a request is open.
+    unsafe {
+        let series = series::<P>(qp);
+        if P::POSTS_ALONE && length.cast_signed() > 0 && !series.state.intersects(State::CLOSED) {
+            series.state -= State::NEEDS_BUFFER;
+            // A failure is met again below, so nothing here keeps it.
+            if series.builder.assume_init_mut().set_sges(&[ibv_sge { addr, length, lkey }]).is_ok()
+            {
+                return;
+            }
+        }
+        set_any_sge::<P>(qp, lkey, addr, length);
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn set_any_sge<P: Extended>(
+    qp: *mut ibv_qp_ex,
+    lkey: u32,
+    addr: u64,
+    length: u32,
+) {
     // SAFETY: as the module requires. An empty buffer is no SGE at all.
     unsafe {
         match length {

@@ -150,6 +150,13 @@ pub(super) unsafe fn window<'a, Ah>(bind: &ibv_send_bind_mw) -> Result<Target<'a
     })
 }
 
+/// It is a constant for a provider that has only datagrams.
+#[inline(always)]
+unsafe fn is_xrc<P: Extended>(qp: *mut ibv_qp) -> bool {
+    // SAFETY: as the module requires.
+    !P::is_datagram(IBV_QPT_XRC_SEND) && unsafe { (*qp).qp_type } == IBV_QPT_XRC_SEND
+}
+
 #[inline(always)]
 unsafe fn push_send<P: Extended>(
     batch: &mut P::Sends<'_>,
@@ -159,7 +166,7 @@ unsafe fn push_send<P: Extended>(
 ) -> Result<(), WorkError> {
     // SAFETY: the opcode and the QP's type say which member of the union the caller filled in.
     unsafe {
-        if (*qp).qp_type == IBV_QPT_XRC_SEND {
+        if is_xrc::<P>(qp) {
             batch.aim_at_srq(wr.remote_srqn);
         }
         if wr.next.is_null() {
@@ -172,7 +179,12 @@ unsafe fn push_send<P: Extended>(
         let target = match opcode {
             _ if P::is_datagram((*qp).qp_type) => {
                 let ibv_send_ud { ah, remote_qpn: qpn, remote_qkey: qkey } = wr.wr.ud;
-                Target::Datagram { ah: address_handle::<P>((*qp).context, ah)?, qpn, qkey }
+                let ah = address_handle::<P>((*qp).context, ah)?;
+                let target = Target::Datagram { ah, qpn, qkey };
+                if P::POSTS_ALONE && opcode == IBV_WR_SEND {
+                    return batch.push(&SendRequest { opcode: IBV_WR_SEND, ..request(target) });
+                }
+                target
             }
             IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => return batch.push(&request(Target::None)),
             IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM | IBV_WR_RDMA_READ => {
@@ -213,7 +225,7 @@ unsafe fn post_send_alone<P: Extended>(qp: *mut ibv_qp, wr: *mut ibv_send_wr) ->
         let sges = only_buffer(wr, wr.sg_list, wr.num_sge)?;
         let mut batch = object.provider().begin_sends(&object.inner.0);
         // A test after the lock is one that the provider's code need not repeat.
-        (wr.opcode.0 <= IBV_WR_RDMA_READ.0 && (*qp).qp_type != IBV_QPT_XRC_SEND).then_some(())?;
+        (wr.opcode.0 <= IBV_WR_RDMA_READ.0 && !is_xrc::<P>(qp)).then_some(())?;
         push_send::<P>(&mut batch, qp, wr, sges).ok()?;
         batch.commit().ok()
     }

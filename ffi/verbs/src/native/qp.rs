@@ -32,7 +32,14 @@ fn check_operations(
 ) -> Result<()> {
     let offered = provider.send_operations(kind);
     if offered.is_empty() {
-        let exists = [IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_RAW_PACKET, IBV_QPT_XRC_SEND, IBV_QPT_DRIVER];
+        let exists = [
+            IBV_QPT_RC,
+            IBV_QPT_UC,
+            IBV_QPT_UD,
+            IBV_QPT_RAW_PACKET,
+            IBV_QPT_XRC_SEND,
+            IBV_QPT_DRIVER,
+        ];
         return Err(match exists.contains(&kind) {
             true => Error::unsupported(format_args!("QPs of type {kind:?}")),
             false => Error::invalid(format!("{kind:?} is no type of QP that a PD can have")),

@@ -4,6 +4,6 @@ mod expected;
 #[cfg(feature = "lab")]
 mod guest;
 mod shm;
-mod suite;
+pub mod suite;
 #[cfg(feature = "lab")]
 mod symbols;

@@ -158,7 +158,8 @@ fn private_section(users: &Users) -> String {
         writeln!(page, "| `{name}` | {versions} | {adapters} | {lab} | {compared} | {topics} |")
             .expect("a string");
     }
-    page + "\nOne more export, `ibvrs_provider_of@IBVRS_PRIVATE`, tells `ibvrs devices` what drives a device.\n\
+    page + "\nTwo more exports have the version `IBVRS_PRIVATE`. `ibvrs_provider_of` tells `ibvrs devices` what drives a\n\
+            device, and `ibvrs_efadv` finds the function behind each of our `libefa.so.1`.\n\
             The private versions 66 to 71 have the names of 65, for [releases to come](adapters.md#releases-to-come).\n"
 }
 

@@ -9,6 +9,8 @@ use super::{assert_perftest_runs, user_with_source};
 const INSTALLED: &str = "\
 bin/ibvrs 755
 bin/ipoibctl 755
+lib/libibverbs-rs/libefa.so -> libefa.so.1
+lib/libibverbs-rs/libefa.so.1 644
 lib/libibverbs-rs/libibverbs.so -> libibverbs.so.1
 lib/libibverbs-rs/libibverbs.so.1 644
 lib/libibverbs-rs/libibvrs_shm_node.so 644

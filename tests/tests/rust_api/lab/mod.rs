@@ -4,27 +4,15 @@ mod cm;
 mod port_views;
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use ibvrs_tests::{CHECKOUT, FakeHca, Guest, Kernel, built_tools, prepared, shell};
+use ibvrs_tests::{CHECKOUT, EXAMPLES, FakeHca, Guest, Kernel, examples, shell};
 use libibverbs_rs::*;
 use rstest::rstest;
 
 use crate::rig::*;
 
 static GUEST: Guest = Guest::new(Kernel::Linux6_12);
-
-const EXAMPLES: [&str; 4] = ["pingpong", "kv_store", "tokio_echo", "multicast"];
-
-/// The folder of the examples. `tests/run` has built them beside the tools.
-fn examples() -> PathBuf {
-    let build = || {
-        let options = "--quiet --package ibvrs-examples --examples";
-        shell(&format!("cd '{CHECKOUT}'; '{}' build {options}", env!("CARGO")));
-        Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("debug")
-    };
-    prepared("examples", || built_tools().unwrap_or_else(build).join("examples"))
-}
 
 fn run_examples(folder: &Path, environment: &str, device: &str) {
     for name in EXAMPLES {
