@@ -14,6 +14,7 @@
 #include <sys/ptrace.h>
 #include <sys/user.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #define MUST(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
 

@@ -18,14 +18,19 @@ pub enum Driver {
 impl Driver {
     /// `ibvrs run --emulate ADAPTER -- PROGRAM`, which must open this driver's provider and no other.
     pub fn run(self, adapter: &str, program: impl AsRef<OsStr>) -> Program {
-        let run =
-            Program::new(ibvrs()).options("run --emulate").arg(adapter).arg("--").arg(program);
-        match self {
-            Self::Native => run.on(Library::Ours).env("IBVRS_PROVIDERS", "native"),
-            Self::C(release) => {
-                let vendor = adapter.split('-').next().unwrap_or(adapter);
-                Release::new(release).hosted(vendor, run)
-            }
-        }
+        /// Many programs link Debian's libmlx5, which would then drive the device.
+        const PRELOAD: &str = r#"LD_PRELOAD=$LD_PRELOAD:$0 exec "$@""#;
+
+        let run = Program::new(ibvrs()).options("run --emulate").arg(adapter).arg("--");
+        let Self::C(release) = self else {
+            return run.arg(program).on(Library::Ours).env("IBVRS_PROVIDERS", "native");
+        };
+        let (release, vendor) =
+            (Release::new(release), adapter.split('-').next().unwrap_or(adapter));
+        let run = match vendor {
+            "mlx5" => run.options("sh -c").arg(PRELOAD).arg(release.provider(vendor)),
+            _ => run,
+        };
+        release.hosted(vendor, run.arg(program))
     }
 }

@@ -6,6 +6,8 @@ use std::{ptr::NonNull, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
+const NUMBER: u32 = 0xff_ffff;
+
 /// The queues that complete on one CQ, under that CQ's lock. So whatever number a completion carries, it
 /// reaches no queue that another thread is polling or destroying.
 pub struct Directory<T> {
@@ -44,8 +46,8 @@ impl<T> Directory<T> {
 
     /// The same queue as [`get`](Self::get), but only if that returned it last.
     #[inline(always)]
-    pub fn latest(&self, number: u16) -> Option<&T> {
-        let queue = (self.latest.0 == number.into()).then_some(self.latest.1)?;
+    pub fn latest(&self, number: u32) -> Option<&T> {
+        let queue = (self.latest.0 == number & NUMBER).then_some(self.latest.1)?;
         // SAFETY: the number is not that of `NONE`, so the map has the queue.
         Some(unsafe { queue.as_ref() })
     }
@@ -53,7 +55,7 @@ impl<T> Directory<T> {
     /// The queue with the number in the low 24 bits.
     #[inline(always)]
     pub fn get(&mut self, number: u32) -> Option<&T> {
-        let number = number & 0xff_ffff;
+        let number = number & NUMBER;
         if self.latest.0 != number {
             std::hint::cold_path();
             self.look_up(number)?;

@@ -126,7 +126,7 @@ impl Consumer {
         mmio::after_ownership();
         // SAFETY: the entry is ours.
         let entry = unsafe { self.ring.next.as_ref() };
-        let (flags, qp) = (entry.is_success().then_some(entry.flags)?, entry.qp);
+        let (flags, qp) = (entry.is_success().then_some(entry.flags)?, entry.qp.into());
         if flags.is_of_send() {
             entry.write((flags, 0), self.sends.latest(qp)?.retire(entry.id)?, to);
         } else if flags.is_plain_receive() {

@@ -1,5 +1,7 @@
 //! Completion queues.
 
+mod consumer;
+
 use std::{
     mem::MaybeUninit,
     ptr::NonNull,
@@ -11,19 +13,19 @@ use std::{
 
 use ibvrs_abi::{kernel::mlx5::*, verbs::*};
 use ibvrs_core::{
-    CqSpec, Created, Errno, Error, QueueLock, Result, WorkError, queue_lock, rules::at_most,
+    CqSpec, Created, Errno, Error, QueueGuard, QueueLock, Result, WorkError, queue_lock,
+    rules::at_most,
 };
 use ibvrs_uverbs::{Channel, Directory, Queue, Sequence, Udata, mmio, refused};
 
+use self::consumer::Consumer;
 use crate::{
     Mlx5,
     cqe::*,
     doorbell::Page,
     memory::{Buffer, Record},
     recv::RecvRing,
-    scatter::{self, Translations},
     send::SendRing,
-    wqe::{self, Control, Data, SEGMENT},
 };
 
 /// The adapter counts entries in this many bits.
@@ -43,18 +45,11 @@ pub struct Completions {
 }
 
 /// The entries of a CQ. One is ours if it is valid, and has the bit of the lap that we are on.
-struct Ring {
+pub struct Ring {
     buffer: Buffer,
     count: u32,
     /// The count, less one.
     mask: u32,
-}
-
-pub(crate) struct Consumer {
-    ring: Ring,
-    sends: Directory<SendRing>,
-    receives: Directory<RecvRing>,
-    translations: Arc<Translations>,
 }
 
 impl Ring {
@@ -121,132 +116,6 @@ impl Ring {
     }
 }
 
-impl Consumer {
-    /// Ends the request that an entry is for. There is none if it names no request that is outstanding,
-    /// so whatever it says, only memory that the program has lent is written.
-    ///
-    /// `done` is called in each branch, so that it is compiled for one kind of entry at a time.
-    ///
-    /// # Safety
-    ///
-    /// The entry is ours.
-    #[inline(always)]
-    unsafe fn complete<T>(
-        &mut self,
-        place: NonNull<Entry>,
-        done: impl FnOnce(Cqe) -> T,
-    ) -> Option<T> {
-        // SAFETY: by this function's contract.
-        let entry = unsafe { place.as_ref() };
-        let (queue, index) = (u32::from_be(entry.user_index), u16::from_be(entry.index).into());
-        let cqe = |kind, id, status| Cqe { entry: place, kind, id, status, binds: false };
-        match entry.kind() {
-            REQUEST if !entry.has_data() && entry.opcode() != wqe::UMR => {
-                let sends = self.sends.get(queue)?;
-                let slot = sends.outstanding(index)?;
-                let result = done(cqe(REQUEST, slot.id.load(Relaxed), IBV_WC_SUCCESS));
-                sends.retire(slot);
-                Some(result)
-            }
-            kind @ WRITE_IMMEDIATE..=SEND_INVALIDATE => {
-                let receives = self.receives.get(queue)?;
-                receives.retire(
-                    index,
-                    #[inline(always)]
-                    || {
-                        let status = match entry.has_data() {
-                            // SAFETY: the request is outstanding.
-                            true => unsafe {
-                                scatter_message(&self.translations, entry, (receives, index))
-                            },
-                            false => IBV_WC_SUCCESS,
-                        };
-                        done(cqe(kind, receives.entry(index).0.load(Relaxed), status))
-                    },
-                )
-            }
-            _ => self.complete_other(entry).map(done),
-        }
-    }
-
-    /// Errors, changes of windows, and answers that are in their entries.
-    #[inline(never)]
-    fn complete_other(&mut self, entry: &Entry) -> Option<Cqe> {
-        let (queue, index) = (u32::from_be(entry.user_index), u16::from_be(entry.index).into());
-        let (id, status, binds) = match entry.kind() {
-            kind @ (REQUEST | REQUEST_ERROR) => {
-                let sends = self.sends.get(queue)?;
-                let slot = sends.outstanding(index)?;
-                let status = match kind {
-                    REQUEST if !entry.has_data() => IBV_WC_SUCCESS,
-                    REQUEST => scatter_answer(&self.translations, entry, sends)?,
-                    _ => entry.error(),
-                };
-                let parts = (slot.id.load(Relaxed), status, slot.binds.load(Relaxed));
-                sends.retire(slot);
-                parts
-            }
-            RESPONSE_ERROR => {
-                let receives = self.receives.get(queue)?;
-                let id = receives.retire(index, || receives.entry(index).0.load(Relaxed))?;
-                (id, entry.error(), false)
-            }
-            _ => return None,
-        };
-        Some(Cqe { entry: entry.into(), kind: entry.kind(), id, status, binds })
-    }
-}
-
-/// Copies a message to the buffers of its receive.
-///
-/// # Safety
-///
-/// That is outstanding.
-#[inline(never)]
-unsafe fn scatter_message(
-    translations: &Translations,
-    entry: &Entry,
-    (receives, index): (&RecvRing, u32),
-) -> ibv_wc_status {
-    let first = receives.entry(index).1;
-    match u32::from_be(entry.length) {
-        // SAFETY: the receive has room for that many buffers, and the entry has that many bytes.
-        length @ ..=scatter::MOST => unsafe {
-            let buffers = (0..receives.max_sge as usize).map_while(|at| first.add(at).read().sge());
-            translations.scatter(std::ptr::from_ref(entry).cast(), length, buffers)
-        },
-        _ => IBV_WC_GENERAL_ERR,
-    }
-}
-
-/// Copies the answer to a read or an atomic. There is no status unless the WQE is that request.
-fn scatter_answer(
-    translations: &Translations,
-    entry: &Entry,
-    sends: &SendRing,
-) -> Option<ibv_wc_status> {
-    let ring = &sends.ring;
-    let (block, length) = (u16::from_be(entry.index).into(), entry.fetched());
-    // SAFETY: the caller has found a request outstanding at this block, so nothing writes to it.
-    let control = unsafe { ring.at(block, 0).cast::<Control>().read() };
-    let (first, second) =
-        (u32::from_be(control.index_and_opcode), u32::from_be(control.qp_and_size));
-    let is_that_request = first == block << 8 | u32::from(entry.opcode())
-        && second >> 8 == u32::from_be(entry.opcode_and_qp) & INDEX;
-    // Only RC has its answers delivered so, and there the buffers follow the address and the operands.
-    let header = match entry.opcode() {
-        wqe::READ => 2,
-        wqe::COMPARE_SWAP | wqe::FETCH_ADD => 3,
-        _ => return None,
-    };
-    // SAFETY: the WQE's segments after its header are the buffers of a request that is outstanding.
-    (is_that_request && sends.kind == IBV_QPT_RC && length <= scatter::MOST).then(|| unsafe {
-        let buffers = (header..second as usize & 0x3f)
-            .map_while(|at| ring.at(block, at * SEGMENT).cast::<Data>().read().sge());
-        translations.scatter(std::ptr::from_ref(entry).cast(), length, buffers)
-    })
-}
-
 impl Completions {
     /// Takes the next entry, which stays in place until the adapter is [told](Self::release).
     #[inline(always)]
@@ -255,7 +124,10 @@ impl Completions {
         let Some(entry) = consumer.ring.written(taken) else { return Ok(None) };
         self.taken.store(taken.wrapping_add(1), Relaxed);
         // SAFETY: the entry is ours.
-        unsafe { consumer.complete(entry, |cqe| cqe) }.map(Some).ok_or(WorkError::Malformed)
+        consumer
+            .complete(unsafe { entry.as_ref() }, |cqe| cqe)
+            .map(Some)
+            .ok_or(WorkError::Malformed)
     }
 
     #[inline(always)]
@@ -266,32 +138,59 @@ impl Completions {
 
     #[inline(always)]
     pub fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
-        let mut consumer = self.consumer.lock();
-        let (mut taken, mut count) = (self.taken.load(Relaxed), 0);
-        let Some(mut entry) = consumer.ring.written(taken).filter(|_| !out.is_empty()) else {
+        let (consumer, taken) = (self.consumer.lock(), self.taken.load(Relaxed));
+        let ([first, rest @ ..], Some(entry)) = (&mut *out, consumer.ring.written(taken)) else {
             return Ok(0);
         };
-        // SAFETY: the loop ends when there is no room. The entry is ours, and has not been released.
-        while let Some(()) = unsafe {
-            consumer.complete(
-                entry,
+        // A poll that finds one entry needs no loop and no call, and so few registers.
+        // SAFETY: the entry is ours, and has not been released.
+        let is_done = unsafe {
+            consumer.complete_usual(
+                entry.as_ref(),
                 #[inline(always)]
-                |cqe| _ = cqe.write(out.get_unchecked_mut(count)),
+                |cqe| _ = cqe.write(first),
             )
-        } {
-            (taken, count) = (taken.wrapping_add(1), count + 1);
-            match (count != out.len()).then(|| consumer.ring.written(taken)) {
-                Some(Some(next)) => entry = next,
-                _ => {
-                    self.release(taken);
-                    return Ok(count);
-                }
+        };
+        let next = taken.wrapping_add(1);
+        let count = match is_done {
+            Some(()) if rest.is_empty() || !consumer.ring.is_written(next) => {
+                self.release(next);
+                return Ok(1);
             }
+            _ => self.drain(consumer, out, is_done.is_some().into()),
+        };
+        if count == 0 { Err(WorkError::Malformed) } else { Ok(count) }
+    }
+
+    /// Goes on with a poll that has found `count` so far, and has seen a further entry.
+    #[inline(never)]
+    fn drain(
+        &self,
+        mut consumer: QueueGuard<'_, Consumer>,
+        out: &mut [MaybeUninit<ibv_wc>],
+        count: usize,
+    ) -> usize {
+        let first = self.taken.load(Relaxed);
+        let mut taken = first.wrapping_add(count as u32);
+        for place in &mut out[count..] {
+            let Some(entry) = consumer.ring.written(taken) else { break };
+            // SAFETY: the entry is ours, and has not been released.
+            if unsafe {
+                consumer.complete(
+                    entry.as_ref(),
+                    #[inline(always)]
+                    |cqe| _ = cqe.write(place),
+                )
+            }
+            .is_none()
+            {
+                break;
+            }
+            taken = taken.wrapping_add(1);
         }
         // An entry that makes no sense fails a poll of its own, after which it is gone.
-        std::hint::cold_path();
-        self.release(taken.wrapping_add((count == 0).into()));
-        if count == 0 { Err(WorkError::Malformed) } else { Ok(count) }
+        self.release(taken.wrapping_add((taken == first).into()));
+        taken.wrapping_sub(first) as usize
     }
 
     /// Keeps the lock if it returns a completion.
@@ -346,13 +245,13 @@ impl Completions {
         let (consumer, first) = (&mut *self.consumer.lock(), self.taken.load(Relaxed));
         let pending = consumer.ring.pending(first);
         let (gone, kept): (Vec<Entry>, Vec<_>) =
-            pending.iter().partition(|it| u32::from_be(it.user_index) & INDEX == user_index);
+            pending.iter().partition(|it| it.queue() & INDEX == user_index);
         for entry in gone.iter().filter(|it| ![REQUEST, REQUEST_ERROR].contains(&it.kind())) {
             // An SRQ gets its entries back.
             consumer
                 .receives
                 .get(user_index)
-                .and_then(|ring| ring.retire(u16::from_be(entry.index).into(), || ()));
+                .and_then(|ring| ring.retire(entry.index(), || Some(())));
         }
         if is_destroyed {
             consumer.sends.set(user_index, None);

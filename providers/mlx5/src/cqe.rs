@@ -53,6 +53,36 @@ impl Entry {
         self.kind_and_owner >> 4
     }
 
+    /// The number under which its QP or its SRQ is known.
+    #[inline(always)]
+    pub fn queue(&self) -> u32 {
+        u32::from_be(self.user_index)
+    }
+
+    /// Where its request is in that queue.
+    #[inline(always)]
+    pub fn index(&self) -> u32 {
+        u16::from_be(self.index).into()
+    }
+
+    /// That many bytes of the data that it has, unless it has no room for them.
+    #[inline(always)]
+    pub fn data(&self, length: u32) -> Option<&[u8]> {
+        // SAFETY: its first half is integers with no gaps.
+        unsafe { NonNull::from(self).cast::<[u8; 32]>().as_ref() }.get(..length as usize)
+    }
+
+    #[inline(always)]
+    pub fn message(&self) -> Option<&[u8]> {
+        self.data(u32::from_be(self.length))
+    }
+
+    /// Whether a request has succeeded, and has left nothing to copy.
+    #[inline(always)]
+    pub fn is_plain_request(&self) -> bool {
+        self.kind_and_owner & (0xf0 | HAS_DATA) == REQUEST << 4
+    }
+
     #[inline(always)]
     pub fn has_data(&self) -> bool {
         self.kind_and_owner & HAS_DATA != 0
@@ -98,7 +128,9 @@ impl Entry {
 #[derive(Clone, Copy)]
 pub struct Cqe {
     pub entry: NonNull<Entry>,
+    /// These two are the entry's. Code that has tested them is compiled for what it has found.
     pub kind: u8,
+    pub opcode: u8,
     pub id: u64,
     pub status: ibv_wc_status,
     /// Whether a UMR has bound a window.
@@ -130,12 +162,12 @@ impl Cqe {
         let qp_num = u32::from_be(entry.opcode_and_qp) & 0xff_ffff;
         let wc = ibv_wc { wr_id: self.id, status: self.status, qp_num, ..Default::default() };
         let (vendor_err, word) = (entry.timestamp[6].into(), entry.immediate);
-        let (opcode, wc_flags) = SENT[usize::from(entry.opcode())];
+        let (opcode, wc_flags) = SENT[usize::from(self.opcode)];
         let opcode = if self.binds && opcode == IBV_WC_LOCAL_INV { IBV_WC_BIND_MW } else { opcode };
         let wc = match self.kind {
             REQUEST => {
                 let wc = to.write(ibv_wc { opcode, wc_flags, ..wc });
-                if entry.opcode() >= wqe::READ {
+                if self.opcode >= wqe::READ {
                     wc.byte_len = entry.fetched();
                 }
                 return wc;

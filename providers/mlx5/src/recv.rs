@@ -66,9 +66,9 @@ impl RecvRing {
         (self.ids.at(index), unsafe { self.start.add(offset) }.cast())
     }
 
-    /// Runs `read` if the entry that a CQE names is outstanding, and then frees that entry.
+    /// Runs `read` if the entry that a CQE names is outstanding, and frees that entry if it gives a value.
     #[inline(always)]
-    pub fn retire<T>(&self, index: u32, read: impl FnOnce() -> T) -> Option<T> {
+    pub fn retire<T>(&self, index: u32, read: impl FnOnce() -> Option<T>) -> Option<T> {
         let retired = self.retired.load(Relaxed);
         let owner = match &self.owners {
             Some(owners) => {
@@ -78,7 +78,7 @@ impl RecvRing {
             None if retired == self.posted.load(Acquire) => return None,
             None => None,
         };
-        let result = read();
+        let result = read()?;
         match owner {
             Some(owner) => owner.store(srq::FREE, Release),
             None => self.retired.store(retired.wrapping_add(1), Release),

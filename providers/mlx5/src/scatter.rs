@@ -13,9 +13,6 @@ use ibvrs_core::{Region, lock};
 use ibvrs_uverbs::mmio;
 use rustc_hash::FxHashMap;
 
-/// The room in a CQE.
-pub const MOST: u32 = 32;
-
 /// The regions whose addresses are not those of this process.
 #[derive(Default)]
 pub struct Translations {
@@ -54,65 +51,45 @@ impl Translations {
         self.any_unreachable.load(Relaxed)
     }
 
+    /// Copies a message to the first buffer of its request, if that is all that it takes.
+    ///
+    /// # Safety
+    ///
+    /// The request is outstanding.
+    #[inline(always)]
+    pub unsafe fn scatter_to_one(&self, message: &[u8], buffer: ibv_sge) -> Option<()> {
+        // SAFETY: the program has lent the buffer until this completion, and the message fits.
+        (message.len() <= buffer.length as usize && !self.any.load(Relaxed)).then(|| unsafe {
+            mmio::copy_short(message.as_ptr(), buffer.addr as *mut u8, message.len())
+        })
+    }
+
     /// Copies a message to the buffers of its request, and returns the status of that.
     ///
     /// # Safety
     ///
-    /// The message is readable, and the buffers are those of a request that is outstanding.
-    #[inline(always)]
+    /// The request is outstanding.
     pub unsafe fn scatter(
         &self,
-        from: *const u8,
-        length: u32,
-        buffers: impl Iterator<Item = ibv_sge>,
+        mut message: &[u8],
+        mut buffers: impl Iterator<Item = ibv_sge>,
     ) -> ibv_wc_status {
-        // SAFETY: by this function's contract.
-        unsafe {
-            match self.any.load(Relaxed) {
-                true => self.scatter_translated(from, length, buffers),
-                false => copy(from, length, buffers, |buffer| Some(buffer.addr)),
-            }
+        let offsets = self.any.load(Relaxed).then(|| lock(&self.offsets));
+        while !message.is_empty() {
+            let Some(buffer) = buffers.next() else { return IBV_WC_LOC_LEN_ERR };
+            let offset = offsets.as_ref().and_then(|it| it.get(&buffer.lkey).copied());
+            let Some(offset) = offset.unwrap_or(Some(0)) else { return IBV_WC_LOC_PROT_ERR };
+            let (part, rest) = message.split_at(message.len().min(buffer.length as usize));
+            // SAFETY: the program has lent the buffer until this completion, and `part` fits.
+            unsafe {
+                mmio::copy_short(
+                    part.as_ptr(),
+                    buffer.addr.wrapping_add(offset) as *mut u8,
+                    part.len(),
+                )
+            };
+            message = rest;
         }
+        IBV_WC_SUCCESS
     }
-
-    #[cold]
-    #[inline(never)]
-    unsafe fn scatter_translated(
-        &self,
-        from: *const u8,
-        length: u32,
-        buffers: impl Iterator<Item = ibv_sge>,
-    ) -> ibv_wc_status {
-        let offsets = lock(&self.offsets);
-        let place = |buffer: &ibv_sge| {
-            Some(buffer.addr.wrapping_add(offsets.get(&buffer.lkey).copied().unwrap_or(Some(0))?))
-        };
-        // SAFETY: the contract is that of `scatter`.
-        unsafe { copy(from, length, buffers, place) }
-    }
-}
-
-/// # Safety
-///
-/// As for [`Translations::scatter`], and `place` says where this process has each buffer.
-#[inline(always)]
-unsafe fn copy(
-    mut from: *const u8,
-    mut length: u32,
-    mut buffers: impl Iterator<Item = ibv_sge>,
-    place: impl Fn(&ibv_sge) -> Option<u64>,
-) -> ibv_wc_status {
-    while length != 0 {
-        let Some(buffer) = buffers.next() else { return IBV_WC_LOC_LEN_ERR };
-        let (Some(to), part) = (place(&buffer), length.min(buffer.length)) else {
-            return IBV_WC_LOC_PROT_ERR;
-        };
-        // SAFETY: the program has lent the buffer until this completion, and `part` is within both.
-        unsafe {
-            mmio::copy_short(from, to as *mut u8, part as usize);
-            from = from.add(part as usize);
-        }
-        length -= part;
-    }
-    IBV_WC_SUCCESS
 }

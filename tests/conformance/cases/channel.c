@@ -9,9 +9,9 @@ static struct end *pair(void)
 
 static void arm(struct end *end, bool solicited_only)
 {
+	NEED(!solicited_only || !is_efa(), "EFA has no solicited events");
 	if (end->here)
-		NEED(!solicited_only || !is_efa(), "EFA has no solicited events");
-	OK(ibv_req_notify_cq(end->recv_cq, solicited_only));
+		OK(ibv_req_notify_cq(end->recv_cq, solicited_only));
 	meet();
 }
 

@@ -2,6 +2,7 @@
  * How each refused request ends at both sides, by the error classes of the InfiniBand
  * specification's transport layer. The responder has one receive posted, unless that is the fault.
  */
+#include "fixture/vendor.h"
 #include "fixture/work.h"
 
 enum { LENGTH = 200, NO_EVENT = -1, ANY_QP_ERROR = -2 };
@@ -60,6 +61,7 @@ static struct end *faulty_pair(void)
 	struct end *a = new_pair((struct shape){}), *b = a->peer;
 
 	need_ib_transport();
+	NEED(!variant("lkey") || !is_efa(), "EFA has no errors that end a QP");
 	if (variant("disabled"))
 		b->attr.qp_access_flags = 0;
 	if (variant("resources"))

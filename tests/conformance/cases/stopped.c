@@ -289,6 +289,7 @@ CASE(stranger_holds_up_no_control_call)
 	_Atomic bool *over = shared_memory(sizeof(*over));
 	bool is_parent = split_process();
 	struct ibv_device *device = find_device(options.device);
+	enum ibv_qp_type type = is_efa() ? IBV_QPT_UD : IBV_QPT_RC;
 
 	meet();
 	for (int round = 0; is_parent ? round < 40 : !*over; round++) {
@@ -303,7 +304,7 @@ CASE(stranger_holds_up_no_control_call)
 		}
 		opened = OWN(ibv_open_device(device));
 		pd = OWN(ibv_alloc_pd(opened));
-		init = small_qp(IBV_QPT_RC, cq = OWN(ibv_create_cq(opened, 1, NULL, NULL, 0)));
+		init = small_qp(type, cq = OWN(ibv_create_cq(opened, 1, NULL, NULL, 0)));
 		release(OWN(ibv_reg_mr(pd, &init, sizeof(init), 0)));
 		release(OWN(ibv_create_qp(pd, &init)));
 		release(cq);

@@ -7,6 +7,7 @@ use crate::{
     recv::{RecvQueue, Recvs},
     send::{self, SendQueue, Sends},
     srq::Links,
+    wqe,
 };
 
 const DEPTH: u32 = 8;

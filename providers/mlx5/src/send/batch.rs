@@ -95,11 +95,11 @@ impl<'a> Sends<'a> {
         unsafe { self.last.assume_init_ref() }
     }
 
-    /// Each request that passes has room for a WQE of the greatest size.
+    /// Each request that passes has room for a WQE of the greatest size. Returns its ordinal.
     #[inline(always)]
-    fn check(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
-        let queue = &mut *self.queue;
-        if !queue.has_room(self.at.posted) {
+    fn check(&mut self, request: &SendRequest<'_, Ah>) -> Result<u32, WorkError> {
+        let (queue, posted) = (&mut *self.queue, self.at.posted);
+        if !queue.has_room(posted) {
             cold_path();
             return Err(queue.why_no_room());
         }
@@ -111,7 +111,7 @@ impl<'a> Sends<'a> {
             Target::Window { length: 0x8000_0001.., .. } => {
                 Err(WorkError::Unsupported(&"windows of more than 2 GiB"))
             }
-            _ => Ok(()),
+            _ => Ok(posted.wrapping_add(1)),
         }
     }
 
@@ -138,8 +138,8 @@ impl<'a> Sends<'a> {
     ///
     /// The request has been [checked](Self::check).
     #[inline(always)]
-    unsafe fn write_header(&mut self, request: &SendRequest<'_, Ah>) {
-        let (queue, block, posted) = (&*self.queue, self.at.end(), self.at.posted.wrapping_add(1));
+    unsafe fn write_header(&mut self, request: &SendRequest<'_, Ah>, posted: u32) {
+        let (queue, block) = (&*self.queue, self.at.end());
         (self.at.block, self.at.posted) = (block, posted);
         let slot = queue.slots.at(block);
         slot.id.store(request.id, Relaxed);
@@ -320,14 +320,14 @@ impl<'a> Sends<'a> {
 impl SendBatch<Ah> for Sends<'_> {
     #[inline(always)]
     unsafe fn push(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
-        self.check(request)?;
+        let ordinal = self.check(request)?;
         // SAFETY: nothing is written until all has been checked. The caller answers for inline data.
         unsafe {
             if is_umr(request.opcode) {
-                self.write_header(request);
+                self.write_header(request, ordinal);
             } else if request.is_inline() {
                 let length = request.checked_length(&self.queue.cap)?;
-                self.write_header(request);
+                self.write_header(request, ordinal);
                 self.write_inline(
                     request.sges.iter().map(|sge| (sge.addr as *const u8, sge.length as usize)),
                     length,
@@ -335,7 +335,7 @@ impl SendBatch<Ah> for Sends<'_> {
             } else {
                 let is_atomic = is_atomic(request.opcode);
                 self.check_sges(request.sges, is_atomic)?;
-                self.write_header(request);
+                self.write_header(request, ordinal);
                 self.write_sges(request.sges, is_atomic);
             }
         }
@@ -353,9 +353,9 @@ const NO_DATA: WorkError = WorkError::Invalid(&"a request that changes a window 
 impl SendBuilder<Ah> for Sends<'_> {
     #[inline(always)]
     unsafe fn open(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
-        self.check(request)?;
+        let ordinal = self.check(request)?;
         // SAFETY: it has been checked.
-        unsafe { self.write_header(request) };
+        unsafe { self.write_header(request, ordinal) };
         Ok(())
     }
 

@@ -41,15 +41,14 @@ fn the_emulator_and_its_files_end_with_the_program() {
 #[test]
 fn the_c_provider_is_the_default_and_ours_serves_where_there_is_none() {
     let user = OrdinaryUser::new();
-    let provider = |environment: &str| {
+    let is_hosted = |environment: &str| {
         let json = user
             .shell(&format!("{environment} ./ibvrs run --emulate mlx5 -- ./ibvrs devices --json"));
-        serde_json::from_str::<serde_json::Value>(&json).unwrap()["devices"][0]["provider"]
-            .to_string()
+        serde_json::from_str::<serde_json::Value>(&json).unwrap()["devices"][0]["hosted"].as_bool()
     };
-    assert!(provider("").contains("libmlx5"), "{}", provider(""));
-    assert_eq!(provider("RDMAV_DRIVERS=none"), provider("IBVRS_PROVIDERS=native"));
-    assert!(!provider("IBVRS_PROVIDERS=native").contains("libmlx5"));
+    assert_eq!(["", "IBVRS_PROVIDERS=native"].map(is_hosted), [Some(true), Some(false)]);
+    let hidden = "mount -t tmpfs none /etc/libibverbs.d && exec \"$@\"";
+    assert_eq!(is_hosted(&format!("unshare -rm sh -c '{hidden}' sh")), Some(false));
 }
 
 #[rstest]

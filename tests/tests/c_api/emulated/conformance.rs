@@ -10,10 +10,11 @@ use crate::conformance::suite::{self, Row, Verdict};
 const LEFT_OUT: &str = "--exclude @(shm*|direct|cm_*|rsocket_*).*";
 
 /// A part of each reason for which a case may skip.
-const REASONS: [&str; 16] = [
+const REASONS: [&str; 17] = [
     "EOPNOTSUPP",
     "needs ",
     "no SRQs",
+    "no atomics",
     "no memory windows",
     "no on-demand paging",
     "no dma-buf regions",
@@ -29,8 +30,9 @@ const REASONS: [&str; 16] = [
     "EFA takes two buffers",
 ];
 
-/// The faults of libmlx5, which docs/conformance.md describes.
-const OF_LIBMLX5: [&str; 4] = [
+/// The faults of the C providers, which docs/conformance.md describes.
+const OF_THE_C_PROVIDERS: [&str; 5] = [
+    "arrival.no_receive_is_lost_across_a_reset/ud",
     "inline.past_the_limit_spares_the_ring/list-rc-ex-flagged",
     "posting.full_send_queue/rc-ex",
     "optional.xrc",
@@ -47,13 +49,19 @@ const OF_LIBMLX5: [&str; 4] = [
 #[case::efa_65("efa", C(65), 8)]
 fn conforms(#[case] adapter: &str, #[case] driver: Driver, #[case] nth: usize) {
     let binary = suite::binary();
-    let cases = sample(suite::names(&binary, LEFT_OUT), rotation(), nth);
+    // Another user cannot read the folder of that release.
+    let closed = if driver == C(65) {
+        "--exclude *no@(root|dump)* --exclude daemon.confines_itself/*"
+    } else {
+        ""
+    };
+    let cases = sample(suite::names(&binary, &format!("{LEFT_OUT} {closed}")), rotation(), nth);
     let run =
         driver.run(adapter, binary).options(&cases.join(" ")).limit_seconds(900).start().wait();
     let is_expected = |row: &Row| match row.verdict {
         Verdict::Pass => true,
         Verdict::Skip => REASONS.iter().any(|reason| row.reason.contains(reason)),
-        Verdict::Fail => driver != Native && OF_LIBMLX5.contains(&row.case.as_str()),
+        Verdict::Fail => driver != Native && OF_THE_C_PROVIDERS.contains(&row.case.as_str()),
     };
     let rows = suite::rows(&run);
     assert_eq!(Vec::from_iter(rows.iter().filter(|row| !is_expected(row))), [&rows[0]; 0]);

@@ -19,6 +19,9 @@ fn transcript(driver: Driver, adapter: &str, arguments: &str) -> [Vec<String>; 2
     // The C providers probe for older kernels and for DEVX when they open a device, and they keep what a
     // query of the port has said.
     let lines = trace.lines().skip_while(|line| !line.contains("ALLOC_PD"));
+    // libmlx5 frees its pages of registers, which closing the device does too.
+    let lines =
+        lines.take_while(|line| !line.contains("UAR_DESTROY") && !line.contains(" closed "));
     let lines = lines.filter(|line| !line.contains("QUERY_PORT"));
     let plain = if adapter.starts_with("efa") { plain_efa } else { plain_mlx5 };
     [results.lines().map(str::to_owned).collect(), lines.map(plain).collect()]
@@ -77,8 +80,8 @@ fn blank(wqe: &mut Vec<u8>) {
     }
 }
 
-/// Our request ids carry a generation, and are used in turn. libefa's are the latest to be freed, or since
-/// release 60 the `wr_id` itself, for which it sets a flag in two commands. It also gives the kernel a
+/// Our request ids carry a generation, and are used in turn. libefa's are the latest to be freed, or on a
+/// new adapter the `wr_id` itself, for which it sets a flag in two commands. It also gives the kernel a
 /// pointer to each address handle, which nothing reads.
 fn plain_efa(line: &str) -> String {
     let words = Vec::from_iter(line.split(' '));

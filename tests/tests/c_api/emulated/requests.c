@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define MUST(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
 
@@ -256,6 +257,9 @@ int main(int argc, char **argv)
 	struct ibv_pd *pd;
 	uint32_t sum = 0;
 
+	/* The numbers of descriptors are in commands. */
+	while (dup(0) < 30)
+		continue;
 	MUST(argc == 3 && devices && *devices && (context = ibv_open_device(*devices)));
 	type = !strcmp(argv[1], "rc") ? IBV_QPT_RC : !strcmp(argv[1], "uc") ? IBV_QPT_UC :
 	       !strcmp(argv[1], "ud") ? IBV_QPT_UD : IBV_QPT_DRIVER;

@@ -44,16 +44,20 @@ fn conforms(#[case] device: &str, #[case] always: &str) {
     });
 }
 
-/// fakehca has no native provider, so all its cases run here.
+/// fakehca has no native provider, so its cases run here. It moves no data, and so skips most of them,
+/// of which a sample serves.
 #[test]
 fn fakehca_conforms() {
     let in_forky = ibvrs_tests::forky_tree();
     with_every_device(|| {
-        let cases = BTreeSet::from_iter(suite::names(Path::new(BINARY), &left_out("fakehca")));
+        let expected = Expected::load("fakehca", Library::Hosted);
+        let names = suite::names(Path::new(BINARY), &left_out("fakehca"));
+        let (skipped, mut cases): (BTreeSet<_>, BTreeSet<_>) =
+            names.into_iter().partition(|case| expected.lists(case));
+        cases.extend(ibvrs_tests::sample(skipped, rotation(), 12));
         let run = beside_65(&in_forky, Library::Hosted, &command_for("fakehca", &cases));
         assert!(suite::provider(&run).ends_with("libipathverbs-rdmav65.so"), "{run}");
-        Expected::load("fakehca", Library::Hosted)
-            .check(&run, &suite::names(Path::new(BINARY), ""));
+        expected.check(&run, &suite::names(Path::new(BINARY), ""));
     });
 }
 
