@@ -64,6 +64,7 @@ CASE(too_long_costs_only_itself, "ud ud-srq ud-2p")
 
 CASE(reply, "ud ud-ex")
 {
+	NEED(!is_efa(), "EFA has no header to reply to");
 	send_and_reply(connected_pair((struct shape){}));
 }
 
