@@ -2,7 +2,7 @@
 //!
 //! Internal to libibverbs-rs; nothing here is a stable interface.
 //!
-//! A seccomp filter hands a program's commands to a helper process, which plays the kernel (`uverbs`) and
+//! A seccomp filter hands a program's commands to a helper process, which plays the kernel (`uverbs`, `cm`) and
 //! the adapter (`mlx5` or `efa`). It reaches the program's memory through `/proc`. One thread runs it all.
 //!
 //! The adapters' layouts are declared here a second time, so that a mistake in a provider of ours does not
@@ -22,6 +22,7 @@ macro_rules! layouts {
 mod report;
 
 mod buffer;
+mod cm;
 mod efa;
 mod mlx5;
 mod process;

@@ -26,6 +26,15 @@ impl Thread {
         fs::metadata(self.file(format_args!("fd/{fd}"))).ok()
     }
 
+    /// Whether one of its descriptors has `O_APPEND`.
+    pub fn appends(self, fd: i32) -> bool {
+        let text = fs::read_to_string(self.file(format_args!("fdinfo/{fd}"))).unwrap_or_default();
+        let flags = text
+            .lines()
+            .find_map(|line| i32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok());
+        flags.is_some_and(|flags| flags & libc::O_APPEND != 0)
+    }
+
     pub fn memory(self) -> io::Result<Memory> {
         Memory::open(self.file("mem"))
     }

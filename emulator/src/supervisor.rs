@@ -18,6 +18,7 @@ use nix::{
 };
 
 use crate::{
+    cm::Manager,
     process::{Memory, Thread},
     sandbox::{self, Listener, NODE, Notification, SystemCall},
     uverbs::{Adapter, Call, Context, Device},
@@ -33,6 +34,7 @@ const CHEAP_SWEEP: Duration = Duration::from_millis(1);
 
 struct Supervisor<A: Adapter> {
     device: Device<A>,
+    manager: Manager,
     /// By the device and inode of their files.
     contexts: HashMap<(u64, u64), Rc<Context>>,
     opened: u32,
@@ -45,6 +47,7 @@ struct Supervisor<A: Adapter> {
 pub fn run<A: Adapter>(adapter: A, listener: &Listener, mut program: Option<OwnedFd>) {
     sandbox::ask_for_prompt_wakeups();
     let mut supervisor = Supervisor {
+        manager: Manager::new(&adapter.identity()),
         device: Device::new(adapter),
         contexts: HashMap::new(),
         opened: 0,
@@ -55,9 +58,14 @@ pub fn run<A: Adapter>(adapter: A, listener: &Listener, mut program: Option<Owne
     loop {
         let files = [listener.as_fd()].into_iter().chain(program.as_ref().map(AsFd::as_fd));
         let mut waits = Vec::from_iter(files.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
+        let own = waits.len();
+        waits.extend(supervisor.manager.files().map(|fd| PollFd::new(fd, PollFlags::empty())));
         let _ = ppoll(&mut waits, supervisor.pause().map(Into::into), None);
-        let [calls, ending] =
-            [0, 1].map(|at| waits.get(at).and_then(PollFd::revents).filter(|it| !it.is_empty()));
+        let happened = |wait: &PollFd<'_>| wait.revents().filter(|it| !it.is_empty());
+        let [calls, ending] = [0, 1].map(|at| waits[..own].get(at).and_then(happened));
+        if waits[own..].iter().any(|wait| happened(wait).is_some()) {
+            supervisor.manager.sweep();
+        }
         match calls {
             Some(events) if events.contains(PollFlags::POLLIN) => supervisor.serve(listener),
             Some(_) => return,
@@ -109,7 +117,39 @@ impl<A: Adapter> Supervisor<A> {
         }
         let is_node = file.file_type().is_char_device()
             && fs::metadata(NODE).is_ok_and(|node| node.rdev() == file.rdev());
-        (known.is_some() || is_node).then(|| self.command(notification, known))
+        let channel = self.manager.find(&file);
+        // The preloaded library marks the connection manager's node in this way.
+        if channel.is_some() || is_node && notification.thread.appends(notification.fd) {
+            return self.manage(notification, channel).transpose();
+        }
+        let is_command = !matches!(notification.call, SystemCall::Status { .. });
+        (is_command && (known.is_some() || is_node)).then(|| self.command(notification, known))
+    }
+
+    /// A library checks that what it has opened is a character device, and the program may then poll it at
+    /// once. So that check is when the node gives way to a channel.
+    fn manage(
+        &mut self,
+        notification: &Notification<'_>,
+        known: Option<u64>,
+    ) -> Result<Option<u64>, Errno> {
+        let memory = self.memory_of(notification)?;
+        let channel = known.map_or_else(|| self.manager.open(notification), Ok)?;
+        match notification.call {
+            SystemCall::Write { address, length } => {
+                // What was posted before a disconnection arrives before it.
+                self.sweep();
+                self.manager
+                    .write(notification, (channel, &memory), (address, length))
+                    .map(|()| Some(length))
+            }
+            SystemCall::Status { address, is_extended } => {
+                let node = File::open(NODE).map_err(|_| Errno::EIO)?;
+                let bytes = sandbox::status(node.as_fd(), is_extended)?;
+                memory.write(address, &bytes).then_some(Some(0)).ok_or(Errno::EFAULT)
+            }
+            _ => Ok(None),
+        }
     }
 
     fn command(
@@ -128,7 +168,7 @@ impl<A: Adapter> Supervisor<A> {
             SystemCall::Write { address, length } => {
                 self.device.write(&mut call, address, length).map(|()| length)
             }
-            SystemCall::Mmap { .. } => unreachable!("a mapping is no command"),
+            _ => unreachable!("it is no command"),
         };
         match result {
             Ok(_) => trace!(" = 0\n"),

@@ -55,6 +55,10 @@ pub fn write(root: &Path, identity: &Identity) -> io::Result<()> {
     fs::set_permissions(root, Permissions::from_mode(0o755))?;
     tree.make_parents("dev/infiniband/")?;
     symlink(NODE, root.join("dev/infiniband/uverbs0"))?;
+    // EFA has no connections.
+    if device.max_qp_rd_atom != 0 {
+        symlink(NODE, root.join("dev/infiniband/rdma_cm"))?;
+    }
 
     let part = device.vendor_part_id;
     let alias = format!("pci:v{pci_vendor:08X}d{part:08X}sv00000000sd00000000bc02sc07i00");

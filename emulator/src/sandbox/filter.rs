@@ -65,6 +65,9 @@ fn program() -> Vec<sock_filter> {
         rule(&[call(libc::SYS_ioctl), ours, command], libc::SECCOMP_RET_USER_NOTIF),
         on_device(libc::SYS_write, 0),
         on_device(libc::SYS_mmap, 4),
+        on_device(libc::SYS_fstat, 0),
+        on_device(libc::SYS_newfstatat, 0),
+        on_device(libc::SYS_statx, 0),
         // Libraries then look in sysfs, where the machine's own devices are hidden.
         rule(
             &[call(libc::SYS_socket), ours, netlink[0], netlink[1]],

@@ -18,9 +18,44 @@ pub struct Listener(pub(super) OwnedFd);
 /// What a thread has asked of one of its descriptors.
 #[derive(Clone, Copy)]
 pub enum SystemCall {
-    Ioctl { address: u64 },
-    Write { address: u64, length: u64 },
-    Mmap { offset: u64, length: u64 },
+    Ioctl {
+        address: u64,
+    },
+    Write {
+        address: u64,
+        length: u64,
+    },
+    Mmap {
+        offset: u64,
+        length: u64,
+    },
+    /// With the place for a `statx`, or else for a `stat`.
+    Status {
+        address: u64,
+        is_extended: bool,
+    },
+}
+
+/// What such a call says of a file.
+pub fn status(file: BorrowedFd<'_>, is_extended: bool) -> Result<Vec<u8>, Errno> {
+    let mut bytes =
+        vec![0u8; if is_extended { size_of::<libc::statx>() } else { size_of::<libc::stat>() }];
+    let (fd, to) = (file.as_raw_fd(), bytes.as_mut_ptr());
+    // SAFETY: there is room for the struct that each writes.
+    let result = unsafe {
+        match is_extended {
+            true => libc::syscall(
+                libc::SYS_statx,
+                fd,
+                c"".as_ptr(),
+                libc::AT_EMPTY_PATH,
+                libc::STATX_BASIC_STATS,
+                to,
+            ),
+            false => libc::syscall(libc::SYS_fstat, fd, to),
+        }
+    };
+    Errno::result(result).map(|_| bytes)
 }
 
 /// A call whose thread is waiting.
@@ -60,6 +95,11 @@ impl Listener {
         let (fd, call) = match request.data.nr.into() {
             libc::SYS_ioctl => (first, SystemCall::Ioctl { address: third }),
             libc::SYS_write => (first, SystemCall::Write { address: second, length: third }),
+            libc::SYS_fstat => (first, SystemCall::Status { address: second, is_extended: false }),
+            libc::SYS_newfstatat => {
+                (first, SystemCall::Status { address: third, is_extended: false })
+            }
+            libc::SYS_statx => (first, SystemCall::Status { address: fifth, is_extended: true }),
             _ => (fifth, SystemCall::Mmap { offset: sixth, length: second }),
         };
         let thread = Thread(request.pid);

@@ -13,7 +13,7 @@ use ibvrs_core::{Doing, Errno, Error, Result};
 
 pub use self::{
     helper::{ask_for_prompt_wakeups, fork_helper},
-    listener::{Listener, Notification, SystemCall},
+    listener::{Listener, Notification, SystemCall, status},
 };
 
 /// What the device's node leads to. rdma-core wants a character device, and this one refuses all writes.

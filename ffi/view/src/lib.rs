@@ -28,9 +28,9 @@ macro_rules! with_path {
     )+};
     (@one $name:ident ($($argument:ident: $type:ty),*) -> $result:ty, $path:ident, [$($after:path)?]) => {
         interpose!($name($($argument: $type),*) -> $result, |next| {
-            paths::translated($path, |$path, _is_node| {
+            paths::translated($path, |$path, _node| {
                 let result = next($($argument),*);
-                $(let result = if _is_node { $after(result) } else { result };)?
+                $(let result = _node.map_or(result, |node| $after(result, node));)?
                 result
             })
         });
@@ -66,4 +66,8 @@ with_path! {
 
 interpose!(ioctl(fd: c_int, request: c_ulong, argument: Any) -> c_int, |next| {
     emulator::uninterrupted(request, || next(fd, request, argument))
+});
+
+interpose!(write(fd: c_int, bytes: Any, length: size_t) -> ssize_t, |next| {
+    emulator::waiting_for_events(fd, || next(fd, bytes, length))
 });

@@ -44,30 +44,38 @@ static AT_LOADING: extern "C" fn() = {
     read_settings
 };
 
-/// Calls `body` with the path that stands for this one, and with whether it is in `/dev/infiniband`.
+/// A file of the emulator's in `/dev/infiniband`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Node {
+    Verbs,
+    ConnectionManager,
+}
+
+/// Calls `body` with the path that stands for this one, and with the node that it is, if it is one.
 ///
 /// # Safety
 ///
 /// `path` is NULL or a C string.
 pub unsafe fn translated<T: Failure>(
     path: *const c_char,
-    body: impl FnOnce(*const c_char, bool) -> T,
+    body: impl FnOnce(*const c_char, Option<Node>) -> T,
 ) -> T {
     // SAFETY: by this function's contract.
     let bytes = if path.is_null() { &[] } else { unsafe { CStr::from_ptr(path) }.to_bytes() };
     let mut names =
         bytes.split(|&byte| byte == b'/').filter(|name| !name.is_empty() && name != b".");
-    let is_node = match [(); 3].map(|()| names.next().filter(|_| bytes.starts_with(b"/"))) {
+    let node = match [(); 3].map(|()| names.next().filter(|_| bytes.starts_with(b"/"))) {
         [Some(b"dev"), Some(b"infiniband"), Some(b"shm0")] if names.next().is_none() => {
-            return body(c"/dev/null".as_ptr(), false);
+            return body(c"/dev/null".as_ptr(), None);
         }
-        [Some(b"dev"), Some(b"infiniband"), _] => true,
-        [Some(b"sys"), Some(b"class"), Some(class)] if class.starts_with(b"infiniband") => false,
-        _ => return body(path, false),
+        [Some(b"dev"), Some(b"infiniband"), Some(b"rdma_cm")] => Some(Node::ConnectionManager),
+        [Some(b"dev"), Some(b"infiniband"), _] => Some(Node::Verbs),
+        [Some(b"sys"), Some(b"class"), Some(class)] if class.starts_with(b"infiniband") => None,
+        _ => return body(path, None),
     };
     match VIEW.get() {
-        Some(view) => below(view.to_bytes(), bytes, |path| body(path, is_node)),
-        None => body(path, false),
+        Some(view) => below(view.to_bytes(), bytes, |path| body(path, node)),
+        None => body(path, None),
     }
 }
 
