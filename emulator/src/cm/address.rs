@@ -14,7 +14,6 @@ use super::{Command, Group, Id, Manager, State, channel::Event};
 use crate::{report::not_modelled, uverbs::Result};
 
 const EPHEMERAL: std::ops::Range<u16> = 32768..61000;
-const MOST_BACKLOG: usize = 1024;
 const PKEY: u16 = 0xffff;
 
 fn family(address: &Storage) -> i32 {
@@ -69,6 +68,12 @@ fn is_local(address: SocketAddr) -> bool {
     !address.ip().is_multicast() && UdpSocket::bind(with_port(address, 0)).is_ok()
 }
 
+/// The kernel counts the loopback as a wildcard, and a wildcard's conflicts have their own error.
+fn conflict(address: SocketAddr) -> Errno {
+    let is_any = address.ip().is_unspecified() || address.ip().is_loopback();
+    if is_any { Errno::EADDRNOTAVAIL } else { Errno::EADDRINUSE }
+}
+
 impl Id {
     /// Whether what is sent to this address may be for it, whatever the port.
     pub(super) fn covers(&self, other: IpAddr) -> bool {
@@ -83,8 +88,7 @@ impl Id {
     }
 
     pub(super) fn has_device(&self) -> bool {
-        self.destination.is_some()
-            || self.source.is_some_and(|it| !it.ip().is_unspecified() && !it.ip().is_loopback())
+        self.destination.is_some() || self.source.is_some_and(|it| !it.ip().is_unspecified())
     }
 }
 
@@ -115,7 +119,7 @@ impl Manager {
                     .ok_or(Errno::EADDRNOTAVAIL)?
             }
             port if self.is_taken(number, &with(port, old.reuses)) => {
-                return Err(Errno::EADDRINUSE);
+                return Err(conflict(address));
             }
             port => port,
         };
@@ -136,15 +140,14 @@ impl Manager {
     }
 
     pub(super) fn listen(&mut self, command: &Command<'_>) -> Result<()> {
-        let rdma_ucm_listen { id: number, backlog } = command.read();
+        // A request beyond the backlog would only be sent again until there is room.
+        let rdma_ucm_listen { id: number, .. } = command.read();
         if self.id_in(command, number, &[State::Idle, State::Bound])?.source.is_none() {
             self.take_address(number, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        let backlog = usize::try_from(backlog).ok().filter(|it| (1..MOST_BACKLOG).contains(it));
-        let (backlog, state) = (backlog.unwrap_or(MOST_BACKLOG), State::Listening);
-        let id = Id { reuses: false, backlog, state, ..self.ids[&number].clone() };
+        let id = Id { reuses: false, state: State::Listening, ..self.ids[&number].clone() };
         if self.is_taken(number, &id) {
-            return Err(Errno::EADDRINUSE);
+            return Err(id.source.map_or(Errno::EINVAL, conflict));
         }
         self.ids.insert(number, id);
         Ok(())

@@ -66,10 +66,6 @@ impl Channel {
         self.events.pop_front()
     }
 
-    pub fn count(&self, counts: impl Fn(&Event) -> bool) -> usize {
-        self.events.iter().filter(|it| counts(it)).count()
-    }
-
     pub fn withdraw(&mut self, goes: impl Fn(&Event) -> bool) -> VecDeque<Event> {
         let gone;
         (gone, self.events) = self.events.drain(..).partition(goes);

@@ -97,26 +97,23 @@ impl Manager {
     }
 
     pub(super) fn connect(&mut self, command: &Command<'_>) -> Result<()> {
-        let rdma_ucm_connect { conn_param, id: number, .. } = command.read();
+        let rdma_ucm_connect { conn_param, id: number, ece, .. } = command.read();
         let child = self.next_number();
         let id = self.id_in(command, number, &[State::RouteResolved])?;
         let (request, to) =
             (id.message(REQUEST, &conn_param)?, id.destination.ok_or(Errno::EINVAL)?);
         (id.state, id.peer, id.agreed) = (State::Connecting, child, conn_param);
         let id = id.clone();
-        let found = self.ids.iter().find(|(_, it)| {
-            (it.state, it.space, it.port()) == (State::Listening, id.space, to.port())
-                && it.covers(to.ip())
-                && it.is_datagram() == id.is_datagram()
-        });
-        let Some((&owner, listener)) = found else {
-            return self.turn_down(number, NO_SERVICE, &Default::default());
+        let at_port = |it: &(&u32, &Id)| {
+            (it.1.state, it.1.space, it.1.port()) == (State::Listening, id.space, to.port())
         };
-        let waiting =
-            self.channels.get(&listener.channel).map(|it| it.count(|it| it.owner == owner));
-        if waiting.is_none_or(|waiting| waiting >= listener.backlog) {
-            return self.turn_down(number, BY_THE_PROGRAM, &Default::default());
-        }
+        let fits =
+            |it: &(&u32, &Id)| it.1.covers(to.ip()) && it.1.is_datagram() == id.is_datagram();
+        let Some((&owner, listener)) = self.ids.iter().filter(at_port).find(fits) else {
+            let reason =
+                if self.ids.iter().any(|it| at_port(&it)) { BY_THE_PROGRAM } else { NO_SERVICE };
+            return self.turn_down(number, reason, &Default::default());
+        };
         let (uid, new) = (
             listener.uid,
             Id {
@@ -128,19 +125,20 @@ impl Manager {
                 destination: id.source,
                 peer: number,
                 agreed: request,
+                traffic_class: id.traffic_class,
                 ..Default::default()
             },
         );
         self.ids.insert(child, new);
         let mut event = self.arrival(child, RDMA_CM_EVENT_CONNECT_REQUEST, 0, &request);
-        event.body.uid = uid;
+        (event.body.uid, event.body.ece) = (uid, ece);
         self.post(Event { owner, ..event });
         Ok(())
     }
 
     /// Without parameters, the end that has made the request says that its QP is ready.
     pub(super) fn accept(&mut self, command: &Command<'_>) -> Result<()> {
-        let rdma_ucm_accept { uid, conn_param, id: number, .. } = command.read();
+        let rdma_ucm_accept { uid, conn_param, id: number, ece, .. } = command.read();
         if conn_param.valid == 0 {
             let id = self.id_in(command, number, &[State::Answered])?;
             id.state = State::Established;
@@ -149,7 +147,13 @@ impl Manager {
             return Ok(());
         }
         let id = self.id_in(command, number, &[State::Requested])?;
-        let (reply, peer) = (id.message(REPLY, &conn_param)?, id.peer);
+        let peer = id.peer;
+        let Ok(reply) = id.message(REPLY, &conn_param) else {
+            id.state = State::Ended;
+            return self
+                .turn_down(peer, BY_THE_PROGRAM, &Default::default())
+                .and(Err(Errno::EINVAL));
+        };
         let (own, theirs, kind) = match id.is_datagram() {
             true => (State::Ended, State::Ended, RDMA_CM_EVENT_ESTABLISHED),
             false => (State::Accepted, State::Answered, RDMA_CM_EVENT_CONNECT_RESPONSE),
@@ -161,7 +165,11 @@ impl Manager {
         self.ids.entry(peer).and_modify(|id| {
             id.agreed = rdma_ucm_conn_param { retry_count: id.agreed.retry_count.min(7), ..reply }
         });
-        self.deliver(peer, theirs, kind, 0, &rdma_ucm_conn_param { retry_count: 0, ..reply });
+        self.ids.entry(peer).and_modify(|id| id.state = theirs);
+        let mut event =
+            self.arrival(peer, kind, 0, &rdma_ucm_conn_param { retry_count: 0, ..reply });
+        event.body.ece = ece;
+        self.post(event);
         Ok(())
     }
 
@@ -200,16 +208,24 @@ impl Manager {
         Ok(())
     }
 
+    /// The first end to ask hears nothing until the second has, or is gone.
     pub(super) fn disconnect(&mut self, command: &Command<'_>) -> Result<()> {
         let number = command.read();
-        match self.id(command, number)? {
-            id if id.state < State::Connecting || id.is_datagram() => return Err(Errno::EINVAL),
-            id if id.state == State::Established => {
+        let id = self.id(command, number)?;
+        match (id.state, id.peer) {
+            (state, _) if state < State::Connecting || id.is_datagram() => {
+                return Err(Errno::EINVAL);
+            }
+            (State::Established, peer) => {
+                id.state = State::Leaving;
+                self.deliver(peer, State::Left, RDMA_CM_EVENT_DISCONNECTED, 0, &Default::default());
+            }
+            (State::Left, _) => {
                 self.hang_up(number);
                 self.deliver(
                     number,
                     State::Ended,
-                    RDMA_CM_EVENT_DISCONNECTED,
+                    RDMA_CM_EVENT_TIMEWAIT_EXIT,
                     0,
                     &Default::default(),
                 );
@@ -223,20 +239,25 @@ impl Manager {
     pub(super) fn hang_up(&mut self, number: u32) {
         let Some(&Id { state, peer, .. }) = self.ids.get(&number) else { return };
         let nothing = &Default::default();
-        let _ = match (state, self.ids.get(&peer).map_or(State::Ended, |id| id.state)) {
-            (State::Ended, _) | (_, State::Ended) => Ok(()),
-            (State::Established, _) | (_, State::Established) => {
-                self.deliver(peer, State::Ended, RDMA_CM_EVENT_DISCONNECTED, 0, nothing);
-                Ok(())
+        match (state, self.ids.get(&peer).map_or(State::Ended, |id| id.state)) {
+            (State::Ended, _) | (_, State::Ended | State::Left) => {}
+            (_, State::Leaving) => {
+                for kind in [RDMA_CM_EVENT_DISCONNECTED, RDMA_CM_EVENT_TIMEWAIT_EXIT] {
+                    self.deliver(peer, State::Ended, kind, 0, nothing);
+                }
             }
-            (State::Connecting, _) => self.turn_down(peer, TIMEOUT, nothing),
-            _ => self.turn_down(peer, BY_THE_PROGRAM, nothing),
-        };
+            (_, State::Established) => {
+                self.deliver(peer, State::Left, RDMA_CM_EVENT_DISCONNECTED, 0, nothing)
+            }
+            (State::Connecting, _) => _ = self.turn_down(peer, TIMEOUT, nothing),
+            _ => _ = self.turn_down(peer, BY_THE_PROGRAM, nothing),
+        }
     }
 
     pub(super) fn describe_qp(&mut self, command: &Command<'_>) -> Result<()> {
         let rdma_ucm_init_qp_attr { response, id: number, qp_state } = command.read();
-        let (ah_attr, id) = (self.route(), self.id(command, number)?);
+        let (mut ah_attr, id) = (self.route(), self.id(command, number)?);
+        ah_attr.grh.traffic_class = id.traffic_class * ah_attr.is_global;
         let (agreed, is_agreed) =
             (&id.agreed, (State::Requested..State::Ended).contains(&id.state));
         let only = |is_wanted, mask| if is_wanted { mask } else { ibv_qp_attr_mask::empty() };

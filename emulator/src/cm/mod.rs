@@ -46,6 +46,9 @@ enum State {
     Accepted,
     Answered,
     Established,
+    /// It has asked to disconnect, and it has been asked to.
+    Leaving,
+    Left,
     Ended,
 }
 
@@ -64,7 +67,7 @@ struct Id {
     reuses: bool,
     is_v6_only: bool,
     timeout: Option<u8>,
-    backlog: usize,
+    traffic_class: u8,
     reported: u32,
     peer: u32,
     /// What its QP is to have, as far as the two ends have said.
@@ -299,7 +302,7 @@ impl Manager {
         let (value, id) = (command.memory.get::<u8>(optval), self.id(command, number)?);
         let value = value.ok_or(Errno::EFAULT)?;
         match (level, optname, optlen) {
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, 1) => {}
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, 1) => id.traffic_class = value,
             (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, 1) if id.kind != IBV_QPT_UD => {
                 id.timeout = Some(value)
             }

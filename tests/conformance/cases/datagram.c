@@ -1,6 +1,7 @@
 /* What is particular to UD: Q_Keys, replies and multicast. */
 #include "fixture/network.h"
 #include "fixture/reply.h"
+#include "fixture/vendor.h"
 
 #define MULTICAST_LID 0xc001
 

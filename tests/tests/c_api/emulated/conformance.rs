@@ -1,4 +1,4 @@
-//! The conformance suite, less librdmacm, which the emulator does not serve.
+//! The conformance suite.
 
 use ibvrs_tests::Driver::{self, C, Native};
 use ibvrs_tests::{Program, ibvrs, rotation, sample};
@@ -7,14 +7,18 @@ use rstest::rstest;
 use super::REPORT;
 use crate::conformance::suite::{self, Row, Verdict};
 
-const LEFT_OUT: &str = "--exclude @(shm*|direct|cm_*|rsocket_*).*";
+/// The emulator has no connections by GID, and the last of these only waits.
+const LEFT_OUT: &str =
+    "--exclude @(shm*|direct).* --exclude cm_*/gid --exclude rsocket_peer.close_gives_up/*";
 
 /// A part of each reason for which a case may skip.
-const REASONS: [&str; 17] = [
+const REASONS: [&str; 19] = [
     "EOPNOTSUPP",
     "needs ",
     "no SRQs",
     "no atomics",
+    "the kernel takes no events from programs",
+    "the interface has no such address",
     "no memory windows",
     "no on-demand paging",
     "no dma-buf regions",
@@ -55,9 +59,20 @@ fn conforms(#[case] adapter: &str, #[case] driver: Driver, #[case] nth: usize) {
     } else {
         ""
     };
-    let cases = sample(suite::names(&binary, &format!("{LEFT_OUT} {closed}")), rotation(), nth);
-    let run =
-        driver.run(adapter, binary).options(&cases.join(" ")).limit_seconds(900).start().wait();
+    let (address, lacking) = match adapter {
+        "mlx5" => ("--address 127.0.0.1", ""),
+        // Its GIDs are not made from IP addresses.
+        "mlx5-roce" => ("--address 127.0.0.1", "--exclude cm_resolve.@(address|route)/*"),
+        _ => ("", "--exclude @(cm|rsocket)_*"),
+    };
+    let cases =
+        sample(suite::names(&binary, &format!("{LEFT_OUT} {closed} {lacking}")), rotation(), nth);
+    let run = driver
+        .run(adapter, binary)
+        .options(&format!("{address} {}", cases.join(" ")))
+        .limit_seconds(900)
+        .start()
+        .wait();
     let is_expected = |row: &Row| match row.verdict {
         Verdict::Pass => true,
         Verdict::Skip => REASONS.iter().any(|reason| row.reason.contains(reason)),

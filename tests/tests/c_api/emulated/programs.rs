@@ -2,7 +2,7 @@
 
 use ibvrs_tests::Driver::{self, C, Native};
 use ibvrs_tests::{
-    EXAMPLES, Program, examples, free_port, lab_file, rotation, sample, take_the_cores,
+    EXAMPLES, Library, Program, examples, free_port, lab_file, rotation, sample, take_the_cores,
 };
 use rstest::rstest;
 
@@ -73,6 +73,20 @@ fn pingpong(#[values(Native, C(44), C(65))] driver: Driver) {
             );
         }
     }
+}
+
+/// Under `--rdma-core`, nothing of ours is loaded but the view.
+#[rstest]
+fn connections_by_address(#[values("", "--rdma-core")] libraries: &str) {
+    const SCRIPT: &str = "rping -s -a 127.0.0.1 -C 5 -V >&2 &
+        until rping -c -a 127.0.0.1 -C 5 -Vv; do kill -0 $! || exit; sleep 0.1; done; wait $!";
+    let run = Program::new(ibvrs_tests::ibvrs())
+        .options(&format!("run --emulate mlx5 {libraries} -- sh -c"));
+    let library = if libraries.is_empty() { Library::Hosted } else { Library::RdmaCore };
+    let _cores = take_the_cores();
+    let outcome = run.arg(SCRIPT).on(library).start().wait();
+    assert!(outcome.loaded_librdmacm(), "{outcome}");
+    assert_eq!(clean(outcome).matches("ping data: ").count(), 5);
 }
 
 /// UCX writes its own WQEs, into the queues of the libmlx5 that it is linked with.
