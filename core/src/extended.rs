@@ -2,15 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use std::{any::Any, sync::Arc};
+use std::sync::Arc;
 
 use ibvrs_abi::verbs::*;
 use nix::{sys::time::TimeValLike, time::ClockId};
 
-use crate::{Batch, Errno, Error, Provider, Result, SendRequest, WorkError};
-
-/// What a provider sets aside for one thread. It is busy while it has a second owner.
-pub type ThreadDomain = Arc<dyn Any + Send + Sync>;
+use crate::{
+    Batch, Errno, Error, ParentDomain, Provider, Result, SendRequest, ThreadDomain, WorkError,
+};
 
 /// A provider that can stand behind `libibverbs.so.1`.
 #[allow(unused_variables)]
@@ -59,18 +58,17 @@ pub trait Extended: Provider {
         Err(Error::unsupported("thread domains"))
     }
 
-    /// `ibv_alloc_parent_domain`: a PD that stands for `pd`. The queues that are made in one that has a
-    /// thread domain take no lock.
+    /// `ibv_alloc_parent_domain`: a PD that stands for `pd`.
     ///
     /// # Safety
     ///
     /// No two threads use the queues of one thread domain at once.
-    unsafe fn parent_domain(&self, pd: &Self::Pd, td: Option<ThreadDomain>) -> Result<Self::Pd> {
+    unsafe fn parent_domain(&self, pd: &Self::Pd, parent: ParentDomain) -> Result<Self::Pd> {
         Err(Error::unsupported("parent domains"))
     }
 
-    /// Whether `pd` is a parent domain and, if so, whether it has a thread domain.
-    fn is_single_threaded(pd: &Self::Pd) -> Option<bool> {
+    /// What `pd` has, if it is a parent domain.
+    fn parent(pd: &Self::Pd) -> Option<&Arc<ParentDomain>> {
         None
     }
 

@@ -7,6 +7,7 @@ mod convert;
 mod counts;
 mod descriptor;
 mod device;
+mod domain;
 mod error;
 mod event;
 mod event_fd;
@@ -34,6 +35,7 @@ pub use self::{
     counts::Counts,
     descriptor::{PrivateFd, above_standard},
     device::*,
+    domain::{Allocator, ParentDomain, ThreadDomain},
     error::*,
     event::*,
     event_fd::EventFd,

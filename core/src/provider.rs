@@ -46,20 +46,21 @@ pub struct CqSpec<'a, Channel> {
     pub entries: u32,
     pub channel: Option<&'a Channel>,
     pub vector: u32,
-    pub options: CqOptions,
+    pub options: CqOptions<'a>,
     pub cookie: Cookie,
 }
 
 /// What only an extended CQ can ask for.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs)]
-pub struct CqOptions {
+pub struct CqOptions<'a> {
     pub ignore_overrun: bool,
     /// Whether it is to note the time of each completion. Only asked of a provider that
     /// [can](crate::Extended::STAMPS).
     pub timestamps: bool,
     /// Whether the program has promised that no two threads use it at once.
     pub single_threaded: bool,
+    pub parent: Option<&'a std::sync::Arc<crate::ParentDomain>>,
     /// The `EFADV_WC_EX_*` fields.
     pub driver_fields: u64,
 }

@@ -2,7 +2,7 @@
 
 use std::{borrow::Borrow, sync::Arc};
 
-use ibvrs_core::{Created, Errno, Error, Result, ThreadDomain};
+use ibvrs_core::{Created, Errno, Error, ParentDomain, Result, ThreadDomain};
 
 use crate::{Pd, Uverbs, refused};
 
@@ -11,8 +11,7 @@ use crate::{Pd, Uverbs, refused};
 pub struct Domain {
     /// Parent domains share it.
     pd: Arc<Pd>,
-    /// The queues that are made in a parent domain share this.
-    parent: Option<Arc<Option<ThreadDomain>>>,
+    parent: Option<Arc<ParentDomain>>,
 }
 
 impl Domain {
@@ -27,26 +26,21 @@ impl Domain {
     }
 
     /// Makes a parent domain of this PD.
-    pub fn parent(&self, td: Option<ThreadDomain>) -> Result<Self> {
+    pub fn with_parent(&self, parent: ParentDomain) -> Result<Self> {
         match self.parent {
             Some(_) => Err(Error::invalid("the PD is a parent domain itself")),
-            None => Ok(Self { pd: self.pd.clone(), parent: Some(td.into()) }),
+            None => Ok(Self { pd: self.pd.clone(), parent: Some(parent.into()) }),
         }
     }
 
-    /// What keeps a parent domain busy, for a queue to hold.
-    pub fn hold(&self) -> Option<Arc<Option<ThreadDomain>>> {
-        self.parent.clone()
+    /// What it has as a parent domain. A queue holds a clone, which keeps it busy.
+    pub fn parent(&self) -> Option<&Arc<ParentDomain>> {
+        self.parent.as_ref()
     }
 
     /// Its thread domain, if it is a parent domain that has one.
     pub fn thread(&self) -> Option<&ThreadDomain> {
-        self.parent.as_deref()?.as_ref()
-    }
-
-    /// [`Extended::is_single_threaded`](ibvrs_core::Extended::is_single_threaded).
-    pub fn is_single_threaded(&self) -> Option<bool> {
-        self.parent.as_deref().map(Option::is_some)
+        self.parent.as_ref()?.thread.as_ref()
     }
 
     /// `ibv_dealloc_pd`.

@@ -28,7 +28,6 @@ use crate::{discovery, libdir, run, shm};
 pub fn run(json: bool, out: &mut impl Write) -> Result<()> {
     let mut report = Report::default();
     examine(&mut report);
-    report.add(emulator());
     report.print(json, out)?;
     ensure!(report.is_healthy(), "RDMA does not work here until the errors are fixed");
     Ok(())
@@ -44,6 +43,7 @@ fn examine(report: &mut Report) {
         }
     };
     report.add(libraries.ok(format!("unpacked in {}", libdir.path().display())));
+    report.add(emulator());
 
     let (devices, discovery) = (Check::new("devices"), discovery::through(&libdir).shm(false));
     let search = || anyhow::Ok((discovery.scan()?, shm::by_default()?));

@@ -191,11 +191,12 @@ mod as_root {
     #[test]
     fn shm0_needs_either_proc_or_process_vm() {
         let (machine, no_proc) = (Machine::new(), over("/proc", "ro"));
-        machine.diagnose(&no_proc).finds(&[]);
+        let no_emulator = ("warning emulator", "needs /proc");
+        machine.diagnose(&no_proc).finds(&[no_emulator]);
         Refusal::ProcessVm.impose();
         for setting in ["", "IBVRS_SHM_DIRECT=1"] {
             let diagnosis = machine.diagnose(&format!("{setting} {no_proc}"));
-            diagnosis.finds(&[("error shm-transport shm0", "mount /proc")]);
+            diagnosis.finds(&[no_emulator, ("error shm-transport shm0", "mount /proc")]);
         }
     }
 }

@@ -9,7 +9,10 @@ fn help_lists_the_commands_for_users() {
     let help = stdout(&mut Sandbox::new().ibvrs("--help"));
     let section = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     let commands: Vec<_> = section.map_while(|line| line.split_whitespace().next()).collect();
-    assert_eq!(commands.join(" "), "run libdir devices info events doctor ps fault demo help");
+    assert_eq!(
+        commands.join(" "),
+        "run libdir devices info events doctor compare ps fault demo help"
+    );
 }
 
 #[test]

@@ -178,12 +178,15 @@ impl Extended for Efa {
         Ok(Arc::new(()))
     }
 
-    unsafe fn parent_domain(&self, pd: &Domain, td: Option<ThreadDomain>) -> Result<Domain> {
-        pd.parent(td)
+    unsafe fn parent_domain(&self, pd: &Domain, parent: ParentDomain) -> Result<Domain> {
+        match parent.allocator {
+            Some(_) => Err(Error::unsupported("allocators in a parent domain")),
+            None => pd.with_parent(parent),
+        }
     }
 
-    fn is_single_threaded(pd: &Domain) -> Option<bool> {
-        pd.is_single_threaded()
+    fn parent(pd: &Domain) -> Option<&Arc<ParentDomain>> {
+        pd.parent()
     }
 
     #[inline(always)]

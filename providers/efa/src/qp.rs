@@ -32,7 +32,7 @@ pub struct WorkQueues {
     cap: ibv_qp_cap,
     send_cq: Arc<Completions>,
     recv_cq: Arc<Completions>,
-    _domain: Option<Arc<Option<ThreadDomain>>>,
+    _domain: Option<Arc<ParentDomain>>,
 }
 
 /// How many blocks each entry of such a send queue has.
@@ -198,7 +198,7 @@ impl Efa {
                     cap,
                     send_cq,
                     recv_cq,
-                    _domain: spec.pd.hold(),
+                    _domain: spec.pd.parent().cloned(),
                 })
             },
         )

@@ -13,8 +13,8 @@ use std::{
 
 use ibvrs_abi::{kernel::mlx5::*, verbs::*};
 use ibvrs_core::{
-    CqSpec, Created, Errno, Error, QueueGuard, QueueLock, Result, WorkError, queue_lock,
-    rules::at_most,
+    CqSpec, Created, Errno, Error, ParentDomain, QueueGuard, QueueLock, Result, WorkError,
+    queue_lock, rules::at_most,
 };
 use ibvrs_uverbs::{Channel, Directory, Queue, Sequence, Udata, mmio, refused};
 
@@ -23,7 +23,7 @@ use crate::{
     Mlx5,
     cqe::*,
     doorbell::Page,
-    memory::{Buffer, Record},
+    memory::{Buffer, Kind, Record},
     recv::RecvRing,
     send::SendRing,
 };
@@ -42,6 +42,7 @@ pub struct Completions {
     number: u32,
     uar: Arc<Page>,
     events: Sequence,
+    parent: Option<Arc<ParentDomain>>,
 }
 
 /// The entries of a CQ. One is ours if it is valid, and has the bit of the lap that we are on.
@@ -54,11 +55,11 @@ pub struct Ring {
 
 impl Ring {
     /// A ring must have one entry more than can be waiting, for the one that ends it in a resize.
-    fn new(wanted: u32) -> Result<Self> {
+    fn new(wanted: u32, parent: Option<&Arc<ParentDomain>>) -> Result<Self> {
         at_most("cqe", wanted, INDEX)?;
         let count = (wanted + 1).next_power_of_two();
         let ring = Self {
-            buffer: Buffer::new(count as usize * size_of::<Entry>())?,
+            buffer: Buffer::for_ring(count as usize * size_of::<Entry>(), Kind::Cq, parent)?,
             count,
             mask: count - 1,
         };
@@ -274,8 +275,11 @@ impl Mlx5 {
         if spec.entries == 0 {
             return Err(Error::invalid("cqe is 0, but must be at least 1"));
         }
-        let (ring, record, uar) =
-            (Ring::new(spec.entries)?, self.records.take()?, self.registers.plain.clone());
+        let (ring, record, uar) = (
+            Ring::new(spec.entries, spec.options.parent)?,
+            self.records.take()?,
+            self.registers.plain.clone(),
+        );
         let request = mlx5_ib_create_cq {
             buf_addr: ring.buffer.address(),
             db_addr: record.address(),
@@ -308,6 +312,7 @@ impl Mlx5 {
                     number: reply.cqn,
                     uar,
                     events,
+                    parent: spec.options.parent.cloned(),
                 }))
             },
         )
@@ -316,7 +321,7 @@ impl Mlx5 {
     /// The adapter ends the old ring with an entry that says so, and goes on in the new. The entries that
     /// were waiting move there, each one place on, to take up the place of that entry.
     pub(crate) fn resize(&self, cq: &Cq, wanted: u32) -> Result<u32> {
-        let (new, completions) = (Ring::new(wanted)?, &*cq.inner);
+        let (new, completions) = (Ring::new(wanted, cq.inner.parent.as_ref())?, &*cq.inner);
         let mut consumer = completions.consumer.lock();
         if new.count != consumer.ring.count {
             let request = mlx5_ib_resize_cq {

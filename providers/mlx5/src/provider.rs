@@ -274,12 +274,12 @@ impl Extended for Mlx5 {
         Ok(Arc::new(self.registers.for_thread(&self.context.uverbs)?))
     }
 
-    unsafe fn parent_domain(&self, pd: &Domain, td: Option<ThreadDomain>) -> Result<Domain> {
-        pd.parent(td)
+    unsafe fn parent_domain(&self, pd: &Domain, parent: ParentDomain) -> Result<Domain> {
+        pd.with_parent(parent)
     }
 
-    fn is_single_threaded(pd: &Domain) -> Option<bool> {
-        pd.is_single_threaded()
+    fn parent(pd: &Domain) -> Option<&Arc<ParentDomain>> {
+        pd.parent()
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ use crate::{
     Mlx5,
     cq::{Completions, Cq},
     doorbell::Register,
-    memory::Buffer,
+    memory::{Buffer, Kind},
     recv::{RecvQueue, RecvRing},
     send::{self, SendQueue, SendRing},
     srq::Srq,
@@ -30,7 +30,7 @@ pub struct WorkQueues {
     cap: ibv_qp_cap,
     /// What its CQEs carry, and where they go. The target of XRC has none of its own.
     completions: Option<(UserIndex, [Arc<Completions>; 2])>,
-    _domain: Option<Arc<Option<ThreadDomain>>>,
+    _domain: Option<Arc<ParentDomain>>,
 }
 
 /// The numbers that CQEs carry. They are the lowest that are free.
@@ -137,7 +137,11 @@ impl Mlx5 {
             Shape::new(&self.limits, &spec.cap, overhead, has_receives).map_err(|error| {
                 self.context.inquiry().qp_too_large(error, &spec.cap, !has_receives)
             })?;
-        let buffer = Arc::new(Buffer::new(shape.receive_bytes() + shape.blocks as usize * BLOCK)?);
+        let buffer = Arc::new(Buffer::for_ring(
+            shape.receive_bytes() + shape.blocks as usize * BLOCK,
+            Kind::Qp,
+            spec.pd.parent(),
+        )?);
         let (record, index) = (Arc::new(self.records.take()?), self.user_indices.take()?);
         let register = match thread.and_then(|it| it.downcast_ref::<Arc<Register>>()) {
             Some(register) => register.clone(),
@@ -199,7 +203,14 @@ impl Mlx5 {
                     )
                 };
                 let completions = Some((index, [send_cq.clone(), recv_cq.clone()]));
-                Ok(WorkQueues { send, recv, kind, cap, completions, _domain: spec.pd.hold() })
+                Ok(WorkQueues {
+                    send,
+                    recv,
+                    kind,
+                    cap,
+                    completions,
+                    _domain: spec.pd.parent().cloned(),
+                })
             },
         )
     }

@@ -10,13 +10,13 @@ use std::sync::{
 };
 
 use ibvrs_abi::{kernel::mlx5::*, verbs::*};
-use ibvrs_core::{Cookie, Created, QueueLock, Result, ThreadDomain, queue_lock, rules::at_most};
+use ibvrs_core::{Cookie, Created, ParentDomain, QueueLock, Result, queue_lock, rules::at_most};
 use ibvrs_uverbs::{Domain, Queue, SrqKind, refused};
 
 use crate::{
     Mlx5,
     cq::{Completions, Cq},
-    memory::Buffer,
+    memory::{Buffer, Kind},
     qp::UserIndex,
     recv::{RecvQueue, RecvRing},
     wqe::SEGMENT,
@@ -34,7 +34,7 @@ pub struct SharedQueue {
     pub ring: Arc<RecvRing>,
     /// With XRC it completes on a CQ of its own, under a number of its own.
     xrc: Option<(Arc<Completions>, UserIndex)>,
-    _domain: Option<Arc<Option<ThreadDomain>>>,
+    _domain: Option<Arc<ParentDomain>>,
 }
 
 /// The chain of entries that have not been posted.
@@ -120,8 +120,10 @@ impl Mlx5 {
         )?;
         let entries = (attr.max_wr.max(1) + 1).next_power_of_two();
         let size = (SEGMENT * (1 + attr.max_sge.max(1) as usize)).next_power_of_two();
-        let (buffer, record) =
-            (Arc::new(Buffer::new(entries as usize * size)?), Arc::new(self.records.take()?));
+        let (buffer, record) = (
+            Arc::new(Buffer::for_ring(entries as usize * size, Kind::Srq, pd.parent())?),
+            Arc::new(self.records.take()?),
+        );
         let index = xrc.map(|_| self.user_indices.take()).transpose()?;
         let request = mlx5_ib_create_srq {
             buf_addr: buffer.address(),
@@ -142,7 +144,7 @@ impl Mlx5 {
                 xrc.iter().for_each(|(cq, index)| cq.add_receives(index.get(), ring.clone()));
                 // SAFETY: the program has promised that one thread at a time uses a thread domain.
                 let queue = unsafe { queue_lock(queue, pd.thread().is_none()) };
-                Ok(SharedQueue { queue, ring, xrc, _domain: pd.hold() })
+                Ok(SharedQueue { queue, ring, xrc, _domain: pd.parent().cloned() })
             },
         )?;
         Ok(Created { granted: attr, ..made })

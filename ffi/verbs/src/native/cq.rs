@@ -73,6 +73,7 @@ pub(super) unsafe fn create<P: Extended>(
         ignore_overrun: flags.contains(IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN),
         timestamps: attr.wc_flags.intersects(TIMES),
         single_threaded: flags.contains(IBV_CREATE_CQ_ATTR_SINGLE_THREADED),
+        parent: None,
         driver_fields,
     };
     if options.timestamps && !P::STAMPS {
@@ -80,9 +81,10 @@ pub(super) unsafe fn create<P: Extended>(
     }
     if mask.contains(IBV_CQ_INIT_ATTR_MASK_PD) {
         // SAFETY: the context is `P`'s, and this function's contract makes the domain live.
-        let domain =
-            P::is_single_threaded(&unsafe { Pd::<P>::named(context, attr.parent_domain) }?.inner);
-        options.single_threaded |= domain.ok_or(Error::invalid("parent_domain is a plain PD"))?;
+        let parent = P::parent(&unsafe { Pd::<P>::named(context, attr.parent_domain) }?.inner);
+        let parent = parent.ok_or(Error::invalid("parent_domain is a plain PD"))?;
+        options.single_threaded |= parent.thread.is_some();
+        options.parent = Some(parent);
     }
     let c = ibv_cq_ex { context: context.as_ptr(), ..Polling::<P>::functions() };
     let (cq, (handle, granted)) = Cq::<P>::create(provider, c, |cookie| {

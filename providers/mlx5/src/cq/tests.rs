@@ -30,11 +30,17 @@ impl Rig {
             (|| records.take().unwrap(), || Arc::new(Buffer::new(4096).unwrap()));
         let (sends, receives, translations) = Default::default();
         let cq = Completions {
-            consumer: Consumer { ring: Ring::new(15).unwrap(), sends, receives, translations }
-                .into(),
+            consumer: Consumer {
+                ring: Ring::new(15, None).unwrap(),
+                sends,
+                receives,
+                translations,
+            }
+            .into(),
             taken: 0.into(),
             record: record(),
             number: 0,
+            parent: None,
             uar: uar.clone(),
             events: Sequence::new(None, Cookie::default()),
         };

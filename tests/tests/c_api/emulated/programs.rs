@@ -118,8 +118,11 @@ fn pyverbs(#[values("mlx5", "efa")] adapter: &str, #[values(Native, C(44), C(65)
     let tests = share(driver, &Vec::from_iter(list.lines().filter(|line| !line.starts_with('#'))));
     let suite = driver.run(adapter, lab_file("pyverbs-suite")).arg(format!("{adapter}_0"));
     let outcome = suite.options(&tests.join(" ")).limit_seconds(600).start().wait();
+    let ends =
+        |test: &str, word| outcome.stdout.lines().any(|line| line.strip_prefix(word) == Some(test));
+    // These choose their flags at random, and skip if the device lacks one.
     let passed =
-        |test: &&str| outcome.stdout.lines().any(|line| line.strip_prefix("pass ") == Some(test));
+        |test: &&str| ends(test, "pass ") || test.starts_with("test_qp.") && ends(test, "skip ");
     assert!(outcome.status.success() && tests.iter().all(passed), "{outcome}");
 }
 

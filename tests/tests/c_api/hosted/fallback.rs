@@ -37,9 +37,9 @@ fn what_only_ours_gives_makes_it_an_error(#[case] command: &str, #[case] demand:
 }
 
 #[test]
-fn native_providers_alone_give_shm0_beside_a_refused_device() {
+fn native_providers_alone_need_no_c_provider_and_refuse_none() {
     let script = format!("{REFUSED}; IBVRS_PROVIDERS=native names ibvrs run --shm");
-    on_machine(&["mlx5_0"], &script).is("shm0");
+    on_machine(&["mlx5_0"], &script).is("mlx5_0 shm0");
 }
 
 #[test]

@@ -33,19 +33,19 @@ share/zsh/site-functions/_ipoibctl 644";
 #[test]
 fn a_staged_install_has_these_files_and_uninstall_takes_only_those() {
     let user = user_with_source();
-    let make = "make -s -C source DESTDIR=\"$HOME/a stage\"";
+    let make = "make -s -C source DESTDIR=\"$HOME/my stage\"";
     let listing = user.shell(&format!(
-        r"umask 077; {make} install; cd 'a stage/usr/local'
+        r"umask 077; {make} install; cd 'my stage/usr/local'
           find -name '*.md' -o -name '*-*.1' -o -type f -printf '%P %m\n' -o -type l -printf '%P -> %l\n' | sort"
     ));
     assert_eq!(listing, INSTALLED);
-    assert_eq!(user.shell("find 'a stage' -type d ! -perm 755"), "");
-    assert_eq!(user.shell("! grep -rl 'a stage' 'a stage'"), "");
+    assert_eq!(user.shell("find 'my stage' -type d ! -perm 755"), "");
+    assert_eq!(user.shell("! grep -rl 'my stage' 'my stage'"), "");
 
     let left = user.shell(&format!(
-        "touch 'a stage'/usr/local/{{bin,lib/pkgconfig,share/man/man1}}/foreign
+        "touch 'my stage'/usr/local/{{bin,lib/pkgconfig,share/man/man1}}/foreign
          make -s -C source clean; {make} uninstall
-         find 'a stage' ! -type d -printf '%f ' -o -name '*-rs' -print"
+         find 'my stage' ! -type d -printf '%f ' -o -name '*-rs' -print"
     ));
     assert_eq!(left, "foreign foreign foreign ");
 }

@@ -17,7 +17,7 @@ use self::aarch64 as processor;
 use self::x86_64 as processor;
 use crate::{
     hooks,
-    os::{self, Descriptor, Maps, Vma},
+    os::{self, Maps, Vma},
     ranges::RangeMap,
 };
 
@@ -104,13 +104,12 @@ pub fn has_inline_calls(maps: &Maps, harmless: &mut RangeMap<[u64; 2]>) -> os::R
 
 /// The kernel does the reading, since another thread may unload the code meanwhile.
 fn search(code: &Range<usize>) -> os::Result<bool> {
-    let memory = Descriptor::open(format_args!("/proc/thread-self/mem"), libc::O_RDONLY)?;
     // An instruction may straddle two chunks.
     let mut buffer = [0; CONTEXT + CHUNK + 4];
     for start in code.clone().step_by(CHUNK) {
         let context = CONTEXT.min(start - code.start);
         let wanted = context + (CHUNK + 4).min(code.end - start);
-        let length = memory.read_at(&mut buffer[..wanted], start - context)?;
+        let length = os::read_memory(start - context, &mut buffer[..wanted])?;
         let mut numbers = processor::system_calls(&buffer[..length], context);
         if numbers.any(|number| !number.is_some_and(is_harmless)) {
             return Ok(true);

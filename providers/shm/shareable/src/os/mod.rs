@@ -31,6 +31,18 @@ pub use self::{
 
 pub type Result<T, E = Errno> = std::result::Result<T, E>;
 
+/// Reads this process's memory without risking a fault. Unlike `/proc/self/mem`, that is open to a process
+/// that is not dumpable.
+pub fn read_memory(address: usize, into: &mut [u8]) -> Result<usize> {
+    let ranges = [into.as_mut_ptr().expose_provenance(), address].map(|start| [start, into.len()]);
+    let [local, remote] = ranges.each_ref().map(|iovec| iovec.as_ptr().expose_provenance());
+    // SAFETY: each pair is an `iovec`, and the one that is written is the buffer.
+    unsafe {
+        let thread = syscall(libc::SYS_gettid, [])?;
+        syscall(libc::SYS_process_vm_readv, [thread, local, 1, remote, 1])
+    }
+}
+
 /// Makes a system call. The arguments that are left out are 0.
 ///
 /// # Safety
