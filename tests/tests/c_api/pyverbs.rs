@@ -21,9 +21,9 @@ impl Providers {
         }
     }
 
-    /// The two take a list's tests in turn, unless `EVERY_CASE` gives all to both.
+    /// Each takes another third of a list's tests, unless `EVERY_CASE` gives all to both.
     fn share_of(self, list: &str) -> Vec<&str> {
-        let tests = sample(tests_in(list), self as usize, 2);
+        let tests = sample(tests_in(list), self as usize + ibvrs_tests::rotation(), 3);
         assert!(!tests.is_empty(), "the list is empty");
         tests
     }

@@ -76,7 +76,10 @@ impl Consumer {
                         self.translations.scatter_to_one(entry.message()?, buffers.read().sge()?)
                     }?;
                 }
-                Some(done(cqe(kind, id.load(Relaxed))))
+                Some(match kind {
+                    SEND => done(cqe(SEND, id.load(Relaxed))),
+                    _ => done(cqe(kind, id.load(Relaxed))),
+                })
             },
         )
     }
