@@ -41,7 +41,8 @@ pub fn verbs(device: &str, nodes: &VerbsNodes) -> Finding {
 
 /// Only the programs that connect through librdmacm need it, so nothing here is an error.
 pub fn examine_connection_manager(devices: &BTreeSet<String>, report: &mut Report) {
-    if devices.iter().all(|device| has_no_connection_manager(device)) {
+    // The emulator brings its own, of which the kernel knows nothing.
+    if crate::run::is_emulated() || devices.iter().all(|device| has_no_connection_manager(device)) {
         return;
     }
     // A program's first channel would have the module loaded in the same way.

@@ -173,7 +173,7 @@ impl Adapter for Mlx5 {
                 port_cap_flags: u32::from(self.is_roce) << 26,
                 flags: self.is_roce.into(),
                 max_msg_sz: 1 << 30,
-                gid_tbl_len: 8,
+                gid_tbl_len: if self.is_roce { 255 } else { 8 },
                 pkey_tbl_len: if self.is_roce { 1 } else { 16 },
                 lid,
                 sm_lid: lid,

@@ -1,6 +1,6 @@
 //! Address handles and multicast groups.
 
-use std::rc::Rc;
+use std::{net::Ipv6Addr, rc::Rc};
 
 use ibvrs_abi::{kernel::write::*, verbs::*};
 use ibvrs_core::{Errno, address_from_kernel};
@@ -17,11 +17,15 @@ pub struct Ah {
 
 impl<A: Adapter> Device<A> {
     pub(super) fn check_route(&self, route: &ibv_ah_attr) -> Result<()> {
-        let has_source = match route.is_global {
-            0 => !self.identity.is_ethernet(),
-            _ => u32::from(route.grh.sgid_index) < self.identity.gids(),
-        };
-        (route.port_num == 1 && has_source).then_some(()).ok_or(Errno::EINVAL)
+        let index = u32::from(route.grh.sgid_index);
+        match (route.port_num, route.is_global != 0) {
+            (1, false) if !self.identity.is_ethernet() => Ok(()),
+            (1, true) if index < self.identity.gids() => Ok(()),
+            (1, true) if index < self.identity.port.gid_tbl_len.cast_unsigned() => {
+                Err(Errno::ENODATA)
+            }
+            _ => Err(Errno::EINVAL),
+        }
     }
 
     pub(super) fn create_ah(
@@ -48,7 +52,8 @@ impl<A: Adapter> Device<A> {
         }
         let qp = &call.context.find::<QpHandle<A>>(request.qp_handle)?.qp;
         let has_lid = self.identity.is_ethernet() || (0xc000..0xffff).contains(&request.mlid);
-        if qp.kind != IBV_QPT_UD || request.gid[0] != 0xff || !has_lid {
+        let is_group = Ipv6Addr::from_octets(request.gid).to_canonical().is_multicast();
+        if qp.kind != IBV_QPT_UD || !is_group || !has_lid {
             return Err(Errno::EINVAL);
         }
         let (mut groups, group) = (qp.groups.borrow_mut(), (request.gid, request.mlid));

@@ -97,6 +97,7 @@ CASE(overrun_needs_no_poll, "rc rc-2p rc-srq-2p uc-2p ud-2p")
 	int room;
 
 	need_ib_transport();
+	NEED(!is_efa(), "EFA has no async events");
 	room = (first->peer->recv_cq = new_cq(4, NULL))->cqe;
 	a = another_pair(first);
 	b = a->peer;

@@ -13,7 +13,10 @@ static void expect_refused(struct end *end, enum ibv_qp_state state, int mask)
 {
 	enum ibv_qp_state before = end->qp->state;
 
-	CHECK_EQ(try_move_to(end, state, mask), EINVAL);
+	int error = try_move_to(end, state, mask);
+
+	/* To EFA's driver, an attribute that none of its QPs has is unsupported. */
+	CHECK_EQ(error, error == EOPNOTSUPP && is_efa() ? EOPNOTSUPP : EINVAL);
 	CHECK_EQ(end->qp->state, before);
 	CHECK_EQ(state_of(end), before);
 }

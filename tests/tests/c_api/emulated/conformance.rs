@@ -15,7 +15,7 @@ const LEFT_OUT: &str =
 const REASONS: [&str; 19] = [
     "EOPNOTSUPP",
     "needs ",
-    "no SRQs",
+    "no SRQ",
     "no atomics",
     "the kernel takes no events from programs",
     "the interface has no such address",
@@ -35,7 +35,10 @@ const REASONS: [&str; 19] = [
 ];
 
 /// The faults of the C providers, which docs/conformance.md describes.
-const OF_THE_C_PROVIDERS: [&str; 5] = [
+const OF_THE_C_PROVIDERS: [&str; 8] = [
+    "cq.bad_arguments/empty",
+    "device.closing_gives_everything_back",
+    "placement.send_is_not_written_again/destroy-ud-2p",
     "arrival.no_receive_is_lost_across_a_reset/ud",
     "inline.past_the_limit_spares_the_ring/list-rc-ex-flagged",
     "posting.full_send_queue/rc-ex",
