@@ -17,17 +17,17 @@ use crate::{
 /// It is made and dropped on the worker's thread, whose descriptors its own thread shares.
 pub struct Monitor {
     pub watcher: Arc<Watcher>,
-    stop: Arc<Descriptor>,
+    stop: Descriptor,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Monitor {
     /// There is none if the host refuses a userfaultfd, or a thread.
     pub fn start(process: &'static Process, notices: Arc<NoticesPage>) -> Option<Self> {
-        let (watcher, stop) =
-            (Arc::new(Watcher::open().ok()?), Arc::new(Descriptor::event().ok()?));
-        let (its_watcher, its_stop) = (watcher.clone(), stop.clone());
-        let body = move || run(process, &notices, &its_watcher, &its_stop);
+        let (watcher, stop) = (Arc::new(Watcher::open().ok()?), Descriptor::event().ok()?);
+        let (its_watcher, wait) =
+            (watcher.clone(), Descriptor::waiter([watcher.descriptor(), &stop]));
+        let body = move || run(process, &notices, &its_watcher, wait);
         Some(Self { watcher, stop, thread: Some(ibvrs_core::spawn("shm0-monitor", body).ok()?) })
     }
 }
@@ -40,9 +40,15 @@ impl Drop for Monitor {
     }
 }
 
-fn run(process: &Process, notices: &Notices, watcher: &Watcher, stop: &Descriptor) {
+/// `wait` says whether there is an event, and whether to stop.
+fn run(
+    process: &Process,
+    notices: &Notices,
+    watcher: &Watcher,
+    mut wait: impl FnMut() -> [bool; 2],
+) {
     let mut index = 0;
-    while let [has_event, false] = Descriptor::poll([watcher.descriptor(), stop]) {
+    while let [has_event, false] = wait() {
         if !has_event || notices.is_full() {
             thread::sleep(Duration::from_millis(1));
             continue;

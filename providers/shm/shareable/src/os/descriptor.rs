@@ -55,13 +55,20 @@ impl Descriptor {
         self.0
     }
 
-    /// Sleeps until one of them is readable, or a signal comes, and says which are.
-    pub fn poll<const N: usize>(all: [&Self; N]) -> [bool; N] {
-        let mut all =
-            all.map(|fd| libc::pollfd { fd: fd.0 as _, events: libc::POLLIN, revents: 0 });
-        // SAFETY: the array has that length.
-        let _ = unsafe { syscall(libc::SYS_ppoll, [address_of(&raw mut all), N]) };
-        all.map(|fd| fd.revents != 0)
+    /// Makes a function that sleeps until one of them is readable, and says which are. It allocates nothing.
+    ///
+    /// `poll` would refuse more descriptors than `RLIMIT_NOFILE`, which a sandbox may lower to 0 later.
+    pub fn waiter<const N: usize>(all: [&Self; N]) -> impl FnMut() -> [bool; N] + use<N> {
+        let numbers = all.map(Self::number);
+        let count = numbers.into_iter().max().map_or(0, |last| last + 1);
+        let mut set = vec![0u64; count.div_ceil(64)];
+        move || {
+            numbers.iter().for_each(|fd| set[fd / 64] |= 1 << (fd % 64));
+            // SAFETY: the set has that many bits.
+            let waited =
+                unsafe { syscall(libc::SYS_pselect6, [count, address_of(set.as_mut_ptr())]) };
+            numbers.map(|fd| waited.is_ok() && set[fd / 64] >> (fd % 64) & 1 != 0)
+        }
     }
 
     /// The file's device and inode.
