@@ -54,7 +54,7 @@ fn main() -> Result<()> {
             println!("cargo::rerun-if-changed={}", input.display());
         }
     }
-    writeln!(code, "];\nconst DIGEST: &str = \"{:016x}\";", digest.finish())?;
+    writeln!(code, "];\npub const DIGEST: &str = \"{:016x}\";", digest.finish())?;
     writeln!(code, "const VIEW: &str = {VIEW:?};")?;
     Ok(fs::write(out_dir.join("embedded.rs"), code)?)
 }

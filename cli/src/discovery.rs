@@ -40,7 +40,8 @@ pub fn through(libdir: &Libdir) -> Discovery {
 /// Opens the device called `name`, which must succeed, or else every device that can be opened.
 /// Naming shm0 turns it on.
 pub fn open(name: Option<&str>) -> Result<Opened> {
-    let discovery = through(&libdir::unpack()?).shm(name == Some(shm::NAME) || shm::by_default()?);
+    let discovery =
+        through(&libdir::unpack()?).shm(name.is_some_and(shm::is_device) || shm::by_default()?);
     if let Some(name) = name {
         return Ok(Opened { contexts: vec![discovery.open_named(name)?], unusable: Vec::new() });
     }

@@ -36,16 +36,20 @@ pub struct Libdir(PathBuf);
 /// The cache folder comes first because the nodes of a cluster usually share it. Each build gets
 /// a subfolder, so an upgrade never changes the libraries under a running job.
 pub fn unpack() -> Result<Libdir> {
-    let cache = dirs::cache_dir().map(|cache| cache.join("ibvrs"));
-    let temporary = env::temp_dir().join(format!("ibvrs-{}", geteuid()));
     let mut refusals = String::new();
-    for base in cache.into_iter().chain(iter::once(temporary)) {
+    for base in bases() {
         match unpack_into(&base.join(DIGEST)) {
             Ok(libdir) => return Ok(libdir),
             Err(error) => refusals += &format!("\n  {}: {error:#}", base.display()),
         }
     }
     bail!("nowhere to unpack the libraries; set XDG_CACHE_HOME to a folder of your own{refusals}")
+}
+
+/// The folders that this program may keep files in, from the best.
+pub fn bases() -> impl Iterator<Item = PathBuf> {
+    let cache = dirs::cache_dir().map(|cache| cache.join("ibvrs"));
+    cache.into_iter().chain([env::temp_dir().join(format!("ibvrs-{}", geteuid()))])
 }
 
 fn unpack_into(folder: &Path) -> Result<Libdir> {
@@ -95,7 +99,7 @@ impl Library {
 }
 
 /// Accepts that another process created the same thing before us.
-fn first_wins<T>(creation: io::Result<T>) -> io::Result<()> {
+pub fn first_wins<T>(creation: io::Result<T>) -> io::Result<()> {
     match creation {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
         _ => Ok(()),

@@ -9,6 +9,7 @@ mod discovery;
 mod doctor;
 mod events;
 mod fault;
+mod hosts;
 mod info;
 mod inherited;
 mod libdir;
@@ -86,9 +87,15 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// List the hosts on shm0's fabric, with their ports, addresses, counters and broken links
+    Hosts {
+        /// Print JSON, whose fields are stable, instead of tables
+        #[arg(long)]
+        json: bool,
+    },
     /// Make shm0 fail under the programs that are using it
-    #[command(subcommand, after_help = "IBVRS_FABRIC chooses the fabric.")]
-    Fault(fault::Fault),
+    #[command(after_help = "IBVRS_FABRIC chooses the fabric.")]
+    Fault(fault::Injection),
     /// Move checked data between two processes on shm0, and print latency and bandwidth
     Demo,
     /// One of the processes that `demo` starts
@@ -119,6 +126,7 @@ impl Command {
             Self::DoctorChild => doctor::initiate(out),
             Self::Compare { options } => compare::run(&options, out),
             Self::Ps { json } => ps::print(json, out),
+            Self::Hosts { json } => hosts::print(json, out),
             Self::Fault(fault) => fault.inject(),
             Self::Demo => demo::run(out),
             Self::DemoChild { parent, role } => role.play(parent, out),

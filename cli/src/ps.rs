@@ -19,6 +19,8 @@ struct Listing {
 #[derive(Serialize)]
 struct Member {
     slot: u32,
+    host: String,
+    device: String,
     pid: Option<u32>,
     command: Option<String>,
     answers: bool,
@@ -67,10 +69,11 @@ impl Listing {
         if self.members.is_empty() {
             return "Nobody has shm0 open on this fabric.".to_owned();
         }
-        let rows = self
-            .members
-            .iter()
-            .flat_map(|member| [member.row()].into_iter().chain(member.qps.iter().map(Qp::row)));
+        let first = &self.members[0];
+        let is_cluster =
+            self.members.iter().any(|it| (&it.host, &it.device) != (&first.host, &first.device));
+        let rows = (self.members.iter())
+            .flat_map(|it| [it.row(is_cluster)].into_iter().chain(it.qps.iter().map(Qp::row)));
         table::render(HEADER, &NUMERIC, rows)
     }
 }
@@ -80,6 +83,8 @@ impl Member {
         let command = member.pid().and_then(|pid| fs::read(format!("/proc/{pid}/comm")).ok());
         Self {
             slot: member.slot(),
+            host: member.host().to_owned(),
+            device: member.device().to_owned(),
             pid: member.pid(),
             command: command.map(|name| String::from_utf8_lossy(&name).trim_end().to_owned()),
             answers: member.answers(),
@@ -88,8 +93,11 @@ impl Member {
         }
     }
 
-    fn row(&self) -> [String; 11] {
-        let command = or_dash(self.command.as_ref().map(|name| name.escape_debug()));
+    fn row(&self, with_place: bool) -> [String; 11] {
+        let mut command = or_dash(self.command.as_ref().map(|name| name.escape_debug()));
+        if with_place {
+            command += &format!(" on {} {}", self.host, self.device);
+        }
         let state = if self.answers { "" } else { "stopped" };
         let names = [&or_dash(self.pid), &command, "", "", state, ""];
         row(names, &self.counters)

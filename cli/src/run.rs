@@ -1,10 +1,15 @@
 //! `ibvrs run`: becomes another program, on our libraries.
 //!
 //! The program replaces this process, so its signals, terminal, process id and exit status need
-//! no passing on, and a launcher such as `srun` or `mpirun` sees no process in between.
+//! no passing on, and a launcher such as `srun` or `mpirun` sees no process in between. Only
+//! `--require-traffic` needs one.
 
 mod emulation;
 mod fallback;
+mod host;
+mod traffic;
+mod ucx;
+mod view;
 
 use std::convert::Infallible;
 use std::env;
@@ -14,14 +19,13 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use clap::Args;
-use clap_num::maybe_hex;
 
 use self::emulation::Adapter;
 pub use self::{emulation::is_running as is_emulated, fallback::report_obstacles};
 use crate::libdir::{self, Preloads};
-use crate::{inherited, shm};
+use crate::{fault::number, inherited, shm};
 
 /// The program could not be started.
 #[derive(Debug, thiserror::Error)]
@@ -39,6 +43,11 @@ pub struct Run {
     /// Do not offer shm0
     #[arg(long)]
     no_shm: bool,
+    #[command(flatten)]
+    host: host::Options,
+    /// Fail if the program and its children move no byte over shm0, and print what they move
+    #[arg(long, conflicts_with_all = ["no_shm", "rdma_core"])]
+    require_traffic: bool,
     /// Say on standard error why a verbs call fails
     #[arg(long)]
     explain: bool,
@@ -46,7 +55,7 @@ pub struct Run {
     #[arg(long, value_name = "ADAPTER", value_parser = Adapter::parse)]
     emulate: Option<Adapter>,
     /// Choose the order in which an emulated EFA delivers SRD messages [default: 0]
-    #[arg(long, requires = "emulate", value_parser = |text: &str| maybe_hex::<u64>(text.trim()))]
+    #[arg(long, requires = "emulate", value_parser = number::<u64>)]
     seed: Option<u64>,
     /// Leave the program on rdma-core's libraries, with the emulated adapter
     #[arg(long, requires = "emulate", conflicts_with_all = ["shm", "explain"])]
@@ -60,13 +69,20 @@ impl Run {
     /// Executes the program, and so returns only on failure.
     pub fn execute(self) -> Result<Infallible> {
         let (program, arguments) = self.command.split_first().context("no program to run")?;
-        let chosen = (self.shm || self.no_shm).then_some(self.shm);
-        let (shm, needs_c_provider) = self.survey(chosen.or_else(shm::setting))?;
+        let asks = self.shm || self.host.are_given();
+        let chosen = (asks || self.no_shm).then_some(asks);
+        let (shm, kernel) = self.survey(chosen.or_else(shm::setting))?;
+        ensure!(
+            shm || !self.require_traffic,
+            "--require-traffic counts what crosses shm0, which is off; add --shm"
+        );
+        let needs_c_provider = kernel.as_ref().is_some_and(|it| it.needs_c_provider);
         let libdir = libdir::unpack()?;
 
         let mut command = Command::new(program);
         inherited::pass_on(command.args(arguments));
-        let demand = fallback::demand(chosen, self.explain);
+        let demand = fallback::demand(chosen, self.explain)
+            .or(self.require_traffic.then_some("--require-traffic"));
         let job = fallback::Job { program, demand, shm, needs_c_provider };
         let fallback = if self.rdma_core { None } else { job.fallback(&libdir)? };
         let verbs = !self.rdma_core && fallback.is_none();
@@ -86,27 +102,35 @@ impl Run {
             libdir
                 .apply(&mut command, Preloads { verbs, efa, view: shm || self.emulate.is_some() });
         }
-        if let Some(adapter) = self.emulate {
-            adapter.start(self.seed.unwrap_or(0), &mut command)?;
+        let adapters = (verbs && shm).then(|| self.host.apply_to(&mut command)).transpose()?;
+        if adapters.is_some() && self.emulate.is_none() && kernel.is_some_and(|it| !it.has_devices)
+        {
+            ucx::apply_to(&mut command);
         }
+        if self.require_traffic {
+            traffic::supervise(&mut command)?;
+        }
+        let emulated =
+            self.emulate.map(|it| it.start(self.seed.unwrap_or(0), &mut command)).transpose()?;
+        view::apply_to(&mut command, &adapters.unwrap_or_default(), emulated);
         Err(ExecError { program: program.clone(), source: command.exec() }.into())
     }
 
-    /// Whether the program gets shm0, and whether a device of the machine's needs a C provider.
-    fn survey(&self, chosen: Option<bool>) -> Result<(bool, bool)> {
+    /// Whether the program gets shm0, and what the machine has, where that counts.
+    fn survey(&self, chosen: Option<bool>) -> Result<(bool, Option<shm::Kernel>)> {
         if self.emulate.is_some() {
-            return Ok((chosen.unwrap_or(false), false));
+            return Ok((chosen.unwrap_or(false), None));
         }
         let kernel = shm::Kernel::survey();
         // If the search fails, so will the program's own, should it make one.
         if let Some(chosen) = chosen {
-            return Ok((chosen, kernel.is_ok_and(|kernel| kernel.needs_c_provider)));
+            return Ok((chosen, kernel.ok()));
         }
         let kernel = kernel?;
         if let Some(hidden) = &kernel.hidden_adapter {
             say(format_args!("{hidden}; shm0 stays off without --shm"));
         }
-        Ok((kernel.lacks_rdma(), kernel.needs_c_provider))
+        Ok((kernel.lacks_rdma(), Some(kernel)))
     }
 }
 

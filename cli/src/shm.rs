@@ -1,6 +1,6 @@
 //! Whether programs are offered shm0.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -9,6 +9,16 @@ use anyhow::{Context, Result};
 pub const NAME: &str = "shm0";
 /// The library lists shm0 when this variable is `1`.
 pub const VARIABLE: &str = "IBVRS_SHM";
+
+/// Whether this is the name of one of a host's devices.
+pub fn is_device(name: &str) -> bool {
+    ibvrs_shm::device_index(name).is_some()
+}
+
+/// The machine's own folder of this name, past the view of an `ibvrs run` that this process may be under.
+pub fn real(folder: &str) -> PathBuf {
+    Path::new("/..").join(folder)
+}
 
 /// What [`VARIABLE`] says, if it is set.
 pub fn setting() -> Option<bool> {
@@ -22,7 +32,7 @@ pub fn by_default() -> Result<bool> {
 
 /// What the kernel has of RDMA, as far as that shows without loading a C provider.
 pub struct Kernel {
-    has_devices: bool,
+    pub has_devices: bool,
     /// Whether some device has no native provider, or is not to use it.
     pub needs_c_provider: bool,
     /// If there is no device, a sentence on what shows that there was meant to be one.
@@ -54,9 +64,12 @@ impl Kernel {
 fn hidden_adapter() -> Option<String> {
     let sysfs = ibvrs_devices::sysfs_root();
     // A made-up sysfs describes some other machine than `/dev` does.
-    let nodes = (sysfs == Path::new("/sys")).then(|| "/dev/infiniband".into());
-    let folders = [sysfs.join("class/infiniband_verbs")].into_iter().chain(nodes);
-    let mut entries = folders.flat_map(fs::read_dir).flatten().flatten();
+    let folders = match sysfs == Path::new("/sys") {
+        true => vec![real("sys/class/infiniband_verbs"), real("dev/infiniband")],
+        false => vec![sysfs.join("class/infiniband_verbs")],
+    };
+    let mut entries = folders.into_iter().flat_map(fs::read_dir).flatten().flatten();
     let node = entries.find(|it| it.file_name().as_encoded_bytes().starts_with(b"uverbs"))?.path();
+    let node = node.strip_prefix(real("")).map_or(node.clone(), |it| Path::new("/").join(it));
     Some(format!("there is {}, but no RDMA device in this network namespace", node.display()))
 }

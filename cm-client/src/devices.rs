@@ -21,6 +21,8 @@ pub(crate) enum Devices {
     /// Whichever of the kernel's its address leads to.
     #[default]
     Kernel,
+    /// Whichever of those of this shm0's host, which keeps the fabric in being.
+    Shm(Device),
     One(Device),
 }
 
@@ -33,7 +35,7 @@ impl Devices {
         }
         let scan = Discovery::new().scan().map_err(cause)?;
         match scan.devices().iter().find(|device| device.fabric_path().is_some()) {
-            Some(shm0) => Device::shared(key_of(shm0), || Ok(shm0.clone())).map(Self::One),
+            Some(shm0) => Device::shared(key_of(shm0), || Ok(shm0.clone())).map(Self::Shm),
             None if scan.devices().is_empty() => {
                 Err(Error::new(Errno::ENODEV, "there is no RDMA device; IBVRS_SHM=1 adds shm0"))
             }
@@ -67,7 +69,7 @@ impl Device {
             max_qp_wr: limits.queue_depth,
             max_initiator_depth: depth(limits.initiator_depth),
             max_responder_resources: depth(limits.responder_resources),
-            has_link: device.fabric_path().is_none(),
+            is_kernels: device.fabric_path().is_none(),
             ethernet: ethernet.map_err(cause)?,
         };
         Ok(Self(Arc::new(Open { context, attributes, removed: false.into() })))
@@ -118,9 +120,16 @@ impl verbs::Device for Device {
     type Registry = Devices;
 
     fn transport_kind(devices: &Devices) -> Result<TransportKind> {
-        let Devices::One(device) = devices else { return Ok(TransportKind::Kernel) };
-        match device.context().device().fabric_path() {
-            Some(folder) => TransportKind::shm(&ibvrs_shm::Fabric::at(folder.into())?),
+        let (Devices::One(open) | Devices::Shm(open)) = devices else {
+            return Ok(TransportKind::Kernel);
+        };
+        let (device, is_alone) = (open.context().device(), matches!(devices, Devices::One(_)));
+        match device.fabric_path() {
+            Some(folder) => TransportKind::shm(
+                &ibvrs_shm::Fabric::at(folder.into())?,
+                device.guid().into(),
+                is_alone,
+            ),
             None => Ok(TransportKind::Kernel),
         }
     }
@@ -131,11 +140,13 @@ impl verbs::Device for Device {
             Error::new(Errno::ENODEV, format!("the address is on the device {guid:#018x}, {but}"))
         };
         match devices {
-            Devices::One(device) if is(device.context().device(), key) => Ok(device.clone()),
+            Devices::One(device) | Devices::Shm(device) if is(device.context().device(), key) => {
+                Ok(device.clone())
+            }
             Devices::One(device) => {
                 Err(absent(&format!("not on {}", device.context().device().name())))
             }
-            Devices::Kernel => Self::shared(key, || {
+            Devices::Kernel | Devices::Shm(_) => Self::shared(key, || {
                 let scan = Discovery::new().scan().map_err(cause)?;
                 let found = scan.devices().iter().find(|device| is(device, key));
                 found.cloned().ok_or_else(|| absent("which no provider drives"))

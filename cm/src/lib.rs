@@ -29,7 +29,7 @@ mod transport;
 pub mod verbs;
 
 pub use ibvrs_core::PerProcess;
-pub use ibvrs_shm::Fabric;
+pub use ibvrs_shm::{Host, first_sibling};
 
 pub use self::{
     acks::Outstanding,

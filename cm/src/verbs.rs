@@ -33,8 +33,8 @@ pub struct DeviceAttributes {
     pub max_initiator_depth: u8,
     /// How many it serves at once.
     pub max_responder_resources: u8,
-    /// Whether anything but the end of a peer can make it unreachable. On shm0 nothing can.
-    pub has_link: bool,
+    /// Whether the kernel drives it, as it does all but shm0's.
+    pub is_kernels: bool,
     /// For each port from 1 on, whether it is Ethernet.
     pub ethernet: Vec<bool>,
 }

@@ -7,7 +7,7 @@ use ibvrs_core::{Extended, Result};
 use ibvrs_efa::Efa;
 use ibvrs_mlx5::Mlx5;
 use ibvrs_rxe::Rxe;
-use ibvrs_shm::{Fabric, Shm};
+use ibvrs_shm::{Adapter, Shm};
 use ibvrs_siw::Siw;
 use ibvrs_uverbs::{Node, read_attribute};
 
@@ -19,7 +19,7 @@ pub enum Native {
     Efa(Node),
     Rxe(Node),
     Siw(Node),
-    Shm(Fabric),
+    Shm(Adapter),
 }
 
 impl Native {
@@ -79,21 +79,24 @@ impl Native {
 
     /// The device's name.
     pub fn device_name(&self) -> &str {
-        self.node().map_or("shm0", |node| &node.name)
+        match self {
+            Self::Mlx5(node) | Self::Efa(node) | Self::Rxe(node) | Self::Siw(node) => &node.name,
+            Self::Shm(adapter) => adapter.name(),
+        }
     }
 
     /// The node GUID, in host byte order.
     pub fn guid(&self) -> u64 {
         match self {
             Self::Mlx5(node) | Self::Efa(node) | Self::Rxe(node) | Self::Siw(node) => node.guid,
-            Self::Shm(fabric) => fabric.guid(),
+            Self::Shm(adapter) => adapter.guid(),
         }
     }
 
     /// Whether two scans have found one device.
     pub fn is(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Shm(one), Self::Shm(other)) => one == other,
+            (Self::Shm(one), Self::Shm(other)) => one.is(other),
             _ => self.node().zip(other.node()).is_some_and(|(one, other)| one.is(other)),
         }
     }
@@ -105,7 +108,7 @@ impl Native {
             Self::Efa(node) => opener.take(Efa::open(node)?),
             Self::Rxe(node) => opener.take(Rxe::open(node)?),
             Self::Siw(node) => opener.take(Siw::open(node)?),
-            Self::Shm(fabric) => opener.take(Shm::open(fabric)?),
+            Self::Shm(adapter) => opener.take(Shm::open(adapter)?),
         })
     }
 }

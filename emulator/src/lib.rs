@@ -29,6 +29,7 @@ mod process;
 mod sandbox;
 mod supervisor;
 mod sysfs;
+mod tree;
 mod uverbs;
 
 use std::{
@@ -39,8 +40,8 @@ use std::{
 
 use ibvrs_core::{Doing, Result};
 
-pub use self::sandbox::check;
 use self::{efa::Efa, mlx5::Mlx5, uverbs::Adapter};
+pub use self::{sandbox::check, tree::Tree};
 
 /// What to emulate.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -4,60 +4,28 @@ use std::{
     fmt::Display,
     fs::{self, Permissions},
     io,
-    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::Path,
 };
 
 use ibvrs_abi::kernel::write::IB_USER_VERBS_ABI_VERSION;
 
-use crate::{sandbox::NODE, uverbs::Identity};
+use crate::{Tree, sandbox::NODE, uverbs::Identity};
 
 /// UCX looks for the PCI ids two folders above the device's.
 const PCI: &str = "devices/pci0000:00/0000:00:1e.0";
-
-struct Tree<'a>(&'a Path);
-
-impl Tree<'_> {
-    /// The modes do not depend on the umask, since the program may change its user.
-    fn make_parents(&self, path: &str) -> io::Result<()> {
-        for (end, _) in path.match_indices('/') {
-            let folder = self.0.join(&path[..end]);
-            if !folder.exists() {
-                fs::create_dir(&folder)?;
-                fs::set_permissions(folder, Permissions::from_mode(0o755))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn file(&self, path: impl Display, text: impl Display) -> io::Result<()> {
-        let path = format!("sys/{path}");
-        self.make_parents(&path)?;
-        fs::write(self.0.join(&path), format!("{text}\n"))?;
-        fs::set_permissions(self.0.join(path), Permissions::from_mode(0o444))
-    }
-
-    /// Both paths are from the root of sysfs, and the link is relative, as the kernel's are.
-    fn link(&self, path: impl Display, target: impl Display) -> io::Result<()> {
-        let path = format!("sys/{path}");
-        self.make_parents(&path)?;
-        let up = "../".repeat(path.matches('/').count() - 1);
-        symlink(format!("{up}{target}"), self.0.join(path))
-    }
-}
 
 fn colons(bytes: &[u8]) -> String {
     Vec::from_iter(bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]))).join(":")
 }
 
 pub fn write(root: &Path, identity: &Identity) -> io::Result<()> {
-    let (tree, Identity { name, driver, pci_vendor, device, .. }) = (Tree(root), identity);
+    let (tree, Identity { name, driver, pci_vendor, device, .. }) = (Tree::new(root), identity);
     fs::set_permissions(root, Permissions::from_mode(0o755))?;
-    tree.make_parents("dev/infiniband/")?;
-    symlink(NODE, root.join("dev/infiniband/uverbs0"))?;
+    tree.symlink("dev/infiniband/uverbs0", NODE)?;
     // EFA has no connections.
     if device.max_qp_rd_atom != 0 {
-        symlink(NODE, root.join("dev/infiniband/rdma_cm"))?;
+        tree.symlink("dev/infiniband/rdma_cm", NODE)?;
     }
 
     let part = device.vendor_part_id;

@@ -41,10 +41,10 @@ impl Device {
         self.binding.node()?.index
     }
 
-    /// The [folder of its fabric](crate::shm::Fabric::path), if it is `shm0`.
+    /// The [folder of its fabric](crate::shm::Fabric::path), if it is `shm0` or a sibling of that.
     pub fn fabric_path(&self) -> Option<&Path> {
         match &self.binding {
-            Binding::Native(Native::Shm(fabric)) => Some(fabric.folder()),
+            Binding::Native(Native::Shm(adapter)) => Some(adapter.fabric().folder()),
             _ => None,
         }
     }

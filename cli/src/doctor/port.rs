@@ -5,13 +5,12 @@ use std::net::IpAddr;
 use libibverbs_rs::{Device, GidEntry, GidFilter, GidKind, LinkLayer, Port, PortState, Transport};
 
 use super::report::{Check, Finding, Report};
-use crate::shm;
 
 /// Returns whether a program can use the port.
 pub fn examine(device: &Device, port: &Port, report: &mut Report) -> bool {
     let check = |name| Check::new(name).device(device.name()).port(port.number());
     let link = match port.link_layer() {
-        _ if device.name() == shm::NAME => Link::Shm,
+        _ if device.fabric_path().is_some() => Link::Shm,
         LinkLayer::Ethernet => {
             Link::Ethernet(port.gids().iter().find_map(GidEntry::netdev).unwrap_or("INTERFACE"))
         }

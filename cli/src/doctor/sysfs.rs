@@ -2,11 +2,12 @@
 
 use std::fs;
 
-use ibvrs_devices::sysfs_root;
+use ibvrs_devices::{is_shms, sysfs_root};
 
-/// The names in a folder, sorted.
+/// The names in a folder, sorted. What `ibvrs run` shows of shm0 is not the kernel's, and is left out.
 pub fn names_in(folder: &str) -> Vec<String> {
     let entries = fs::read_dir(sysfs_root().join(folder)).into_iter().flatten().flatten();
+    let entries = entries.filter(|entry| !is_shms(&entry.path()));
     let mut names: Vec<_> = entries.flat_map(|entry| entry.file_name().into_string()).collect();
     names.sort();
     names

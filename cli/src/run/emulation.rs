@@ -1,6 +1,6 @@
 //! `ibvrs run --emulate`: gives the program an adapter that the machine does not have.
 
-use std::{env, fs::File, process::Command};
+use std::{env, fs::File, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -9,7 +9,6 @@ use ibvrs_emulator::{Model, Options};
 /// Names a file that gets a line for each command and each queue entry.
 const TRACE: &str = "IBVRS_EMULATOR_TRACE";
 /// What the preloaded library reads.
-const VIEW: &str = "IBVRS_VIEW";
 const PROCESS: &str = "IBVRS_EMULATOR";
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -37,8 +36,8 @@ impl Adapter {
         matches!(self, Self::Efa | Self::EfaOld)
     }
 
-    /// Starts the emulator for this process, which is to become `command`.
-    pub fn start(self, seed: u64, command: &mut Command) -> Result<()> {
+    /// Starts the emulator for this process, which is to become `command`, and returns its view.
+    pub fn start(self, seed: u64, command: &mut Command) -> Result<PathBuf> {
         ensure!(env::var_os(PROCESS).is_none(), "--emulate cannot be used under another --emulate");
         let model = match self {
             Self::Mlx5 => Model::Mlx5,
@@ -51,11 +50,8 @@ impl Adapter {
             File::create(&path).with_context(|| format!("cannot write {TRACE}, {}", path.display()))
         });
         let emulator = ibvrs_emulator::start(Options { model, seed, trace: trace.transpose()? })?;
-        command
-            .env(VIEW, emulator.view)
-            .env(PROCESS, emulator.process.to_string())
-            .env_remove("SYSFS_PATH");
-        Ok(())
+        command.env(PROCESS, emulator.process.to_string()).env_remove("SYSFS_PATH");
+        Ok(emulator.view)
     }
 }
 

@@ -22,7 +22,7 @@ pub fn shm(bytes: &[u8]) -> bool {
     let mut connection = if is_active {
         active_id
     } else {
-        Connection::requested(ConnInfo::default(), datagram, true).0
+        Connection::requested(ConnInfo::default(), datagram, true, Default::default()).0
     };
     let valid = [
         request,

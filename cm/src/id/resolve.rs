@@ -5,7 +5,11 @@ use ibvrs_core::{Errno, Error, Result};
 use libc::AF_IB;
 
 use super::{Id, PublicId, State};
-use crate::{Address, addrinfo::AddrInfo, verbs::Device};
+use crate::{
+    Address,
+    addrinfo::AddrInfo,
+    verbs::{Device, DeviceAttributes},
+};
 
 /// How far the lookup of a name has come.
 pub enum AddrInfoState {
@@ -20,6 +24,24 @@ impl<F: PublicId> Id<F> {
         let state = &mut *self.state();
         state.transport().and_then(|(transport, id)| transport.bind(id, address))?;
         self.query_addresses(state)
+    }
+
+    /// [`bind`](Self::bind), as `rdma_bind_addr` does it.
+    ///
+    /// With the kernel a loopback address chooses no device, and on shm0 it does, so that servers can be
+    /// tested there. But libfabric binds a synchronous id to any port of the loopback just to ask, and if that
+    /// has a device, gives all its endpoints the address 127.0.0.1. Such an id gets the kernel's answer.
+    pub fn bind_for_c(&self, address: &Address) -> Result<()> {
+        if address.port() != 0 || !address.host().is_loopback() || self.private_channel().is_none()
+        {
+            return self.bind(address);
+        }
+        let state = &mut *self.state();
+        let (transport, id) = state.transport()?;
+        transport.bind(id, address)?;
+        state.route.source = transport.addresses(id)?.source;
+        self.public_id.set_route(&state.route);
+        Ok(())
     }
 
     /// Starts to accept requests.
@@ -92,7 +114,9 @@ impl<F: PublicId> Id<F> {
             self.public_id.set_device(state.device.insert(device));
             (state.route.port, state.route.pkey) = (found.port, found.pkey);
         }
-        let roce = state.device.as_ref().map(|device| device.attributes().is_roce(found.port));
+        // The kernel tells no GIDs on RoCE, where they are the IP addresses.
+        let is_kernels_roce = |it: &DeviceAttributes| it.is_kernels && it.is_roce(found.port);
+        let roce = state.device.as_ref().map(|device| is_kernels_roce(device.attributes()));
         [state.route.sgid, state.route.dgid] = match (roce, found.source, found.destination) {
             (None, ..) => Default::default(),
             (Some(true), Some(from), Some(to)) => [from.gid(), to.gid()],

@@ -19,21 +19,21 @@ use crate::{Address, Ece, Params, PrivateData, Reject, verbs::DeviceKey};
 pub enum TransportKind {
     /// The kernel's, for the kernel's devices.
     Kernel,
-    /// shm0's, within one fabric.
-    Shm(Arc<shm::Manager>),
+    /// shm0's, on one host of a fabric. With a GUID, ids keep to that device where they have a choice.
+    Shm(Arc<shm::Manager>, Option<u64>),
 }
 
 impl TransportKind {
-    /// shm0's, within `fabric`. Its threads start with the first channel, and end once neither a
+    /// shm0's, for the host of the open device with this GUID, or for that device alone. Its threads start with the first channel, and end once neither a
     /// channel nor a `TransportKind` is left.
-    pub fn shm(fabric: &Fabric) -> Result<Self> {
-        shm::Manager::of(fabric).map(Self::Shm)
+    pub fn shm(fabric: &Fabric, guid: u64, is_alone: bool) -> Result<Self> {
+        Ok(Self::Shm(shm::Manager::of(fabric, guid)?, is_alone.then_some(guid)))
     }
 
     pub(crate) fn open(&self) -> Result<Box<dyn Transport>> {
         Ok(match self {
             Self::Kernel => Box::new(kernel::Kernel::open()?),
-            Self::Shm(manager) => Box::new(shm::Shm::open(manager)?),
+            Self::Shm(manager, only) => Box::new(shm::Shm::open(manager, *only)?),
         })
     }
 }

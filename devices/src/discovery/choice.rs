@@ -1,7 +1,7 @@
 //! The choice between a native provider and one in C, which `IBVRS_PROVIDERS` steers.
 
 use ibvrs_core::{Doing, Error, Result};
-use ibvrs_shm::Fabric;
+use ibvrs_shm::Host;
 use ibvrs_uverbs::Node;
 
 use super::{Unusable, nldev, sysfs, sysfs_root};
@@ -19,7 +19,7 @@ pub enum Choice<F> {
 /// What [`search`] found.
 #[derive(Debug)]
 pub struct Found<F> {
-    /// In the kernel's order, and `shm0` last.
+    /// In the kernel's order, and shm0's last.
     pub devices: Vec<Choice<F>>,
     /// The devices that nothing drives.
     pub unusable: Vec<Unusable>,
@@ -77,12 +77,17 @@ pub fn search<F>(
         }
     }
     if with_shm {
-        match Fabric::from_env() {
-            Ok(fabric) if fabric.is_removed() => {
-                let reason = "it has been removed with `ibvrs fault`".to_owned();
-                found.unusable.push(Unusable { name: "shm0".to_owned(), reason });
+        match Host::from_env().and_then(|host| host.adapters()) {
+            Ok(adapters) => {
+                let (removed, present): (Vec<_>, _) =
+                    adapters.into_iter().partition(|it| it.is_removed());
+                let reason = "it has been removed with `ibvrs fault`";
+                let gone = removed
+                    .iter()
+                    .map(|it| Unusable { name: it.name().into(), reason: reason.into() });
+                found.unusable.extend(gone);
+                found.devices.extend(present.into_iter().map(|it| Choice::Native(Native::Shm(it))));
             }
-            Ok(fabric) => found.devices.push(Choice::Native(Native::Shm(fabric))),
             Err(error) if found.devices.is_empty() => return Err(error),
             Err(error) => found
                 .unusable

@@ -27,6 +27,11 @@ pub fn read_node_type(device: &Path) -> ibv_node_type {
         .map_or(IBV_NODE_UNKNOWN, node_type)
 }
 
+/// Whether an entry of the class is one that `ibvrs run` shows for shm0, which the kernel does not have.
+pub fn is_shms(entry: &Path) -> bool {
+    read_attribute(entry.join("device/modalias")).is_ok_and(|it| it == ibvrs_shm::MODALIAS)
+}
+
 /// The kernel's devices in the order of their numbers, or `None` if the class does not exist.
 pub(super) fn list(root: &Path) -> io::Result<Option<Vec<Result<Node, Unusable>>>> {
     let class = root.join("class/infiniband_verbs");
@@ -36,7 +41,7 @@ pub(super) fn list(root: &Path) -> io::Result<Option<Vec<Result<Node, Unusable>>
     };
     let mut files: Vec<String> = entries
         .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
-        .filter(|name| name.starts_with("uverbs"))
+        .filter(|name| name.starts_with("uverbs") && !is_shms(&class.join(name)))
         .collect();
     files.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
     let describe = |file: String| {

@@ -33,7 +33,7 @@ impl Tables {
     ) -> Result<Self> {
         let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
         let mut gids = ethernet.then(|| query_gids(device, port)).transpose()?;
-        if let Some(gids) = &mut gids {
+        if let (Some(gids), Some(_)) = (&mut gids, node) {
             namespace::forget_foreign_interfaces(gids);
         }
         Ok(Self { port, gids, pkeys: PKeyTable::new(device, node, port, attr.pkey_tbl_len)? })

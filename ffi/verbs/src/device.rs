@@ -6,8 +6,9 @@
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::c_void,
+    ffi::{OsString, c_void},
     os::unix::ffi::OsStrExt,
+    path::PathBuf,
     ptr::NonNull,
     sync::atomic::{
         AtomicI32,
@@ -214,12 +215,22 @@ impl Binding {
         };
         let mut c =
             ibv_device { name, dev_name: name, node_type, transport_type, ..Default::default() };
-        if let Some(node) = self.node() {
-            let path = sysfs_root().join("class/infiniband_verbs").join(&node.file_name);
-            c.dev_name = c_text(node.file_name.as_bytes());
+        if let Some((file_name, folder)) = self.files() {
+            let path = sysfs_root().join("class/infiniband_verbs").join(&file_name);
+            c.dev_name = c_text(file_name.as_bytes());
             c.dev_path = c_text(path.as_os_str().as_bytes());
-            c.ibdev_path = c_text(node.sysfs.as_os_str().as_bytes());
+            c.ibdev_path = c_text(folder.as_os_str().as_bytes());
         }
         c
+    }
+
+    /// The name of its character device, and its folder in sysfs. shm0 has them under `ibvrs run`.
+    fn files(&self) -> Option<(OsString, PathBuf)> {
+        if let Some(node) = self.node() {
+            return Some((node.file_name.clone().into(), node.sysfs.clone()));
+        }
+        let folder = sysfs_root().join("class/infiniband").join(self.name());
+        let entry = folder.join("device/infiniband_verbs").read_dir().ok()?.next()?.ok()?;
+        Some((entry.file_name(), folder))
     }
 }

@@ -34,6 +34,7 @@ use crate::{
         srq::*,
         strings::*,
         sysfs::*,
+        view::*,
     },
     hosted::{
         command::{
@@ -233,6 +234,8 @@ verbs! {
 
 export!(ibvrs_efadv as ibvrs_efadv "@@" "IBVRS_PRIVATE");
 export!(ibvrs_provider_of as ibvrs_provider_of "@@" "IBVRS_PRIVATE");
+export!(ibvrs_read_attribute as ibvrs_read_attribute "@@" "IBVRS_PRIVATE");
+export!(ibvrs_resolve_host as ibvrs_resolve_host "@@" "IBVRS_PRIVATE");
 
 // What C providers call, under the numbers of the private ABIs that have it.
 private! {

@@ -6,7 +6,7 @@ use std::{
     mem, ptr,
 };
 
-use crate::paths::{Node, Setting};
+use crate::paths::{Place, Setting};
 
 /// The emulator's process id.
 pub static PROCESS: Setting = Setting::new(c"IBVRS_EMULATOR");
@@ -16,7 +16,7 @@ const DESCRIPTORS: std::ops::Range<c_int> = 896..1024;
 const RDMA_VERBS_IOCTL: c_ulong = 0xc018_1b01;
 
 /// A file of `/dev/infiniband` has been opened.
-pub fn adopt(fd: c_int, node: Node) -> c_int {
+pub fn adopt(fd: c_int, node: Place) -> c_int {
     let emulator = PROCESS.get().and_then(|id| id.to_str().ok()?.parse::<c_ulong>().ok());
     let Some(emulator) = emulator.filter(|_| fd >= 0) else { return fd };
     // SAFETY: the descriptor is the one just opened, and no call takes a pointer.
@@ -24,7 +24,7 @@ pub fn adopt(fd: c_int, node: Node) -> c_int {
         // Under Yama only a process's ancestors may reach its memory, unless it names another.
         libc::prctl(libc::PR_SET_PTRACER, emulator);
         // Both nodes lead to one device, so this is how the emulator tells them apart.
-        if node == Node::ConnectionManager {
+        if node == Place::ConnectionManager {
             libc::fcntl(fd, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL) | libc::O_APPEND);
         }
         let is_inherited = libc::fcntl(fd, libc::F_GETFD) & libc::FD_CLOEXEC == 0;

@@ -1,16 +1,19 @@
 //! Which paths lead elsewhere.
 //!
-//! - With `IBVRS_VIEW`, the RDMA folders of `/sys/class` and `/dev` are those below that folder.
-//! - shm0's node is `/dev/null`. UCX passes over a device unless it finds a character device of its name
-//!   that it may read and write, and never opens that.
+//! `IBVRS_VIEW` names a folder that stands in for the root. The RDMA folders of `/sys/class` and `/dev` are
+//! those below it, and so is each of their entries that the machine does not have. An emulator hides the
+//! machine's own.
+//!
+//! `/dev/infiniband/shmN` is `/dev/null` even without a view. UCX passes over a device unless it finds a
+//! character device of its name that it may read and write, and never opens that.
 
 use std::{
-    ffi::{CStr, c_char},
+    ffi::{CStr, c_char, c_int},
     ptr,
     sync::atomic::{AtomicPtr, Ordering::Relaxed},
 };
 
-use crate::next::Failure;
+use crate::{emulator, next::Failure};
 
 /// A variable, as it was when the library was loaded. A program may clear its environment later.
 pub struct Setting(&'static CStr, AtomicPtr<c_char>);
@@ -33,55 +36,94 @@ impl Setting {
     }
 }
 
-static VIEW: Setting = Setting::new(c"IBVRS_VIEW");
+pub static VIEW: Setting = Setting::new(c"IBVRS_VIEW");
 
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOADING: extern "C" fn() = {
     extern "C" fn read_settings() {
-        let _ = (VIEW.get(), crate::emulator::PROCESS.get());
+        let _ = (VIEW.get(), crate::names::HOST.get(), emulator::PROCESS.get());
     }
     read_settings
 };
 
-/// A file of the emulator's in `/dev/infiniband`.
+/// What a path may lead to.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Node {
+pub enum Place {
+    Elsewhere,
+    /// It is relative, or has come from resolving a path of the view.
+    Unknown,
+    Sysfs,
     Verbs,
     ConnectionManager,
 }
 
-/// Calls `body` with the path that stands for this one, and with the node that it is, if it is one.
+/// Calls `body` with the path that stands for this one.
 ///
 /// # Safety
 ///
 /// `path` is NULL or a C string.
 pub unsafe fn translated<T: Failure>(
     path: *const c_char,
-    body: impl FnOnce(*const c_char, Option<Node>) -> T,
+    body: impl FnOnce(*const c_char, Place) -> T,
 ) -> T {
     // SAFETY: by this function's contract.
     let bytes = if path.is_null() { &[] } else { unsafe { CStr::from_ptr(path) }.to_bytes() };
+    let view = VIEW.get().map(CStr::to_bytes);
     let mut names =
         bytes.split(|&byte| byte == b'/').filter(|name| !name.is_empty() && name != b".");
-    let node = match [(); 3].map(|()| names.next().filter(|_| bytes.starts_with(b"/"))) {
-        [Some(b"dev"), Some(b"infiniband"), Some(b"shm0")] if names.next().is_none() => {
-            return body(c"/dev/null".as_ptr(), None);
+    let (place, entry) = match [(); 4].map(|()| names.next().filter(|_| bytes.starts_with(b"/"))) {
+        [Some(b"dev"), Some(b"infiniband"), Some([b's', b'h', b'm', b'0'..=b'7']), None]
+            if view.is_none() =>
+        {
+            return body(c"/dev/null".as_ptr(), Place::Elsewhere);
         }
-        [Some(b"dev"), Some(b"infiniband"), Some(b"rdma_cm")] => Some(Node::ConnectionManager),
-        [Some(b"dev"), Some(b"infiniband"), _] => Some(Node::Verbs),
-        [Some(b"sys"), Some(b"class"), Some(class)] if class.starts_with(b"infiniband") => None,
-        _ => return body(path, None),
+        [Some(b"dev"), Some(b"infiniband"), entry @ Some(b"rdma_cm"), _] => {
+            (Place::ConnectionManager, entry)
+        }
+        [Some(b"dev"), Some(b"infiniband"), entry, _] => (Place::Verbs, entry),
+        [Some(b"sys"), Some(b"class"), Some(b"infiniband" | b"infiniband_verbs"), entry] => {
+            (Place::Sysfs, entry)
+        }
+        [Some(b"sys"), Some(b"class"), entry @ Some(class), _]
+            if class.starts_with(b"infiniband") =>
+        {
+            (Place::Sysfs, entry)
+        }
+        [Some(b"sys"), Some(b"devices"), Some(b"platform"), Some(device)]
+            if device.starts_with(b"ibvrs-shm") =>
+        {
+            (Place::Sysfs, None)
+        }
+        _ if view.is_some_and(|view| bytes.starts_with(view) || !bytes.starts_with(b"/")) => {
+            return body(path, Place::Unknown);
+        }
+        _ => return body(path, Place::Elsewhere),
     };
-    match VIEW.get() {
-        Some(view) => below(view.to_bytes(), bytes, |path| body(path, node)),
-        None => body(path, None),
+    let entry =
+        entry.map(|entry| &bytes[..entry.as_ptr_range().end.addr() - bytes.as_ptr().addr()]);
+    match view.filter(|_| emulator::PROCESS.get().is_some() || !entry.is_some_and(is_real)) {
+        Some(view) => joined(view, bytes, |path| body(path, place)),
+        None => body(path, Place::Elsewhere),
+    }
+}
+
+fn is_real(path: &[u8]) -> bool {
+    // SAFETY: the path is a C string, and `errno` is this thread's.
+    unsafe {
+        let errno = *libc::__errno_location();
+        let access = |path: *const c_char| {
+            libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, path, libc::F_OK) as c_int
+        };
+        let is_there = joined(b"", path, access) == 0;
+        *libc::__errno_location() = errno;
+        is_there
     }
 }
 
 /// This is apart so that other paths need no room on the stack.
 #[inline(never)]
-fn below<T: Failure>(folder: &[u8], path: &[u8], body: impl FnOnce(*const c_char) -> T) -> T {
+fn joined<T: Failure>(folder: &[u8], path: &[u8], body: impl FnOnce(*const c_char) -> T) -> T {
     let mut whole = [0u8; libc::PATH_MAX as usize];
     if folder.len() + path.len() >= whole.len() {
         return T::with(libc::ENAMETOOLONG);

@@ -1,34 +1,44 @@
-//! Fabrics of `shm0`: private ones for tests, looking into one, and making it fail on demand.
+//! Fabrics of `shm0`: private ones for tests, with several hosts if need be, looking into one, and making it
+//! fail on demand.
 //!
 //! The last two are what `ibvrs ps` and `ibvrs fault` do.
 //!
 //! ```
-//! use libibverbs_rs::{Event, shm::Fabric};
+//! use libibverbs_rs::{Event, LinkLayer, shm::Fabric};
 //!
 //! let fabric = Fabric::private()?;
-//! let context = fabric.open()?;
+//! let [a, b] = ["a", "b"].map(|name| fabric.add_host(name, 2, LinkLayer::Ethernet));
+//! let (_near, far) = (a?[0].open()?, b?[1].open()?);
 //!
-//! fabric.take_port_down()?;
-//! assert_eq!(context.next_event()?, Event::PortError(1));
+//! fabric.ports().host("b").device("shm1").take_down()?;
+//! assert_eq!(far.next_event()?, Event::PortError(1));
+//! fabric.links().between("a", "b").device("shm0").cut()?;
 //! # Ok::<(), libibverbs_rs::Error>(())
 //! ```
 
+mod faults;
 mod report;
 
 use std::{fmt, num::NonZeroU32, path::Path};
 
+use ibvrs_abi::verbs::{IBV_LINK_LAYER_ETHERNET, IBV_LINK_LAYER_INFINIBAND};
 use ibvrs_core::Errno;
 use ibvrs_devices::Native;
-use ibvrs_shm::{Fault, Operator};
+use ibvrs_shm::{Adapter, Host, Operator, Shape};
 
-pub use self::report::{Counters, Member, Qp, QpKind};
-use crate::{Context, Device, Error, Failure, Gid, PKey, Result, binding::Binding};
+pub use self::{
+    faults::{Links, Ports},
+    report::{Counters, Member, Qp, QpKind},
+};
+use crate::{Context, Device, Error, Failure, Gid, LinkLayer, PKey, Result, binding::Binding};
 
-/// A fabric that has members. A fault reaches them all, and lasts until it is undone or the last
-/// of them has left.
+/// A fabric that has members. A fault lasts until it is undone or the last of them has left.
+///
+/// Those of this type reach every host that the fabric has. [`ports`](Self::ports) and [`links`](Self::links) aim.
 pub struct Fabric {
     operator: Operator,
-    place: ibvrs_shm::Fabric,
+    /// The one whose `shm0` this opens.
+    host: Host,
     /// What keeps a private fabric in being.
     _founder: Option<Context>,
 }
@@ -39,7 +49,8 @@ impl Fabric {
     pub fn private() -> Result<Self> {
         let name = format!("private-{:016x}", fastrand::Rng::new().u64(..));
         let place = ibvrs_shm::Fabric::named(name.as_ref()).map_err(Error::of("make a fabric"))?;
-        Self::at(place.clone(), Some(device(place).open()?))
+        let host = Host::new(place);
+        Self::at(host.clone(), Some(open(&host)?))
     }
 
     /// Attaches to the fabric that `IBVRS_FABRIC` names, which is the one that `shm0` opens. That works
@@ -48,30 +59,55 @@ impl Fabric {
     /// If nobody has the device open, the error is of the kind
     /// [`NotFound`](std::io::ErrorKind::NotFound).
     pub fn attach() -> Result<Self> {
-        Self::at(ibvrs_shm::Fabric::from_env().map_err(Error::of("attach to shm0"))?, None)
+        Self::at(Host::from_env().map_err(Error::of("attach to shm0"))?, None)
     }
 
-    fn at(place: ibvrs_shm::Fabric, founder: Option<Context>) -> Result<Self> {
+    fn at(host: Host, founder: Option<Context>) -> Result<Self> {
         let not_found = |error: ibvrs_core::Error| match error.errno() {
             Errno::ENODEV => ibvrs_core::Error::new(Errno::ENOENT, error.cause().to_owned()),
             _ => error,
         };
-        let operator = Operator::attach(&place).map_err(not_found);
+        let operator = Operator::attach(host.fabric()).map_err(not_found);
         Ok(Self {
             operator: operator.map_err(Error::of("attach to shm0"))?,
-            place,
+            host,
             _founder: founder,
         })
     }
 
     /// Opens its `shm0` as a new member, as another process would.
     pub fn open(&self) -> Result<Context> {
-        device(self.place.clone()).open()
+        open(&self.host)
+    }
+
+    /// Adds a host with from 1 to 8 devices, as `ibvrs run --host` does, and returns those. If it has one of
+    /// that name and shape already, they are that one's.
+    pub fn add_host(&self, name: &str, devices: u8, link_layer: LinkLayer) -> Result<Vec<Device>> {
+        let link_layer = match link_layer {
+            LinkLayer::InfiniBand => Ok(IBV_LINK_LAYER_INFINIBAND),
+            LinkLayer::Ethernet => Ok(IBV_LINK_LAYER_ETHERNET),
+            other => Err(ibvrs_core::Error::invalid(format!("shm0 has no link layer {other}"))),
+        };
+        let add = || {
+            let host = Host::new(self.host.fabric().clone());
+            self.operator.add_host(&host.named(name, Shape { devices, link_layer: link_layer? })?)
+        };
+        Ok(add().map_err(Error::of("add a host"))?.into_iter().map(device).collect())
+    }
+
+    /// All its ports, to be narrowed and given a fault.
+    pub fn ports(&self) -> Ports<'_> {
+        Ports::new(&self.operator)
+    }
+
+    /// All its links, likewise.
+    pub fn links(&self) -> Links<'_> {
+        Links::new(&self.operator)
     }
 
     /// Its folder. Another process joins it with this as `IBVRS_FABRIC`, and `IBVRS_SHM=1`.
     pub fn path(&self) -> &Path {
-        self.place.folder()
+        self.host.fabric().folder()
     }
 
     /// Each open context, with its QPs, as it is now.
@@ -79,60 +115,53 @@ impl Fabric {
         self.operator.members().into_iter().map(Member::new).collect()
     }
 
-    /// Takes the port down, and raises [`PortError`](crate::Event::PortError) if it was up.
+    /// [`Ports::take_down`], for all.
     pub fn take_port_down(&self) -> Result<()> {
-        self.inject("take the port down", Fault::PortDown)
+        self.ports().take_down()
     }
 
-    /// Brings the port up, and raises [`PortActive`](crate::Event::PortActive) if it was down.
+    /// [`Ports::bring_up`], for all.
     pub fn bring_port_up(&self) -> Result<()> {
-        self.inject("bring the port up", Fault::PortUp)
+        self.ports().bring_up()
     }
 
-    /// Sets or empties one of the port's 8 GIDs, and raises [`GidChange`](crate::Event::GidChange).
+    /// [`Ports::set_gid`], for all.
     pub fn set_gid(&self, index: u32, gid: Option<Gid>) -> Result<()> {
-        self.inject("set a GID", Fault::Gid { index, gid: gid.map_or([0; 16], Gid::into) })
+        self.ports().set_gid(index, gid)
     }
 
-    /// Sets or empties one of the port's 8 P_Keys, and raises
-    /// [`PKeyChange`](crate::Event::PKeyChange).
+    /// [`Ports::set_pkey`], for all.
     pub fn set_pkey(&self, index: u16, pkey: Option<PKey>) -> Result<()> {
-        let (index, pkey) = (index.into(), pkey.map_or(0, PKey::into));
-        self.inject("set a P_Key", Fault::PKey { index, pkey })
+        self.ports().set_pkey(index, pkey)
     }
 
-    /// Puts a QP into the error state. Its owner gets [`QpFatal`](crate::Event::QpFatal), and its queues flush.
-    ///
-    /// It fails if there is no such QP, if that is in RESET, or if its process is stopped.
+    /// [`Ports::fail_qp`], wherever the QP is.
     pub fn fail_qp(&self, number: u32) -> Result<()> {
-        self.inject("fail a QP", Fault::QpError { qp: number })
+        self.ports().fail_qp(number)
     }
 
-    /// Makes the `nth` send request from now fail, counting those of `qp` or else of the whole
-    /// fabric. That request is not carried out. This replaces a failure that is still to come.
+    /// [`Ports::fail_request`], counting on all.
     pub fn fail_request(&self, nth: NonZeroU32, qp: Option<u32>, failure: Failure) -> Result<()> {
-        let fault = Fault::FailRequest { nth: nth.get(), qp, status: failure.status() };
-        self.inject("fail a request", fault)
+        self.ports().fail_request(nth, qp, failure)
     }
 
-    /// Removes the device. It leaves the device list, and each context gets
-    /// [`DeviceFatal`](crate::Event::DeviceFatal) and can from then on only be torn down.
+    /// [`Ports::remove_devices`], for all.
     pub fn remove_device(&self) -> Result<()> {
-        self.inject("remove the device", Fault::Remove)
+        self.ports().remove_devices()
     }
 
-    /// Lets a removed device be listed and opened again. Contexts from before stay dead.
+    /// [`Ports::restore_devices`], for all.
     pub fn restore_device(&self) -> Result<()> {
-        self.inject("restore the device", Fault::Restore)
-    }
-
-    fn inject(&self, call: &'static str, fault: Fault) -> Result<()> {
-        self.operator.inject(fault).map_err(Error::of(call))
+        self.ports().restore_devices()
     }
 }
 
-fn device(fabric: ibvrs_shm::Fabric) -> Device {
-    Device { binding: Binding::Native(Native::Shm(fabric)) }
+fn device(adapter: Adapter) -> Device {
+    Device { binding: Binding::Native(Native::Shm(adapter)) }
+}
+
+fn open(host: &Host) -> Result<Context> {
+    device(host.adapters().map_err(Error::of("open device"))?.swap_remove(0)).open()
 }
 
 impl fmt::Debug for Fabric {

@@ -11,6 +11,8 @@ use crate::QpState;
 #[derive(Clone, Debug)]
 pub struct Member {
     slot: u32,
+    host: String,
+    device: &'static str,
     pid: Option<u32>,
     answers: bool,
     counters: Counters,
@@ -21,6 +23,8 @@ impl Member {
     pub(super) fn new(report: MemberReport) -> Self {
         Self {
             slot: report.slot,
+            host: report.host,
+            device: report.device,
             pid: report.pid.and_then(|pid| pid.try_into().ok()),
             answers: report.answers,
             counters: Counters::new(&report.counters),
@@ -31,6 +35,16 @@ impl Member {
     /// A number that no other member has now. A later one may get it again.
     pub fn slot(&self) -> u32 {
         self.slot
+    }
+
+    /// The name that its host was given, or else `net:` and the number of its network namespace.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// Which of that host's devices it has open, such as `shm0`.
+    pub fn device(&self) -> &str {
+        self.device
     }
 
     /// Its process, if that is known and visible from this PID namespace.

@@ -6,22 +6,22 @@ use std::sync::{
 };
 
 use ibvrs_abi::verbs::ibv_event_type;
-use ibvrs_core::{Errno, Error, Events, PerProcess, Result};
+use ibvrs_core::{Errno, Error, Events, PerProcess, Result, log};
 use ibvrs_shareable::{Accessors, Locator, Membership, View};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Fabric,
     cq::Cq,
-    fabric::{Change, Endpoint, Heap, Peers},
+    fabric::{Endpoint, Heap, Peers},
     limits::*,
     lock,
     memory::KeyTable,
-    os::{self, Home, Posters},
+    os::{self, Home, Part, Posters},
     qp::Qp,
     shared::{Holding, Segment},
     slots::{Lease, Slots},
     srq::Srq,
+    subnet::{Adapter, Change, Interfaces, Port},
     xrcd::Domain,
 };
 
@@ -32,6 +32,7 @@ pub struct Pd(pub(crate) u32);
 pub struct Context {
     pub home: Home,
     pub heap: Arc<Heap>,
+    pub port: Part<Port>,
     pub posters: &'static Posters,
     pub events: Events<ibv_event_type>,
     pub peers: Peers,
@@ -96,11 +97,23 @@ fn meet_siblings(heap: &Arc<Heap>) -> Result<()> {
     Ok(())
 }
 
+/// Brings the host's addresses up to date. In a sandbox that hides them, only those are lacking.
+pub fn publish_addresses(endpoint: &Endpoint, port: &Port) {
+    match Interfaces::list() {
+        Ok(interfaces) => endpoint.subnet().publish(port.host(), &interfaces),
+        Err(error) => log::warn(format_args!("{} has no IP address: {error}", port.device_name())),
+    }
+}
+
 impl Context {
-    pub fn new(fabric: &Fabric) -> Result<Self> {
-        let endpoint = Endpoint::join(fabric)?;
-        let joined_at = Change::ALL.map(|change| endpoint.port().count(change));
-        if endpoint.port().is_removed() {
+    pub fn new(adapter: &Adapter) -> Result<Self> {
+        let (endpoint, fabric) = (Endpoint::on(adapter)?, adapter.fabric());
+        let number = endpoint.subnet().port_of_slot(endpoint.slot());
+        let port = endpoint.subnet().keep_port(number as u16);
+        let port = port.ok_or(Error::new(Errno::EPROTO, "the fabric's ports are damaged"))?;
+        publish_addresses(&endpoint, &port);
+        let joined_at = Change::ALL.map(|change| port.count(change));
+        if port.is_removed() {
             return Err(Error::new(Errno::ENODEV, "the device has been removed"));
         }
         let heap = Heap::create(endpoint.keeper(), fabric, endpoint.slot())?;
@@ -114,6 +127,7 @@ impl Context {
         identity.id.store(endpoint.id(), Relaxed);
         identity.fabric.store(endpoint.fabric_id(), Relaxed);
         identity.pid_namespace.store(os::pid_namespace(), Relaxed);
+        identity.port.store(number, Relaxed);
         identity.process.store(std::process::id(), Relaxed);
         identity.has_procfs.store(os::has_own_procfs().into(), Relaxed);
         identity.locator.iter().zip(locator.0).for_each(|(to, word)| to.store(word, Relaxed));
@@ -143,6 +157,7 @@ impl Context {
             tables: tables.into(),
             joined_at,
             heap,
+            port,
             _membership: membership,
             endpoint,
         })
@@ -173,6 +188,6 @@ impl Context {
     }
 
     pub fn is_removed(&self) -> bool {
-        self.endpoint.port().count(Change::Removal) != self.joined_at[Change::Removal as usize]
+        self.port.count(Change::Removal) != self.joined_at[Change::Removal as usize]
     }
 }

@@ -9,7 +9,13 @@ use std::{
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{AsyncEvent, Device, Errno, Error, Queries, Result, WorkError, c_text, rules};
 
-use crate::{Fabric, context::Context, limits::*, os, progress::Progress};
+use crate::{
+    context::{Context, publish_addresses},
+    limits::*,
+    meter, os,
+    progress::Progress,
+    subnet::Adapter,
+};
 
 /// An open shm0: an endpoint of a fabric.
 ///
@@ -21,10 +27,12 @@ pub struct Shm {
 }
 
 impl Shm {
-    /// Joins `fabric`, which comes into being if this is its first endpoint.
-    pub fn open(fabric: &Fabric) -> Result<Self> {
-        let context = Arc::new(Context::new(fabric)?);
-        Ok(Self { progress: Some(Progress::start(context.clone())?), context })
+    /// Joins the adapter's fabric, which comes into being if this is its first endpoint.
+    pub fn open(adapter: &Adapter) -> Result<Self> {
+        let context = Arc::new(Context::new(adapter)?);
+        let progress = Some(Progress::start(context.clone())?);
+        meter::announce(&context);
+        Ok(Self { progress, context })
     }
 
     /// The context, in the process that it belongs to.
@@ -45,7 +53,7 @@ impl Shm {
     }
 
     pub(crate) fn limits(&self) -> ibv_device_attr {
-        let guid = self.context.endpoint.fabric().guid().to_be();
+        let guid = self.context.port.guid().to_be();
         ibv_device_attr {
             fw_ver: c_text(format!("{VERSION}.0.0").as_bytes()),
             node_guid: guid,
@@ -131,52 +139,46 @@ impl Queries for Shm {
 
     fn query_port(&self, port: u8) -> Result<ibv_port_attr> {
         rules::check_port(port.into(), 1)?;
-        // The physical states are "link up" and "polling".
-        let (state, phys_state) = if self.present()?.endpoint.port().is_up() {
-            (IBV_PORT_ACTIVE, 5)
-        } else {
-            (IBV_PORT_DOWN, 2)
-        };
-        Ok(ibv_port_attr {
-            state,
-            phys_state,
-            max_mtu: IBV_MTU_4096,
-            active_mtu: IBV_MTU_4096,
-            gid_tbl_len: TABLE_LENGTH as i32,
-            max_msg_sz: MAX_MESSAGE,
-            pkey_tbl_len: TABLE_LENGTH as u16,
-            lid: LID,
-            sm_lid: LID,
-            max_vl_num: 1,
-            // Four lanes at 25 Gb/s: about what a copy between processes does.
-            active_width: 2,
-            active_speed: 32,
-            link_layer: IBV_LINK_LAYER_INFINIBAND,
-            ..Default::default()
-        })
+        Ok(self.present()?.port.attributes())
     }
 
-    fn query_gid(&self, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
+    fn query_port_speed(&self, port: u32) -> Result<u64> {
+        /// What the port's width and speed come to.
+        const FULL_SPEED: u64 = 1000;
+
         rules::check_port(port, 1)?;
-        rules::at_most("the GID index", index, TABLE_LENGTH as u32 - 1)?;
-        let endpoint = &self.present()?.endpoint;
-        let gid =
-            endpoint.port().gid(index, endpoint.fabric().gid()).filter(|gid| gid.raw != [0; 16]);
-        let entry = ibv_gid_entry {
-            gid_index: index,
-            port_num: port,
-            gid_type: IBV_GID_TYPE_IB,
-            ..Default::default()
-        };
-        Ok(gid.map(|gid| ibv_gid_entry { gid, ..entry }))
+        Ok(if self.present()?.port.is_up() { FULL_SPEED } else { 0 })
+    }
+
+    fn query_gid(&self, port_num: u32, gid_index: u32) -> Result<Option<ibv_gid_entry>> {
+        rules::check_port(port_num, 1)?;
+        rules::at_most(
+            "the GID index",
+            gid_index,
+            self.context.port.shape().gid_table_length() - 1,
+        )?;
+        let port = &self.present()?.port;
+        let interface = || port.is_ethernet().then(|| port.interface_of_gid(gid_index)).flatten();
+        Ok(port.gid(gid_index).map(|gid| ibv_gid_entry {
+            gid: ibv_gid { raw: gid.octets() },
+            gid_index,
+            port_num,
+            gid_type: port.gid_type(gid_index),
+            ndev_ifindex: interface().map_or(0, |it| it.interface),
+        }))
     }
 
     fn query_gids(&self) -> Result<Vec<ibv_gid_entry>> {
-        (0..TABLE_LENGTH as u32).filter_map(|index| self.query_gid(1, index).transpose()).collect()
+        let Context { endpoint, port, .. } = self.present()?;
+        if port.is_ethernet() {
+            publish_addresses(endpoint, port);
+        }
+        let indices = 0..port.shape().gid_table_length();
+        indices.filter_map(|index| self.query_gid(1, index).transpose()).collect()
     }
 
     fn query_pkey(&self, port: u8, index: u32) -> Result<u16> {
-        let pkey = self.present()?.endpoint.port().pkey(index).filter(|_| port == 1);
+        let pkey = self.present()?.port.pkey(index).filter(|_| port == 1);
         pkey.ok_or_else(|| {
             Error::new(Errno::ENOENT, format!("port {port} has no P_Key index {index}"))
         })

@@ -8,11 +8,13 @@
 //! the responder's process makes no call.
 //!
 //! - `device`, `provider`: the verbs. `operator`: looking at a fabric from outside, and disturbing it.
+//! - `sysfs`, `meter`: what `ibvrs run` shows of an adapter, and counts of a job.
 //! - `context`: an endpoint's objects. `progress`: the thread that works while the program sleeps.
 //! - `qp`, `srq`, `cq`: the queues, in this process. `receive`: the receiving side of the first two.
 //! - `memory`: regions and windows. `xrcd`: XRC domains.
 //! - `responder`: checking a request and carrying it out.
 //! - `fabric`: joining, leaving, and finding other endpoints.
+//! - `subnet`: the fabric's hosts, ports and links.
 //! - `shared`: what is in a segment, and the protocols on it.
 //! - `os`: the system calls and the instructions that need `unsafe`.
 //!
@@ -26,6 +28,7 @@ mod device;
 mod fabric;
 mod limits;
 mod memory;
+mod meter;
 mod operator;
 mod os;
 mod progress;
@@ -36,6 +39,8 @@ mod responder;
 mod shared;
 mod slots;
 mod srq;
+mod subnet;
+mod sysfs;
 mod xrcd;
 
 use std::collections::TryReserveError;
@@ -45,8 +50,17 @@ use ibvrs_core::{Doing, Errno, Result, lock};
 pub use self::{
     device::Shm,
     fabric::Fabric,
-    limits::{LID, TABLE_LENGTH, VERSION},
-    operator::{Counters, Fault, MemberReport, Operator, QpReport},
+    limits::VERSION,
+    meter::Meter,
+    operator::{
+        Aim, Counters, Fault, LinkAim, LinkFault, MemberReport, Operator, PortReport, QpReport,
+    },
+    shared::Traffic,
+    subnet::{
+        Adapter, Host, InterfaceAddress, Interfaces, Link, Port, Shape, Subnet, device_index,
+        first_sibling,
+    },
+    sysfs::MODALIAS,
 };
 
 /// An empty vector with room for a queue's entries, whose number is the program's choice.

@@ -1,7 +1,7 @@
 //! What the device offers. The layout of shared memory follows from these.
 
 /// The version of everything that endpoints share. Those of two versions refuse each other.
-pub const VERSION: u64 = 3;
+pub const VERSION: u64 = 4;
 
 /// A QP number is an endpoint's slot in the fabric, above the QP's index in that endpoint.
 pub const QP_INDEX_BITS: u32 = 14;
@@ -24,11 +24,16 @@ pub const MAX_CQE: u32 = (1 << 22) - 1;
 pub const MAX_MESSAGE: u32 = 1 << 30;
 pub const MAX_RD_ATOMIC: i32 = 16;
 
-/// All endpoints share the one port, as the processes of a machine share an adapter.
-pub const LID: u16 = 1;
+/// The adapters of one host, and of all of a fabric's. Each has one port.
+pub const MAX_DEVICES: u8 = 8;
+pub const MAX_PORTS: usize = 1024;
+/// The IP addresses of a port.
+pub const MAX_ADDRESSES: usize = 31;
+/// What `gethostname` has room for.
+pub const LONGEST_HOST_NAME: usize = 63;
 /// The longest datagram.
 pub const MTU: u32 = 4096;
-/// How many entries the port's GID table has, and its P_Key table.
+/// How many entries a port's P_Key table has, and on InfiniBand its GID table.
 pub const TABLE_LENGTH: usize = 8;
 /// How many times QPs can be attached to multicast groups, in the whole fabric.
 pub const MAX_ATTACHMENTS: usize = 1024;

@@ -16,7 +16,7 @@ use std::{
 use ibvrs_core::{Doing, Errno, Result, spawn};
 use rustc_hash::FxHashMap;
 
-use crate::{context::Context, fabric::Change, memory::Sharer, os::RobustList, responder::Service};
+use crate::{context::Context, memory::Sharer, os::RobustList, responder::Service, subnet::Change};
 
 /// The running thread, until this is dropped.
 pub struct Progress {
@@ -127,7 +127,7 @@ fn watch_port(context: &Context, seen: &mut [u32; 4]) {
         return;
     }
     for (change, seen) in Change::ALL.into_iter().zip(seen) {
-        let first = std::mem::replace(seen, context.endpoint.port().count(change));
+        let first = std::mem::replace(seen, context.port.count(change));
         let mut new = seen.wrapping_sub(first).min(MOST);
         if new != 0 && matches!(change, Change::Removal) {
             let qps: Vec<_> = context.tables().qps.values().cloned().collect();

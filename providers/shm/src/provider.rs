@@ -269,6 +269,7 @@ impl Provider for Shm {
 
     fn create_ah(&self, &pd: &Pd, attr: &ibv_ah_attr) -> Result<Created<Ah>> {
         rules::check_address(self, attr)?;
+        self.present()?.endpoint.subnet().resolve_neighbour(&self.context.port, attr)?;
         *self.present()?.tables().users(pd)? += 1;
         Ok(Created { object: Ah { pd, path: *attr }, handle: 0, granted: () })
     }

@@ -4,8 +4,12 @@ use std::os::fd::BorrowedFd;
 
 use ibvrs_core::{Doing, Errno, Error, Kept, PrivateFd, Result};
 use libc::{O_CREAT, O_EXCL};
+use zerocopy::IntoBytes;
 
-use crate::context::{Context, Tables};
+use crate::{
+    context::{Context, Tables},
+    fabric::digest,
+};
 
 /// A handle of an XRC domain.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,7 +47,9 @@ impl Context {
             None => (crate::fabric::random()? | 1, None),
             Some(file) => {
                 let found = nix::sys::stat::fstat(file).doing("inspect the domain's file")?;
-                let identity = (found.st_dev.rotate_left(40) ^ found.st_ino) << 2 | 2;
+                // Each adapter has its own domain for a file.
+                let place = [found.st_dev, found.st_ino, self.port.guid()];
+                let identity = digest(&[place.as_bytes()]) >> 2 << 2 | 2;
                 let (name, existed) = self.endpoint.hold_name(identity)?;
                 if !existed && oflags & O_CREAT == 0 {
                     return Err(Error::new(

@@ -3,7 +3,7 @@
 use std::{fs, sync::mpsc, thread, time::Duration};
 
 use ibvrs_core::Errno;
-use ibvrs_shm::{Fabric, Shm};
+use ibvrs_shm::{Fabric, Host, Shm};
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 
 fn open_descriptors() -> usize {
@@ -22,13 +22,14 @@ fn under_limit<T: Send + 'static>(limit: u64, call: impl FnOnce() -> T + Send + 
 #[test]
 fn opening_fails_cleanly_and_closing_returns_under_every_limit() {
     let parent = tempfile::tempdir().unwrap();
-    let fabric = Fabric::at(parent.path().join("fabric")).unwrap();
+    let host = Host::new(Fabric::at(parent.path().join("fabric")).unwrap());
+    let adapter = host.adapters().unwrap().remove(0);
     let before = open_descriptors();
     let mut outcomes = Vec::new();
     for limit in 0..before as u64 + 16 {
-        let (device, fabric) = (Shm::open(&fabric).unwrap(), fabric.clone());
+        let (device, adapter) = (Shm::open(&adapter).unwrap(), adapter.clone());
         under_limit(limit, || drop(device));
-        let opened = under_limit(limit, move || Shm::open(&fabric).map(drop));
+        let opened = under_limit(limit, move || Shm::open(&adapter).map(drop));
         outcomes.push(opened.map_err(|error| error.errno()));
         assert_eq!(open_descriptors(), before, "a leak under a limit of {limit}");
     }

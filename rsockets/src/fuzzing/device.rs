@@ -57,7 +57,7 @@ impl Mock {
             max_qp_wr: 1000,
             max_initiator_depth: 1,
             max_responder_resources: 1,
-            has_link: true,
+            is_kernels: true,
             ethernet: vec![false],
         };
         Self(Arc::new((attributes, Mutex::default(), stdin())))

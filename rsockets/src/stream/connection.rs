@@ -53,7 +53,7 @@ pub struct Connection<D: DataPath> {
     layout: Layout,
     receives: u32,
     iwarp: bool,
-    has_link: bool,
+    is_kernels: bool,
     /// More data may come.
     reads: bool,
     /// The application has not shut down sending.
@@ -119,7 +119,7 @@ impl<D: DataPath> Connection<D> {
             layout,
             receives,
             iwarp,
-            has_link: device.attributes().has_link,
+            is_kernels: device.attributes().is_kernels,
             reads: true,
             writes: true,
             pending_shutdown: None,
@@ -183,7 +183,10 @@ impl<D: DataPath> Connection<D> {
             (IBV_WC_WR_FLUSH_ERR, _) => {}
             (status, id) => {
                 let errno = match status {
-                    IBV_WC_RETRY_EXC_ERR if self.has_link => Errno::ETIMEDOUT,
+                    // shm0 tells a broken link from a peer that has ended.
+                    IBV_WC_RETRY_EXC_ERR if self.is_kernels || completion.vendor_err != 0 => {
+                        Errno::ETIMEDOUT
+                    }
                     IBV_WC_RETRY_EXC_ERR => Errno::ECONNRESET,
                     _ => Errno::EIO,
                 };

@@ -10,25 +10,23 @@ use crate::{Address, transport::Handle};
 
 /// The addresses that a binding covers.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Hosts {
+pub enum Scope {
     One(IpAddr),
     AnyIpv4,
     AnyIpv6,
     AnyIp,
-    /// The fabric has only one.
-    Gid,
+    Gid(Ipv6Addr),
     AnyGid,
 }
 
-const NAMED: [(Hosts, &str); 5] = [
-    (Hosts::AnyIpv4, "any4"),
-    (Hosts::AnyIpv6, "any6"),
-    (Hosts::AnyIp, "any"),
-    (Hosts::Gid, "gid"),
-    (Hosts::AnyGid, "anygid"),
+const NAMED: [(Scope, &str); 4] = [
+    (Scope::AnyIpv4, "any4"),
+    (Scope::AnyIpv6, "any6"),
+    (Scope::AnyIp, "any"),
+    (Scope::AnyGid, "anygid"),
 ];
 
-impl Hosts {
+impl Scope {
     /// `family_only` keeps the IPv6 wildcard from covering IPv4.
     pub fn of(address: &Address, family_only: bool) -> Self {
         match (address, address.host()) {
@@ -42,25 +40,25 @@ impl Hosts {
 
     pub fn exactly(address: &Address) -> Self {
         match address {
-            Address::Ib(_) => Self::Gid,
+            Address::Ib(ib) => Self::Gid(ib.sib_addr.into()),
             Address::Ip(ip) => Self::One(ip.ip().to_canonical()),
         }
     }
 
     pub fn covers(self, other: Self) -> bool {
-        use Hosts::*;
+        use Scope::*;
         self == other
             || matches!(
                 (self, other),
                 (AnyIp, One(_) | AnyIpv4 | AnyIpv6)
                     | (AnyIpv4, One(IpAddr::V4(_)))
                     | (AnyIpv6, One(IpAddr::V6(_)))
-                    | (AnyGid, Gid)
+                    | (AnyGid, Gid(_))
             )
     }
 
     pub fn is_wildcard(self) -> bool {
-        !matches!(self, Self::One(_) | Self::Gid)
+        !matches!(self, Self::One(_) | Self::Gid(_))
     }
 }
 
@@ -81,32 +79,43 @@ const MODES: [(Mode, &str); 3] =
 pub struct Binding {
     pub process: ProcessId,
     pub id: Handle,
+    /// The hosts of one namespace share a port's folder, so that their ephemeral ports differ.
+    pub host: u64,
+    /// The number of the one port that the id can use, or 0.
+    pub pinned: u16,
     pub mode: Mode,
-    pub hosts: Hosts,
+    pub scope: Scope,
 }
 
 impl Binding {
     pub fn conflicts_with(&self, other: &Self) -> bool {
         (self.process, self.id) != (other.process, other.id)
+            && self.host == other.host
             && (self.mode, other.mode) != (Mode::Shared, Mode::Shared)
-            && (self.hosts.covers(other.hosts) || other.hosts.covers(self.hosts))
+            && (self.scope.covers(other.scope) || other.scope.covers(self.scope))
     }
 
     pub fn parse(name: &str) -> Option<Self> {
-        let mut fields = name.splitn(4, '-');
+        let mut fields = name.splitn(6, '-');
         let (process, id) = (ProcessId::parse(fields.next()?)?, fields.next()?.parse().ok()?);
-        let (mode, hosts) = (value(&MODES, fields.next()?)?, fields.next()?);
-        let hosts = value(&NAMED, hosts).or_else(|| hosts.parse().ok().map(Hosts::One))?;
-        Some(Self { process, id, mode, hosts })
+        let (host, pinned) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        let (mode, scope) = (value(&MODES, fields.next()?)?, fields.next()?);
+        let scope = match scope.strip_prefix("gid") {
+            Some(gid) => Scope::Gid(gid.parse().ok()?),
+            None => value(&NAMED, scope).or_else(|| scope.parse().ok().map(Scope::One))?,
+        };
+        Some(Self { process, id, host, pinned, mode, scope })
     }
 }
 
 impl fmt::Display for Binding {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}-{}-{}-", self.process, self.id, name(&MODES, self.mode))?;
-        match self.hosts {
-            Hosts::One(ip) => ip.fmt(out),
-            hosts => out.write_str(name(&NAMED, hosts)),
+        let Self { process, id, host, pinned, .. } = self;
+        write!(out, "{process}-{id}-{host}-{pinned}-{}-", name(&MODES, self.mode))?;
+        match self.scope {
+            Scope::One(ip) => ip.fmt(out),
+            Scope::Gid(gid) => write!(out, "gid{gid}"),
+            scope => out.write_str(name(&NAMED, scope)),
         }
     }
 }
@@ -125,10 +134,16 @@ mod tests {
 
     #[test]
     fn every_binding_is_read_back_from_its_name() {
-        let single = ["192.0.2.1", "2001:db8::1"].map(|ip| Hosts::One(ip.parse().unwrap()));
-        for hosts in NAMED.map(|(hosts, _)| hosts).into_iter().chain(single) {
+        let single = ["192.0.2.1", "2001:db8::1"].map(|ip| Scope::One(ip.parse().unwrap()));
+        for scope in NAMED
+            .map(|(scope, _)| scope)
+            .into_iter()
+            .chain(single)
+            .chain([Scope::Gid(Ipv6Addr::LOCALHOST)])
+        {
             for (mode, _) in MODES {
-                let binding = Binding { process: ProcessId(0xf00d), id: 7, mode, hosts };
+                let binding =
+                    Binding { process: ProcessId(0xf00d), id: 7, host: 5, pinned: 2, mode, scope };
                 assert_eq!(Binding::parse(&binding.to_string()), Some(binding));
             }
         }

@@ -8,13 +8,12 @@ use ibvrs_abi::{
     rdmacm::*,
     verbs::*,
 };
-use ibvrs_core::{Errno, Error, Result};
-use ibvrs_shm::LID;
+use ibvrs_core::{Errno, Error, Result, address_from_kernel};
 use zerocopy::IntoBytes;
 
 use super::{
     message::{ConnInfo, MAX_24_BIT, MAX_RETRIES, Message},
-    path::{DEFAULT_TIMEOUT, PORT},
+    path::DEFAULT_TIMEOUT,
 };
 use crate::{
     Address, Ece, Params, PrivateData, Reject,
@@ -66,6 +65,8 @@ pub fn new_event(kind: rdma_cm_event_type, status: i32) -> rdma_ucm_event_resp {
 
 pub struct Connection {
     pub state: CmState,
+    /// The peer's, once it is known where it listens.
+    pub address: ib_uverbs_ah_attr,
     datagram: bool,
     ours: ConnInfo,
     /// With its depths swapped, so that they are this end's.
@@ -87,16 +88,31 @@ impl Connection {
             matches!(destination, Address::Ip(_)),
         )?;
         let info = offer(params, ece);
-        let connection =
-            Self { state: CmState::ReqSent, datagram, ours: info.clone(), theirs: None };
+        let connection = Self {
+            state: CmState::ReqSent,
+            address: Default::default(),
+            datagram,
+            ours: info.clone(),
+            theirs: None,
+        };
         Ok((connection, Message::Request { info, datagram, source, destination }))
     }
 
     /// Starts as the accepting end.
-    pub fn requested(info: ConnInfo, datagram: bool, over_ip: bool) -> (Self, rdma_ucm_event_resp) {
+    pub fn requested(
+        info: ConnInfo,
+        datagram: bool,
+        over_ip: bool,
+        address: ib_uverbs_ah_attr,
+    ) -> (Self, rdma_ucm_event_resp) {
         // A QP is connected before the reply is made, so it starts from the request's parameters.
-        let mut connection =
-            Self { state: CmState::ReqReceived, datagram, ours: ConnInfo::default(), theirs: None };
+        let mut connection = Self {
+            state: CmState::ReqReceived,
+            address,
+            datagram,
+            ours: ConnInfo::default(),
+            theirs: None,
+        };
         let theirs = connection.theirs.insert(swapped(info)).clone();
         connection.ours = offer(&theirs.params, Ece::default());
         let room = MessageKind::Request.capacity(datagram, over_ip);
@@ -245,7 +261,7 @@ impl Connection {
         let theirs = self.theirs.as_ref().filter(|_| self.state != CmState::Idle);
         let theirs = theirs.ok_or(Error::invalid("the peer has not answered, or has given up"))?;
         Ok(ibv_qp_attr {
-            ah_attr: ibv_ah_attr { dlid: LID, port_num: PORT, ..Default::default() },
+            ah_attr: address_from_kernel(&self.address),
             path_mtu: IBV_MTU_4096,
             dest_qp_num: theirs.params.qp_num,
             rq_psn: theirs.psn,
@@ -283,7 +299,7 @@ impl Connection {
                 rdma_ucm_ud_param {
                     qp_num: from.params.qp_num,
                     qkey: RDMA_UDP_QKEY,
-                    ah_attr: ib_uverbs_ah_attr { dlid: LID, port_num: PORT, ..Default::default() },
+                    ah_attr: self.address,
                     private_data: pack(&from.params.private_data),
                     private_data_len,
                     reserved: [0; 7],

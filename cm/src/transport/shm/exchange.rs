@@ -1,18 +1,23 @@
 //! Connections between ids: finding the listener, and the packets that follow.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{
+    ops::RangeInclusive,
+    time::{Duration, Instant},
+};
 
 use ibvrs_abi::{kernel::ucma::rdma_ucm_event_resp, rdmacm::*};
 use ibvrs_core::{Error, Result, log};
 
 use super::{
     arrivals::Arrival,
-    connection::{CmState, Connection},
+    binding::Binding,
+    connection::{CmState, Connection, RESPONSE_TIMEOUT},
     folder::ProcessId,
     id::{IdState, PendingRequest, Remote},
     id_table::{IdTable, find},
     message::Message,
     packet::{ConnectionId, Packet},
+    path::Path,
     ports::ListenerLookup,
 };
 use crate::{Address, Ece, Params, PrivateData, Reject, transport::Handle};
@@ -53,18 +58,46 @@ impl IdTable {
             Address::Ib(ib) => rdma_port_space((u64::from_be(ib.sib_sid) >> 16) as u32),
             Address::Ip(_) => active_id.space,
         };
-        let pending = PendingRequest { request, space, to, pause: FIRST_PAUSE };
+        let pending =
+            PendingRequest { request, space, to, pause: FIRST_PAUSE, since: Instant::now() };
         let found = self.look_up(&pending)?;
         find(&mut self.ids, id)?.state = IdState::Connected(connection.into());
         self.deliver(id, pending, found)
     }
 
-    fn look_up(&self, pending: &PendingRequest) -> Result<ListenerLookup> {
+    /// Looks on this host, and then on the others that have the address.
+    fn look_up(&self, PendingRequest { space, to, .. }: &PendingRequest) -> Result<ListenerLookup> {
+        let (host, mut found) = (&self.host, ListenerLookup::Nobody);
         // Not even a wildcard listens at a group's address.
-        match pending.to.host().is_multicast() {
-            true => Ok(ListenerLookup::Nobody),
-            false => self.ports.look_up(pending.space, &pending.to),
+        if to.host().is_multicast() {
+            return Ok(found);
         }
+        let others = host.other_owners(to);
+        let own = (others.is_empty() || host.owns(to)?).then(|| (host.namespace, vec![host.id]));
+        let by_namespace = others.chunk_by(|a, b| a.namespace() == b.namespace());
+        let others =
+            by_namespace.map(|all| (all[0].namespace(), all.iter().map(|it| it.host()).collect()));
+        for (namespace, hosts) in own.into_iter().chain(others) {
+            match self.ports.look_up((namespace, |host| hosts.contains(&host)), *space, to)? {
+                listener @ ListenerLookup::Listener(_) => return Ok(listener),
+                ListenerLookup::Elsewhere => found = ListenerLookup::Elsewhere,
+                ListenerLookup::Nobody => {}
+            }
+        }
+        Ok(found)
+    }
+
+    /// Leads an id's path to the port where its listener is.
+    fn aim(&mut self, id: Handle, listener: &Binding, to: &Address) -> Result<[u16; 2]> {
+        let end = find(&mut self.ids, id)?;
+        let near = self.host.port(end.path.unwrap_or_default().ports[0])?;
+        let far = match listener.pinned {
+            0 => self.host.port_for(listener.host, to, |port| port.device() == near.device())?,
+            pinned => self.host.port(pinned)?,
+        };
+        let path = Path::between([(near, &end.source.unwrap_or(*to)), (far, to)]);
+        (end.path, end.connection()?.address) = (Some(path), path.address());
+        Ok(path.ports)
     }
 
     /// Looks again for the listener of a request that found none.
@@ -85,20 +118,27 @@ impl IdTable {
         pending: PendingRequest,
         found: ListenerLookup,
     ) -> Result<()> {
+        let is_open = find(&mut self.ids, id)?.path.is_none_or(|path| self.host.is_open(&path));
         let refusal = match found {
             ListenerLookup::Listener(listener) => {
                 let link = ConnectionId { peer: listener.process, is_active: true, active_id: id };
-                let mut packet = Packet::new(self.network.own, link, Some(&pending.request));
+                let ports = self.aim(id, &listener, &pending.to)?;
+                let mut packet = Packet::new(self.network.own, link, ports, Some(&pending.request));
                 packet.listener = listener.id;
-                self.attach(id, link)?;
+                self.attach(id, link, ports)?;
                 self.network.send(link.peer, packet);
                 self.set_deadline(id, CmState::ReqSent.limit());
                 return Ok(());
             }
-            _ if pending.pause <= LAST_PAUSE => {
-                self.set_deadline(id, Some(pending.pause));
+            // A rejection would not get through either.
+            _ if !is_open && pending.since.elapsed() >= RESPONSE_TIMEOUT => {
+                return self.change(id, |connection| Ok(Effect::raise(connection.time_out())));
+            }
+            _ if !is_open || pending.pause <= LAST_PAUSE => {
+                let pause = pending.pause.min(LAST_PAUSE);
+                self.set_deadline(id, Some(pause));
                 find(&mut self.ids, id)?.pending =
-                    Some(Box::new(PendingRequest { pause: 2 * pending.pause, ..pending }));
+                    Some(Box::new(PendingRequest { pause: 2 * pause, ..pending }));
                 return Ok(());
             }
             // InfiniBand knows only ports. A listener for other addresses gets the request, and refuses.
@@ -120,8 +160,8 @@ impl IdTable {
         let connection = end.connection()?;
         let before = connection.state;
         let (Effect { send, raise }, state) = (change(connection)?, connection.state);
-        if let Some((Remote { link, .. }, message)) = end.remote.zip(send) {
-            self.send(link, Some(&message));
+        if let Some((Remote { link, ports, .. }, message)) = end.remote.zip(send) {
+            self.send(link, ports, Some(&message));
         }
         match state {
             CmState::DreqSent => self.end_sending(id),
@@ -137,22 +177,22 @@ impl IdTable {
         Ok(())
     }
 
-    fn send(&self, link: ConnectionId, message: Option<&Message>) {
-        self.network.send(link.peer, Packet::new(self.network.own, link, message));
+    fn send(&self, link: ConnectionId, ports: [u16; 2], message: Option<&Message>) {
+        self.network.send(link.peer, Packet::new(self.network.own, link, ports, message));
     }
 
     fn end_sending(&mut self, id: Handle) {
         if let Some(remote) = self.ids.get_mut(&id).and_then(|end| end.remote.as_mut())
             && !std::mem::replace(&mut remote.sent_last, true)
         {
-            let link = remote.link;
-            self.send(link, None);
+            let Remote { link, ports, .. } = *remote;
+            self.send(link, ports, None);
         }
     }
 
     /// Has the packets of a connection, and the death of its peer, come to this id.
-    fn attach(&mut self, id: Handle, link: ConnectionId) -> Result<()> {
-        find(&mut self.ids, id)?.remote = Some(Remote { link, sent_last: false });
+    fn attach(&mut self, id: Handle, link: ConnectionId, ports: [u16; 2]) -> Result<()> {
+        find(&mut self.ids, id)?.remote = Some(Remote { link, ports, sent_last: false });
         if self.connections.range(all_with(link.peer)).next().is_none() {
             self.network.watch(link.peer, true);
         }
@@ -174,20 +214,38 @@ impl IdTable {
     /// Deals with whatever has arrived.
     pub fn take_arrivals(&mut self) {
         for arrival in self.network.arrivals.take() {
-            // It fails only for an id that has gone, which needs nothing more.
-            let _ = match arrival {
-                Arrival::Packet(packet) => match self.connections.get(&packet.connection()) {
-                    Some(&id) => self.receive(id, &packet),
-                    None => self.take_request(&packet),
-                },
+            match arrival {
+                Arrival::Packet(packet) => self.take_from_link(*packet),
                 Arrival::Death(process) => self.peer_died(process),
-            };
+            }
         }
+    }
+
+    fn take_from_link(&mut self, packet: Packet) {
+        match self.transit.pass(&self.host, packet) {
+            Some(packet) => self.take_packet(&packet),
+            None => self.network.arrivals.wake(),
+        }
+    }
+
+    /// Deals with what the links have held up until now, and returns when to do so again.
+    pub fn take_from_transit(&mut self) -> Option<Instant> {
+        let (packets, next) = self.transit.release(&self.host);
+        packets.iter().for_each(|packet| self.take_packet(packet));
+        next
+    }
+
+    fn take_packet(&mut self, packet: &Packet) {
+        // It fails only for an id that has gone, which needs nothing more.
+        let _ = match self.connections.get(&packet.connection()) {
+            Some(&id) => self.receive(id, packet),
+            None => self.take_request(packet),
+        };
     }
 
     /// Turns the first packet of a connection into a request to the application.
     fn take_request(&mut self, packet: &Packet) -> Result<()> {
-        let link = packet.connection();
+        let (link, ports) = (packet.connection(), [packet.ports[1], packet.ports[0]]);
         let (info, datagram, source, destination) = match packet.message(false) {
             Some(Ok(Message::Request { info, datagram, source, destination }))
                 if !link.is_active =>
@@ -196,7 +254,7 @@ impl IdTable {
             }
             Some(Err(fault)) => {
                 warn_of_bad_message(fault);
-                self.send(link, None);
+                self.send(link, ports, None);
                 return Ok(());
             }
             // It is for a connection that this end has left.
@@ -206,19 +264,32 @@ impl IdTable {
         let Some(listener) =
             listener.filter(|it| matches!(it.state, IdState::Listening) && it.datagram == datagram)
         else {
-            self.send(link, Some(&Message::Rejection(Reject::NoListener, PrivateData::new())));
+            self.send(
+                link,
+                ports,
+                Some(&Message::Rejection(Reject::NoListener, PrivateData::new())),
+            );
             return Ok(());
         };
         let (queue, uid, timeout) = (listener.queue.clone(), listener.cookie, listener.timeout);
-        let (connection, event) =
-            Connection::requested(info, datagram, matches!(destination, Address::Ip(_)));
+        let path = Path::between([
+            (self.host.port(ports[0])?, &destination),
+            (self.host.port(ports[1])?, &source),
+        ]);
+        let (connection, event) = Connection::requested(
+            info,
+            datagram,
+            matches!(destination, Address::Ip(_)),
+            path.address(),
+        );
         let passive_id = self.create(0, queue.clone(), listener.space, datagram);
         (passive_id.source, passive_id.destination) =
             (Some(destination.or_loopback()), Some(source));
         (passive_id.state, passive_id.timeout) = (IdState::Connected(connection.into()), timeout);
+        passive_id.path = Some(path);
         let id = passive_id.handle;
         queue.raise(packet.listener.into(), rdma_ucm_event_resp { uid, id, ..event });
-        self.attach(id, link)
+        self.attach(id, link, ports)
     }
 
     fn receive(&mut self, id: Handle, packet: &Packet) -> Result<()> {
@@ -237,12 +308,18 @@ impl IdTable {
         })
     }
 
-    fn peer_died(&mut self, process: ProcessId) -> Result<()> {
-        for (_, id) in Vec::from_iter(self.connections.extract_if(all_with(process), |_, _| true)) {
-            find(&mut self.ids, id)?.remote = None;
-            self.change(id, |connection| Ok(Effect::raise(connection.peer_ended())))?;
+    /// Its kernel would send the last packet of each of its connections.
+    fn peer_died(&mut self, process: ProcessId) {
+        for id in Vec::from_iter(self.connections.range(all_with(process)).map(|(_, &id)| id)) {
+            let Some(remote) = self.ids.get_mut(&id).and_then(|end| end.remote.as_mut()) else {
+                continue;
+            };
+            let Remote { link, ports: [ours, theirs], .. } = *remote;
+            remote.sent_last = true;
+            let from_there =
+                ConnectionId { peer: self.network.own, is_active: !link.is_active, ..link };
+            self.take_from_link(Packet::new(process, from_there, [theirs, ours], None));
         }
-        Ok(())
     }
 }
 

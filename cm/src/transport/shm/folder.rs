@@ -2,7 +2,7 @@
 //!
 //! - `processes/ID` is the FIFO on which a process takes its messages. Only that process reads it,
 //!   so it can be opened for writing just while the process lives, whether stopped or not.
-//! - `ports/PORT/` has an entry for each binding of that port.
+//! - `ports/NAMESPACE-SPACE-PORT/` has an entry for each binding of that port.
 //!
 //! Everything is made under a draft's name and then renamed, so nobody sees it half made, or with the
 //! mode that the umask gave it. Calls that open a descriptor are for the keeper's table.

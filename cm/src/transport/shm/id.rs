@@ -7,13 +7,13 @@ use std::{
 
 use ibvrs_abi::{kernel::ucma::rdma_ucm_event_resp, rdmacm::*, verbs::*};
 use ibvrs_core::{Cookie, Errno, Error, Events, Result};
-use ibvrs_shm::Fabric;
 
 use super::{
     connection::{Connection, new_event},
+    host::Host,
     message::Message,
     packet::ConnectionId,
-    path::{PORT, PRIMARY, is_local},
+    path::{PORT, PRIMARY, Path},
     ports::{BoundPort, Ports},
 };
 use crate::{Address, Setting, transport::Handle};
@@ -24,6 +24,11 @@ pub type EventQueue = Arc<Events<rdma_ucm_event_resp>>;
 pub enum IdState {
     Idle,
     Bound,
+    /// It waits for the link to the host of this address.
+    Resolving {
+        to: Address,
+        until: Instant,
+    },
     Resolved,
     Routed,
     Listening,
@@ -37,12 +42,15 @@ pub struct PendingRequest {
     pub to: Address,
     /// Before the next try.
     pub pause: Duration,
+    pub since: Instant,
 }
 
 /// The other end of a connection.
 #[derive(Clone, Copy)]
 pub struct Remote {
     pub link: ConnectionId,
+    /// Ours and the peer's.
+    pub ports: [u16; 2],
     /// Whether this end has sent its last packet.
     pub sent_last: bool,
 }
@@ -64,8 +72,12 @@ pub struct ShmId {
     pub pending: Option<Box<PendingRequest>>,
     pub deadline: Option<Instant>,
     pub timeout: Option<u8>,
+    /// The port of the only device that its channel can use, if that is so.
+    pub pinned: Option<u16>,
+    /// Once it has a device, which a wildcard does not give. Without a destination it leads back to that.
+    pub path: Option<Path>,
     /// The path that the application gave, if it did.
-    pub path: Option<ibv_path_data>,
+    pub given_path: Option<ibv_path_data>,
     /// The handles of its memberships.
     pub groups: Vec<Handle>,
     reuse: bool,
@@ -95,7 +107,9 @@ impl ShmId {
             pending: None,
             deadline: None,
             timeout: None,
+            pinned: None,
             path: None,
+            given_path: None,
             groups: Vec::new(),
             reuse: false,
             family_only: false,
@@ -116,11 +130,6 @@ impl ShmId {
         }
     }
 
-    /// Whether it has the device. One that is bound to a wildcard has not.
-    pub fn has_device(&self) -> bool {
-        self.source.is_some_and(|source| !source.host().is_unspecified())
-    }
-
     pub fn set(&mut self, setting: Setting<'_>) -> Result<()> {
         match (setting, &self.state) {
             // There are no packets to mark.
@@ -137,23 +146,26 @@ impl ShmId {
                 let path =
                     path.ok_or(Error::invalid("no path is a primary one for both directions"))?;
                 self.resolve_route()?;
-                self.path = Some(*path);
+                self.given_path = Some(*path);
             }
             _ => return Err(Error::invalid(format!("the id cannot take {setting:?} now"))),
         }
         Ok(())
     }
 
-    pub fn bind(&mut self, fabric: &Fabric, ports: &mut Ports, address: &Address) -> Result<()> {
+    pub fn bind(&mut self, host: &Host, ports: &mut Ports, address: &Address) -> Result<()> {
         if !matches!(self.state, IdState::Idle) {
             return Err(Error::invalid("the id is bound already"));
         }
-        if !is_local(fabric, ports.keeper(), address)? {
+        if !host.owns(address)? {
             return Err(Error::new(Errno::EADDRNOTAVAIL, format!("{address} is not this host's")));
         }
         let (space, address) = self.qualify(address)?;
-        let (address, port) =
-            ports.bind(self.handle, space, address, self.family_only, self.reuse)?;
+        let device = host.port_for(host.id, &address, |port| Some(port.number()) == self.pinned)?;
+        let device = Some(device).filter(|_| !address.host().is_unspecified());
+        let id = (self.handle, device.map(|it| it.number()).or(self.pinned).unwrap_or(0));
+        let (address, port) = ports.bind(id, space, address, self.family_only, self.reuse)?;
+        self.path = device.map(|device| Path::between([(device, &address); 2]));
         (self.state, self.source, self.port) = (IdState::Bound, Some(address), Some(port));
         Ok(())
     }
@@ -178,9 +190,9 @@ impl ShmId {
         Ok((space, Address::Ib(sockaddr_ib { sib_sid, sib_sid_mask: u64::MAX, ..ib })))
     }
 
-    pub fn listen(&mut self, fabric: &Fabric, ports: &mut Ports) -> Result<()> {
+    pub fn listen(&mut self, host: &Host, ports: &mut Ports) -> Result<()> {
         if matches!(self.state, IdState::Idle) {
-            self.bind(fabric, ports, &Address::Ip(([0; 4], 0).into()))?;
+            self.bind(host, ports, &Address::Ip(([0; 4], 0).into()))?;
         }
         let (IdState::Bound, Some(source), Some(port)) =
             (&self.state, &self.source, &mut self.port)
@@ -189,40 +201,6 @@ impl ShmId {
         };
         ports.listen(port, source, self.family_only)?;
         self.state = IdState::Listening;
-        Ok(())
-    }
-
-    pub fn resolve_address(
-        &mut self,
-        fabric: &Fabric,
-        ports: &mut Ports,
-        from: Option<&Address>,
-        to: &Address,
-    ) -> Result<()> {
-        if let (IdState::Idle, Some(from)) =
-            (&self.state, from.copied().or(Address::any(to.family())))
-        {
-            self.bind(fabric, ports, &from)?;
-        }
-        let source = match (&self.state, self.source) {
-            (IdState::Bound, Some(source)) if source.family() == to.family() => source,
-            (IdState::Bound, _) => {
-                return Err(Error::invalid("the two addresses are of different families"));
-            }
-            _ => return Err(Error::invalid("the id listens, or has resolved an address already")),
-        };
-        let to_group = to.host().is_multicast();
-        if !to_group && !is_local(fabric, ports.keeper(), to)? {
-            self.raise(new_event(RDMA_CM_EVENT_ADDR_ERROR, -(Errno::ENODEV as i32)));
-            return Ok(());
-        }
-        let to = to.or_loopback();
-        if !self.has_device() {
-            let loopback = Address::any(to.family()).filter(|_| to_group).map(Address::or_loopback);
-            self.source = Some(loopback.unwrap_or(to).with_port(source.port()));
-        }
-        (self.state, self.destination) = (IdState::Resolved, Some(to));
-        self.raise(new_event(RDMA_CM_EVENT_ADDR_RESOLVED, 0));
         Ok(())
     }
 
@@ -235,21 +213,20 @@ impl ShmId {
         Ok(())
     }
 
-    pub fn check_may_join(&self) -> Result<()> {
+    /// Returns the path that it would send from.
+    pub fn check_may_join(&self) -> Result<Path> {
         if !self.datagram {
             return Err(Error::invalid("only a UD id can join a group"));
         }
-        if !self.has_device() || !matches!(self.state, IdState::Bound | IdState::Resolved) {
-            return Err(Error::invalid("the id has no device yet, listens, or has a route"));
-        }
-        Ok(())
+        let path = self.path.filter(|_| matches!(self.state, IdState::Bound | IdState::Resolved));
+        path.ok_or(Error::invalid("the id has no device yet, listens, or has a route"))
     }
 
     pub fn qp_attributes(
         &mut self,
         qp_state: ibv_qp_state,
     ) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)> {
-        if !self.has_device() {
+        if self.path.is_none() {
             return Err(Error::invalid("the id has no device yet"));
         }
         let (datagram, timeout) = (self.datagram, self.timeout);

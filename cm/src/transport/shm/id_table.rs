@@ -10,20 +10,24 @@ use ibvrs_core::{Cookie, Error, Keeper, Result};
 use ibvrs_shm::Fabric;
 
 use super::{
+    connection::new_event,
     exchange::Effect,
     folder::Folder,
-    id::{EventQueue, ShmId},
+    host::Host,
+    id::{EventQueue, IdState, ShmId},
     multicast::{self, Membership},
     network::Network,
     packet::ConnectionId,
     ports::Ports,
+    transit::Transit,
 };
 use crate::{Address, transport::Handle};
 
 pub struct IdTable {
-    pub fabric: Fabric,
+    pub host: Host,
     pub ports: Ports,
     pub network: Network,
+    pub transit: Transit,
     pub ids: BTreeMap<Handle, ShmId>,
     /// The ids that have a peer, in the order of the peers' processes.
     pub connections: BTreeMap<ConnectionId, Handle>,
@@ -40,12 +44,14 @@ pub fn find(ids: &mut BTreeMap<Handle, ShmId>, id: Handle) -> Result<&mut ShmId>
 }
 
 impl IdTable {
-    pub fn new(fabric: &Fabric) -> Result<Self> {
+    pub fn new(fabric: &Fabric, guid: u64) -> Result<Self> {
+        let host = Host::of(fabric, guid)?;
         let (folder, keeper) = (Folder::prepare(fabric)?, Keeper::get()?);
         Ok(Self {
-            fabric: fabric.clone(),
             network: Network::start(folder.clone(), &keeper)?,
-            ports: Ports::new(folder, keeper),
+            ports: Ports::new(folder, (host.id, host.namespace), keeper),
+            host,
+            transit: Transit::default(),
             ids: BTreeMap::new(),
             connections: BTreeMap::new(),
             memberships: BTreeMap::new(),
@@ -125,10 +131,11 @@ impl IdTable {
     pub fn join(&mut self, id: Handle, cookie: Cookie, group: &Address) -> Result<Handle> {
         let handle = self.new_handle();
         let member = find(&mut self.ids, id)?;
-        member.check_may_join()?;
+        let path = member.check_may_join()?;
         member.groups.push(handle);
         self.memberships.insert(handle, Membership { id, reported: 0 });
-        let event = rdma_ucm_event_resp { id, ..multicast::answer(group, member.space, cookie) };
+        let event =
+            rdma_ucm_event_resp { id, ..multicast::answer(group, &path, member.space, cookie) };
         member.queue.raise(handle.into(), event);
         Ok(handle)
     }
@@ -161,16 +168,23 @@ impl IdTable {
     /// Deals with what has arrived and what is due, and returns when to do so again at the latest.
     pub fn progress(&mut self) -> Option<Instant> {
         self.take_arrivals();
+        let held = self.take_from_transit();
         let now = Instant::now();
         while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
             self.set_deadline(id, None);
-            // Only an id with a connection has a deadline, so neither fails.
-            let _ = match self.ids.get_mut(&id).and_then(|end| end.pending.take()) {
-                Some(pending) => self.retry_request(id, *pending),
-                None => self.change(id, |connection| Ok(Effect::raise(connection.time_out()))),
+            let Some(end) = self.ids.get_mut(&id) else { continue };
+            let outcome = match (&end.state, end.pending.take()) {
+                (&IdState::Resolving { to, until }, _) => self.go_on_resolving(id, to, until),
+                (_, Some(pending)) => self.retry_request(id, *pending),
+                _ => self.change(id, |connection| Ok(Effect::raise(connection.time_out()))),
             };
+            // Only a resolution can fail, if the host's addresses cannot be listed.
+            if let Some((error, end)) = outcome.err().zip(self.ids.get(&id)) {
+                end.raise(new_event(RDMA_CM_EVENT_ADDR_ERROR, -(error.errno() as i32)));
+            }
         }
-        self.next_wakeup = self.deadlines.first().map(|&(deadline, _)| deadline);
+        self.next_wakeup =
+            self.deadlines.first().map(|&(deadline, _)| deadline).into_iter().chain(held).min();
         self.next_wakeup
     }
 }

@@ -4,7 +4,8 @@
 //! nothing leaves the host, no daemon is needed, and no id costs a descriptor.
 //!
 //! - `connection` and `message`: the protocol, without I/O.
-//! - `id`, `ports`, `binding` and `path`: an id's addresses.
+//! - `id`, `ports` and `binding`: an id's addresses.
+//! - `host`, `resolution` and `path`: the ports that they lead to. `transit`: the links between those.
 //! - `multicast`: the addresses of groups.
 //! - `id_table` and `exchange`: the process's ids on one fabric, and their connections.
 //! - `folder`, `network`, `packet` and `arrivals`: reaching other processes.
@@ -15,6 +16,7 @@ mod binding;
 pub mod connection;
 mod exchange;
 mod folder;
+mod host;
 mod id;
 mod id_table;
 mod manager;
@@ -24,6 +26,8 @@ mod network;
 mod packet;
 mod path;
 mod ports;
+mod resolution;
+mod transit;
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -50,12 +54,15 @@ pub struct Shm {
     table: Arc<Mutex<IdTable>>,
     queue: EventQueue,
     manager: Arc<Manager>,
+    /// The port of the only device that its ids can use, if that is so.
+    pinned: Option<u16>,
 }
 
 impl Shm {
-    pub fn open(manager: &Arc<Manager>) -> Result<Self> {
+    pub fn open(manager: &Arc<Manager>, only: Option<u64>) -> Result<Self> {
         let (table, queue) = (manager.table()?, Arc::new(Events::new()?));
-        Ok(Self { table, queue, manager: manager.clone() })
+        let pinned = only.and_then(|guid| Some(lock(&table).host.subnet.find(guid)?.number()));
+        Ok(Self { table, queue, manager: manager.clone(), pinned })
     }
 
     fn check_process(&self) -> Result<()> {
@@ -91,7 +98,10 @@ impl Transport for Shm {
         if !ports::SPACES.contains(&space) {
             return Err(Error::invalid(format!("{space:?} is no port space")));
         }
-        Ok(self.table()?.create(cookie, self.queue.clone(), space, kind == IBV_QPT_UD).handle)
+        let mut table = self.table()?;
+        let id = table.create(cookie, self.queue.clone(), space, kind == IBV_QPT_UD);
+        id.pinned = self.pinned;
+        Ok(id.handle)
     }
 
     fn destroy(&self, id: Handle) -> Result<u32> {
@@ -107,8 +117,8 @@ impl Transport for Shm {
     }
 
     fn bind(&self, id: Handle, address: &Address) -> Result<()> {
-        let IdTable { ids, fabric, ports, .. } = &mut *self.table()?;
-        find(ids, id)?.bind(fabric, ports, address)
+        let IdTable { ids, host, ports, .. } = &mut *self.table()?;
+        find(ids, id)?.bind(host, ports, address)
     }
 
     fn resolve_address(
@@ -116,10 +126,9 @@ impl Transport for Shm {
         id: Handle,
         from: Option<&Address>,
         to: &Address,
-        _: u32,
+        ms: u32,
     ) -> Result<()> {
-        let IdTable { ids, fabric, ports, .. } = &mut *self.table()?;
-        find(ids, id)?.resolve_address(fabric, ports, from, to)
+        self.table()?.resolve_address(id, from, to, ms)
     }
 
     fn resolve_route(&self, id: Handle, _: u32) -> Result<()> {
@@ -131,23 +140,26 @@ impl Transport for Shm {
     }
 
     fn addresses(&self, id: Handle) -> Result<IdAddresses> {
-        let IdTable { ids, fabric, .. } = &mut *self.table()?;
-        let (end, key) = (find(ids, id)?, DeviceKey { guid: fabric.guid().to_be(), index: None });
-        let (source, destination, device) =
-            (end.source, end.destination, end.has_device().then_some(key));
+        let IdTable { ids, host, .. } = &mut *self.table()?;
+        let &mut ShmId { source, destination, path, .. } = find(ids, id)?;
+        let port = path.map(|path| host.port(path.ports[0])).transpose()?;
+        let device = port.map(|port| DeviceKey { guid: port.guid().to_be(), index: None });
         Ok(IdAddresses { source, destination, device, port: path::PORT, pkey: path::PKEY })
     }
 
     fn gids(&self, id: Handle) -> Result<[ibv_gid; 2]> {
-        let IdTable { ids, fabric, .. } = &mut *self.table()?;
-        Ok([fabric.gid(), find(ids, id)?.destination.map(|_| fabric.gid()).unwrap_or_default()])
+        self.with(id, |end| {
+            let [ours, theirs] = end.path.unwrap_or_default().gids;
+            Ok([ours, end.destination.map(|_| theirs).unwrap_or_default()])
+        })
     }
 
     fn paths(&self, id: Handle) -> Result<Vec<ibv_path_data>> {
-        let IdTable { ids, fabric, .. } = &mut *self.table()?;
-        let end = find(ids, id)?;
-        let routed = matches!(end.state, IdState::Routed | IdState::Connected(_));
-        Ok(Vec::from_iter(routed.then(|| end.path.unwrap_or_else(|| path::path(fabric)))))
+        self.with(id, |end| {
+            let routed =
+                end.path.filter(|_| matches!(end.state, IdState::Routed | IdState::Connected(_)));
+            Ok(Vec::from_iter(routed.map(|path| end.given_path.unwrap_or_else(|| path.record()))))
+        })
     }
 
     fn services(&self, _: Handle) -> Result<Vec<ib_user_service_rec>> {
@@ -164,8 +176,8 @@ impl Transport for Shm {
 
     /// On InfiniBand a request past the backlog is repeated until there is room. Here it waits.
     fn listen(&self, id: Handle, _: i32) -> Result<()> {
-        let IdTable { ids, fabric, ports, .. } = &mut *self.table()?;
-        find(ids, id)?.listen(fabric, ports)
+        let IdTable { ids, host, ports, .. } = &mut *self.table()?;
+        find(ids, id)?.listen(host, ports)
     }
 
     fn connect(&self, id: Handle, params: &Params, ece: Ece) -> Result<()> {

@@ -12,7 +12,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::{
     connection::new_event,
-    path::{PKEY, PORT},
+    path::{PKEY, Path},
 };
 use crate::{
     Address,
@@ -38,14 +38,23 @@ pub struct Membership {
 }
 
 /// The event that answers a request to join the group at `address`.
-pub fn answer(address: &Address, space: rdma_port_space, uid: Cookie) -> rdma_ucm_event_resp {
-    let gid = gid_of(address, space);
-    if !gid.is_multicast() {
+pub fn answer(
+    address: &Address,
+    from: &Path,
+    space: rdma_port_space,
+    uid: Cookie,
+) -> rdma_ucm_event_resp {
+    // On RoCE v2 a group's GID is its IP address, and it has no LID.
+    let (gid, is_ethernet) = match from.sgid_index {
+        Some(_) => (address.gid().raw.into(), true),
+        None => (gid_of(address, space), false),
+    };
+    if !(gid.is_multicast() || is_ethernet && gid.to_canonical().is_multicast()) {
         let refusal = new_event(RDMA_CM_EVENT_MULTICAST_ERROR, -(Errno::EINVAL as i32));
         return rdma_ucm_event_resp { uid, ..refusal };
     }
-    let mut ah_attr =
-        ib_uverbs_ah_attr { dlid: lid_of(gid), is_global: 1, port_num: PORT, ..Default::default() };
+    let dlid = if is_ethernet { 0 } else { lid_of(gid) };
+    let mut ah_attr = ib_uverbs_ah_attr { dlid, is_global: 1, ..from.address() };
     ah_attr.grh.dgid = gid.octets();
     let group = rdma_ucm_ud_param {
         qp_num: EVERY_QP,
@@ -115,7 +124,13 @@ mod tests {
     fn a_gid_must_be_a_groups() {
         let join = |gid: &str| {
             let gid = gid.parse::<Ipv6Addr>().unwrap().octets();
-            answer(&Address::Ib(Address::service(gid, RDMA_PS_UDP, 0)), RDMA_PS_UDP, 1).event
+            answer(
+                &Address::Ib(Address::service(gid, RDMA_PS_UDP, 0)),
+                &Path::default(),
+                RDMA_PS_UDP,
+                1,
+            )
+            .event
         };
         assert_eq!(join("ff12::1"), RDMA_CM_EVENT_MULTICAST_JOIN.0);
         assert_eq!(join("fe80::1"), RDMA_CM_EVENT_MULTICAST_ERROR.0);

@@ -30,8 +30,10 @@ pub struct Packet {
     active_id: Handle,
     /// The id that a request is for.
     pub listener: Handle,
-    from_active: u32,
-    is_end: u32,
+    /// The sender's and the receiver's.
+    pub ports: [u16; 2],
+    from_active: u16,
+    is_end: u16,
     message: Wire,
 }
 
@@ -40,12 +42,18 @@ const _: () = assert!(size_of::<Packet>() <= libc::PIPE_BUF);
 
 impl Packet {
     /// Without a message it is the sender's last on the connection.
-    pub fn new(sender: ProcessId, connection: ConnectionId, message: Option<&Message>) -> Self {
+    pub fn new(
+        sender: ProcessId,
+        connection: ConnectionId,
+        ports: [u16; 2],
+        message: Option<&Message>,
+    ) -> Self {
         Self {
             magic: MAGIC,
             sender: sender.0,
             active_id: connection.active_id,
             listener: 0,
+            ports,
             from_active: connection.is_active.into(),
             is_end: message.is_none().into(),
             message: message.map(Message::encode).unwrap_or_default(),
@@ -58,9 +66,17 @@ impl Packet {
         ConnectionId { peer, is_active, active_id: self.active_id }
     }
 
+    pub fn is_end(&self) -> bool {
+        self.is_end != 0
+    }
+
+    pub fn is_request(&self) -> bool {
+        matches!(self.message(false), Some(Ok(Message::Request { .. })))
+    }
+
     /// Its message to an id of this kind, or what is wrong with that.
     pub fn message(&self, to_datagram: bool) -> Option<Result<Message, &'static str>> {
-        (self.is_end == 0).then(|| Message::parse(self.message.as_bytes(), to_datagram))
+        (!self.is_end()).then(|| Message::parse(self.message.as_bytes(), to_datagram))
     }
 
     /// Takes the whole packets out of `bytes`, and leaves what may be the start of another.
@@ -91,7 +107,9 @@ mod tests {
     fn packets_are_found_among_stray_bytes_and_across_reads() {
         let packet = |active_id| {
             let connection = ConnectionId { peer: ProcessId(2), is_active: true, active_id };
-            Packet::new(ProcessId(1), connection, Some(&Message::ReadyToUse)).as_bytes().to_vec()
+            Packet::new(ProcessId(1), connection, [1; 2], Some(&Message::ReadyToUse))
+                .as_bytes()
+                .to_vec()
         };
         let stream =
             [b"stray".to_vec(), packet(1), vec![0xff; 1000], packet(2), packet(3)].concat();

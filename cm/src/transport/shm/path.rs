@@ -1,11 +1,9 @@
-//! Which addresses are shm0's, and the one path between them.
+//! The path between two ports.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::Ipv6Addr;
 
-use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_core::{Doing, Errno, Error, Keeper, Result};
-use ibvrs_shm::{Fabric, LID};
-use nix::ifaddrs::getifaddrs;
+use ibvrs_abi::{kernel::write::ib_uverbs_ah_attr, rdmacm::*, verbs::*};
+use ibvrs_shm::Port;
 
 use crate::Address;
 
@@ -17,49 +15,67 @@ pub const PRIMARY: u32 = 0b10_1011;
 const LIFETIME: u8 = 16;
 /// A QP waits for a packet to go and another to come back.
 pub const DEFAULT_TIMEOUT: u8 = LIFETIME + 1;
+/// Linux's default for IP.
+const HOP_LIMIT: u8 = 64;
 
-/// Whether the address is a wildcard, a loopback address, one of this host's, or the fabric's GID.
-pub fn is_local(fabric: &Fabric, keeper: &Keeper, address: &Address) -> Result<bool> {
-    let host = address.host().to_canonical();
-    let scope = match address {
-        _ if host.is_unspecified() || host.is_loopback() => return Ok(true),
-        Address::Ib(ib) => return Ok(ib.sib_addr == fabric.gid().raw),
-        Address::Ip(SocketAddr::V6(ip)) if ip.ip().is_unicast_link_local() => match ip.scope_id() {
-            0 => return Err(Error::invalid(format!("the link-local {address} has no scope id"))),
-            scope => scope,
-        },
-        Address::Ip(_) => 0,
-    };
-    let is_own = || {
-        let mut own = getifaddrs()?.filter_map(|entry| entry.address);
-        Ok(own.any(|own| match host {
-            IpAddr::V4(ip) => own.as_sockaddr_in().is_some_and(|own| own.ip() == ip),
-            IpAddr::V6(ip) => {
-                own.as_sockaddr_in6().is_some_and(|own| (own.ip(), own.scope_id()) == (ip, scope))
-            }
-        }))
-    };
-    // The calling thread's network namespace is the one that counts, but asking takes a descriptor.
-    let answer = match is_own() {
-        Err(Errno::EMFILE) => keeper.run(is_own),
-        answer => answer,
-    };
-    answer.doing("list the host's addresses")
+/// Each pair has this end first. Both ends work out the same path from the same addresses.
+#[derive(Clone, Copy, Default)]
+pub struct Path {
+    /// The [numbers](Port::number) of the ports.
+    pub ports: [u16; 2],
+    lids: [u16; 2],
+    pub gids: [ibv_gid; 2],
+    /// On RoCE, that of our GID.
+    pub sgid_index: Option<u8>,
 }
 
-pub fn path(fabric: &Fabric) -> ibv_path_data {
-    const EXACTLY: u8 = 2 << 6;
-    let path = ibv_path_record {
-        dgid: fabric.gid(),
-        sgid: fabric.gid(),
-        dlid: LID.to_be(),
-        slid: LID.to_be(),
-        reversible_numpath: 0x81,
-        pkey: PKEY,
-        mtu: EXACTLY | IBV_MTU_4096.0 as u8,
-        rate: EXACTLY | IBV_RATE_100_GBPS.0 as u8,
-        packetlifetime: EXACTLY | LIFETIME,
-        ..Default::default()
-    };
-    ibv_path_data { flags: PRIMARY, reserved: 0, path }
+impl Path {
+    pub fn between(ends: [(&Port, &Address); 2]) -> Self {
+        let is_ethernet = ends[0].0.is_ethernet();
+        let (kind, default) =
+            if is_ethernet { (IBV_GID_TYPE_ROCE_V2, 1) } else { (IBV_GID_TYPE_IB, 0) };
+        // An address that is no GID, such as the loopback's, leaves both ends with their default GIDs.
+        let indices =
+            match ends.map(|(port, address)| port.find_gid(address.gid().raw.into(), kind)) {
+                [Some(ours), Some(theirs)] => [ours, theirs],
+                _ => [default; 2],
+            };
+        let gid = |at: usize| ends[at].0.gid(indices[at]).unwrap_or(Ipv6Addr::UNSPECIFIED).octets();
+        Self {
+            ports: ends.map(|(port, _)| port.number()),
+            lids: ends.map(|(port, _)| port.lid()),
+            gids: [0, 1].map(|at| ibv_gid { raw: gid(at) }),
+            sgid_index: is_ethernet.then_some(indices[0] as u8),
+        }
+    }
+
+    /// What a QP or an address handle needs.
+    pub fn address(&self) -> ib_uverbs_ah_attr {
+        let mut address =
+            ib_uverbs_ah_attr { dlid: self.lids[1], port_num: PORT, ..Default::default() };
+        if let Some(index) = self.sgid_index {
+            address.is_global = 1;
+            (address.grh.dgid, address.grh.sgid_index) = (self.gids[1].raw, index);
+            address.grh.hop_limit = HOP_LIMIT;
+        }
+        address
+    }
+
+    pub fn record(&self) -> ibv_path_data {
+        const EXACTLY: u8 = 2 << 6;
+        let path = ibv_path_record {
+            sgid: self.gids[0],
+            dgid: self.gids[1],
+            slid: self.lids[0].to_be(),
+            dlid: self.lids[1].to_be(),
+            flowlabel_hoplimit: u32::from(self.address().grh.hop_limit).to_be(),
+            reversible_numpath: 0x81,
+            pkey: PKEY,
+            mtu: EXACTLY | IBV_MTU_4096.0 as u8,
+            rate: EXACTLY | IBV_RATE_100_GBPS.0 as u8,
+            packetlifetime: EXACTLY | LIFETIME,
+            ..Default::default()
+        };
+        ibv_path_data { flags: PRIMARY, reserved: 0, path }
+    }
 }

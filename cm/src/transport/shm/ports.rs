@@ -1,4 +1,4 @@
-//! Who has which port: a folder for each port that is in use, with an entry for each [`Binding`].
+//! Who has which port: a folder for each port that is in use in a namespace, with an entry for each [`Binding`].
 //!
 //! So a binding costs no descriptor, and no step looks at any other port. Nothing is locked, so a
 //! stopped process holds nobody up.
@@ -24,7 +24,7 @@ use ibvrs_abi::rdmacm::*;
 use ibvrs_core::{Doing, Errno, Error, Keeper, Result};
 
 use super::{
-    binding::{Binding, Hosts, Mode},
+    binding::{Binding, Mode, Scope},
     folder::{Folder, make_folder, sample},
 };
 use crate::{Address, transport::Handle};
@@ -56,13 +56,22 @@ pub enum ListenerLookup {
 /// This process's way to the fabric's ports.
 pub struct Ports {
     folder: Folder,
+    /// Those of the process's host.
+    host: u64,
+    namespace: u64,
     keeper: Arc<Keeper>,
     random: fastrand::Rng,
 }
 
 impl Ports {
-    pub fn new(folder: Folder, keeper: Arc<Keeper>) -> Self {
-        let ports = Self { random: fastrand::Rng::with_seed(folder.own.0), folder, keeper };
+    pub fn new(folder: Folder, (host, namespace): (u64, u64), keeper: Arc<Keeper>) -> Self {
+        let ports = Self {
+            random: fastrand::Rng::with_seed(folder.own.0),
+            folder,
+            host,
+            namespace,
+            keeper,
+        };
         ports.keeper.run(|| {
             for name in sample(&ports.folder.ports) {
                 let _ = ports.live_binding(&ports.folder.ports.join(name), |_| true);
@@ -71,26 +80,27 @@ impl Ports {
         ports
     }
 
-    pub fn keeper(&self) -> &Keeper {
-        &self.keeper
+    fn folder_of(&self, space: rdma_port_space, port: u16) -> PathBuf {
+        self.folder_in(self.namespace, space, port)
     }
 
-    fn folder_of(&self, space: rdma_port_space, port: u16) -> PathBuf {
-        self.folder.ports.join(format!("{:x}-{port}", space.0))
+    fn folder_in(&self, namespace: u64, space: rdma_port_space, port: u16) -> PathBuf {
+        self.folder.ports.join(format!("{namespace}-{:x}-{port}", space.0))
     }
 
     /// Takes `address` for an id. For port 0 it finds a port that nobody has on any address.
     pub fn bind(
         &mut self,
-        id: Handle,
+        (id, pinned): (Handle, u16),
         space: rdma_port_space,
         address: Address,
         family_only: bool,
         share: bool,
     ) -> Result<(Address, BoundPort)> {
         let mode = if share { Mode::Shared } else { Mode::Exclusive };
-        let hosts = Hosts::of(&address, family_only);
-        let binding = Binding { process: self.folder.own, id, mode, hosts };
+        let scope = Scope::of(&address, family_only);
+        let binding =
+            Binding { process: self.folder.own, id, host: self.host, pinned, mode, scope };
         let draft = Draft::new(&self.folder, &binding)?;
         let port = match address.port() {
             0 => self.take_ephemeral(space, draft)?,
@@ -126,7 +136,7 @@ impl Ports {
         let conflicts = |other: &Binding| binding.conflicts_with(other);
         if let Some(other) = self.live_binding(folder, conflicts)? {
             // The kernel tells a conflict that involves a wildcard or loopback from one over an address.
-            let wide = binding.hosts.is_wildcard() || other.hosts.is_wildcard();
+            let wide = binding.scope.is_wildcard() || other.scope.is_wildcard();
             let errno = match wide || address.host().is_loopback() {
                 true => Errno::EADDRNOTAVAIL,
                 false => Errno::EADDRINUSE,
@@ -156,9 +166,9 @@ impl Ports {
         address: &Address,
         family_only: bool,
     ) -> Result<()> {
-        let hosts = Hosts::of(address, family_only);
-        let listener = Binding { mode: Mode::Listening, hosts, ..port.binding };
-        if port.binding.mode == Mode::Shared || hosts != port.binding.hosts {
+        let scope = Scope::of(address, family_only);
+        let listener = Binding { mode: Mode::Listening, scope, ..port.binding };
+        if port.binding.mode == Mode::Shared || scope != port.binding.scope {
             while !self.join(&port.folder, &listener, address)? {
                 fs::metadata(&port.folder).doing("find the id's port")?;
             }
@@ -169,14 +179,21 @@ impl Ports {
         Ok(())
     }
 
-    pub fn look_up(&self, space: rdma_port_space, address: &Address) -> Result<ListenerLookup> {
-        let (folder, wanted) = (self.folder_of(space, address.port()), Hosts::exactly(address));
-        let listens = |binding: &Binding| binding.mode == Mode::Listening;
-        // Listeners never overlap, so at most one covers the address.
-        Ok(match self.live_binding(&folder, |it| listens(it) && it.hosts.covers(wanted))? {
+    /// Looks among some of the hosts of a namespace.
+    pub fn look_up(
+        &self,
+        (namespace, is_wanted): (u64, impl Fn(u64) -> bool + Send + Sync),
+        space: rdma_port_space,
+        address: &Address,
+    ) -> Result<ListenerLookup> {
+        let (folder, wanted) =
+            (self.folder_in(namespace, space, address.port()), Scope::exactly(address));
+        let listens =
+            |binding: &Binding| binding.mode == Mode::Listening && is_wanted(binding.host);
+        Ok(match self.live_binding(&folder, |it| listens(it) && it.scope.covers(wanted))? {
             Some(listener) => ListenerLookup::Listener(listener),
             None => {
-                match self.live_binding(&folder, |it| listens(it) && !it.hosts.covers(wanted))? {
+                match self.live_binding(&folder, |it| listens(it) && !it.scope.covers(wanted))? {
                     Some(_) => ListenerLookup::Elsewhere,
                     None => ListenerLookup::Nobody,
                 }
@@ -278,7 +295,7 @@ mod tests {
         let (folder, keeper) = (Folder::prepare(&fabric).unwrap(), Keeper::get().unwrap());
         let fifo = keeper.keep(|| folder.create_fifo()).unwrap();
         keeper.run(|| folder.sweep());
-        (Ports::new(folder, keeper), fifo)
+        (Ports::new(folder, (1, 1), keeper), fifo)
     }
 
     fn ip(text: &str) -> Address {
@@ -286,7 +303,7 @@ mod tests {
     }
 
     fn bind(ports: &mut Ports, address: &str) -> Result<BoundPort> {
-        ports.bind(1, RDMA_PS_TCP, ip(address), false, false).map(|(_, port)| port)
+        ports.bind((1, 0), RDMA_PS_TCP, ip(address), false, false).map(|(_, port)| port)
     }
 
     #[test]
@@ -297,13 +314,13 @@ mod tests {
         first.listen(&mut port, &ip("0.0.0.0:7"), false).unwrap();
         assert!(bind(&mut second, "0.0.0.0:7").is_err());
         assert!(matches!(
-            second.look_up(RDMA_PS_TCP, &ip("[::1]:7")),
+            second.look_up((1, |_| true), RDMA_PS_TCP, &ip("[::1]:7")),
             Ok(ListenerLookup::Elsewhere)
         ));
 
         drop(fifo);
         assert!(matches!(
-            second.look_up(RDMA_PS_TCP, &ip("127.0.0.1:7")),
+            second.look_up((1, |_| true), RDMA_PS_TCP, &ip("127.0.0.1:7")),
             Ok(ListenerLookup::Nobody)
         ));
         bind(&mut second, "0.0.0.0:7").unwrap();
@@ -359,7 +376,7 @@ mod tests {
             ("[2001:db8::1]:7", "[::]:7", true, false, covered),
         ] {
             let bound = [(1, first), (2, second)]
-                .map(|(id, text)| ports.bind(id, RDMA_PS_TCP, ip(text), family_only, share));
+                .map(|(id, text)| ports.bind((id, 0), RDMA_PS_TCP, ip(text), family_only, share));
             let errnos = bound.each_ref().map(|bound| bound.as_ref().err().map(Error::errno));
             assert_eq!(errnos, [None, errno], "{first}, {second}");
             bound.into_iter().flatten().for_each(|(_, port)| ports.release(port));

@@ -116,7 +116,7 @@ pub unsafe extern "C" fn rdma_set_option(
 
 pub extern "C" fn rdma_bind_addr(id: Handle<rdma_cm_id>, address: Sockaddr) -> c_int {
     call!(rdma_bind_addr(id, address))
-        .or_minus_one(|| rdma_cm_id::share(&id)?.bind(&address.get()?))
+        .or_minus_one(|| rdma_cm_id::share(&id)?.bind_for_c(&address.get()?))
 }
 
 pub extern "C" fn rdma_resolve_addr(

@@ -63,7 +63,7 @@ impl OpenDevice {
             max_qp_wr: limits.max_qp_wr.cast_unsigned(),
             max_initiator_depth: depth(limits.max_qp_init_rd_atom),
             max_responder_resources: depth(limits.max_qp_rd_atom),
-            has_link: context.is_kernel_device(),
+            is_kernels: context.is_kernel_device(),
             ethernet: (1..=limits.phys_port_cnt).map(is_ethernet).collect(),
         };
         let (domains, removed, lent) = Default::default();

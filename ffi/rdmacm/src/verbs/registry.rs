@@ -11,7 +11,7 @@ use std::{
 
 use ibvrs_abi::verbs::ibv_device;
 use ibvrs_bindings::{DeviceList, linked::*};
-use ibvrs_cm::{Fabric, TransportKind, verbs::DeviceKey};
+use ibvrs_cm::{Host, TransportKind, first_sibling, verbs::DeviceKey};
 use ibvrs_core::{Errno, Error, PerProcess, Result, lock, log};
 
 use super::device::{ListedDevice, OpenDevice, Verbs};
@@ -85,18 +85,19 @@ impl Registry {
     fn new() -> Result<Self> {
         let list = read_list()?;
         let mut entries: Vec<_> = list.devices().map(Entry::new).collect();
-        let shm = Fabric::from_env().ok().and_then(|fabric| {
-            Some((
-                entries.iter().position(|entry| entry.key.guid == fabric.guid().to_be())?,
-                fabric,
-            ))
-        });
-        let transport_kind = match shm {
-            Some((at, fabric)) => {
-                entries = vec![entries.swap_remove(at)];
+        let shm = Host::from_env()
+            .and_then(|host| host.adapters())
+            .ok()
+            .and_then(|it| it.into_iter().next());
+        let is_shms = |entry: &Entry| {
+            shm.as_ref().is_some_and(|it| it.guid() == first_sibling(u64::from_be(entry.key.guid)))
+        };
+        let transport_kind = match shm.as_ref().filter(|_| entries.iter().any(is_shms)) {
+            Some(first) => {
+                entries.retain(is_shms);
                 // An open context keeps the fabric's folder in place.
                 entries[0].open()?;
-                TransportKind::shm(&fabric)?
+                TransportKind::shm(first.fabric(), first.guid(), false)?
             }
             None => TransportKind::Kernel,
         };

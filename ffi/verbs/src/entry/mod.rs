@@ -22,3 +22,4 @@ pub mod region;
 pub mod srq;
 pub mod strings;
 pub mod sysfs;
+pub mod view;

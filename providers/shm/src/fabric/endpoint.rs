@@ -13,12 +13,14 @@ use ibvrs_core::{Doing, Keeper, Kept, PerProcess, PrivateFd, Result, lock};
 use nix::fcntl::OFlag;
 
 use super::{
-    Fabric, Port,
-    folder::{self, COMMONS, Commons, Folder},
+    Fabric,
+    folder::{self, COMMONS, Folder},
+    peer::follow,
 };
 use crate::{
     limits::{SLOT_BITS, VERSION},
-    os::{self, Hold, Mapped},
+    os::{self, Hold},
+    subnet::{Adapter, Subnet},
 };
 
 /// The bytes of the file of the commons that stand for names.
@@ -26,7 +28,7 @@ const FIRST_NAME: u64 = 1 << SLOT_BITS;
 
 pub struct Endpoint {
     id: u64,
-    commons: Mapped<Commons>,
+    subnet: Subnet,
     fabric: Fabric,
     /// The inode of the commons.
     fabric_id: u64,
@@ -61,11 +63,17 @@ static LEAVE_AT_EXIT: extern "C" fn() = {
 };
 
 impl Endpoint {
+    /// Joins with no port, as an operator does.
     pub fn join(fabric: &Fabric) -> Result<Self> {
-        Self::join_as(fabric, VERSION)
+        Self::join_as(fabric, None, VERSION)
     }
 
-    fn join_as(fabric: &Fabric, version: u64) -> Result<Self> {
+    /// Joins on an adapter's port.
+    pub fn on(adapter: &Adapter) -> Result<Self> {
+        Self::join_as(adapter.fabric(), Some(adapter), VERSION)
+    }
+
+    fn join_as(fabric: &Fabric, adapter: Option<&Adapter>, version: u64) -> Result<Self> {
         // The linker keeps only those parts of a library that something refers to.
         std::hint::black_box(&LEAVE_AT_EXIT);
         let (keeper, mut joined) = (Keeper::get()?, None);
@@ -73,18 +81,22 @@ impl Endpoint {
         let locks = keeper.keep(|| {
             let version = Some(folder::declare_version(fabric, version)?);
             let mut locks = Locks { fabric: fabric.clone(), version, commons: None };
-            let (Folder { locks: file, commons, folder }, slot) = Folder::join(fabric)?;
+            let (found, slot) = Folder::join(fabric)?;
+            let plugged = adapter.map(|adapter| found.plug_in(slot, adapter));
+            let Folder { locks: file, subnet, folder } = found;
             let file = &locks.commons.insert((file, slot)).0;
-            joined = Some((commons, slot, os::inspect(file).doing("inspect the fabric")?.st_ino));
+            plugged.transpose()?;
+            joined = Some((subnet, slot, os::inspect(file).doing("inspect the fabric")?.st_ino));
             subfolder = Some(folder);
             Ok(locks)
         })?;
         let folder = Arc::new(keeper.keep(|| Ok(subfolder.expect("the locks were taken")))?);
-        let (commons, slot, fabric_id) = joined.expect("the locks were taken");
+        let (subnet, slot, fabric_id) = joined.expect("the locks were taken");
+        let subnet = subnet.following(follow(folder.clone(), COMMONS.to_owned(), fabric_id));
         let id = super::random()? << SLOT_BITS | u64::from(slot);
-        commons.occupants[slot as usize].store(id, SeqCst);
+        subnet.occupants[slot as usize].store(id, SeqCst);
         lock(OPEN.get_or_make(|| Ok(Mutex::default()))?).insert(id, locks);
-        Ok(Self { id, commons, fabric: fabric.clone(), fabric_id, folder })
+        Ok(Self { id, subnet, fabric: fabric.clone(), fabric_id, folder })
     }
 
     /// Random bits above the slot. It is never zero, and not that of any endpoint before or since.
@@ -99,7 +111,7 @@ impl Endpoint {
     /// Whether no later endpoint has taken the slot of the one with this id.
     #[inline]
     pub fn is_occupant(&self, id: u64) -> bool {
-        self.commons.occupants[slot_of(id) as usize].load(Acquire) == id
+        self.subnet.occupants[slot_of(id) as usize].load(Acquire) == id
     }
 
     pub fn fabric(&self) -> &Fabric {
@@ -119,13 +131,9 @@ impl Endpoint {
         &self.folder
     }
 
-    pub fn commons(&self) -> &Commons {
-        &self.commons
-    }
-
     #[inline(always)]
-    pub fn port(&self) -> &Port {
-        &self.commons.port
+    pub fn subnet(&self) -> &Subnet {
+        &self.subnet
     }
 
     /// Holds a name in the fabric until the file is dropped. Also says whether anyone held it before.
@@ -163,7 +171,9 @@ impl Drop for Locks {
             let inode = |file| os::inspect(file).map(|found| found.st_ino);
             if let Some(ours) = found.as_ref().filter(|it| inode(&it.locks) == inode(&file)) {
                 ours.remove_segment(slot);
-                ours.commons.vacate(slot);
+                let port = ours.subnet.port(ours.subnet.port_of_slot(slot) as u16);
+                port.inspect(|port| port.store_counters(&self.fabric));
+                ours.subnet.vacate(slot);
             }
             let _ = os::lock_byte(&file, Hold::Not, slot.into());
         }
@@ -205,7 +215,7 @@ mod tests {
     #[test]
     fn another_version_is_refused_only_while_it_is_there() {
         let (_parent, fabric) = fabric();
-        let newer = Endpoint::join_as(&fabric, VERSION + 6).unwrap();
+        let newer = Endpoint::join_as(&fabric, None, VERSION + 6).unwrap();
         let refusal = Endpoint::join(&fabric).err().unwrap();
         assert!(refusal.cause().contains(&format!("in use by shm0 version {}", VERSION + 6)));
         drop(newer);

@@ -6,12 +6,13 @@
 //! by a compare-and-swap that fails if anyone has joined since. Anyone who finds it doomed removes it,
 //! through a descriptor, so that a slow one cannot hit its successor.
 //!
-//! The fabric's own folder keeps other users out. The subfolder and the segments do not, so that an
+//! The fabric's own folder keeps other users out. The subfolder and its files do not, so that an
 //! endpoint which has dropped its privileges still reaches them through its descriptor.
 //!
-//! All of this runs on the [`Keeper`](ibvrs_core::Keeper)'s thread.
+//! What keeps a descriptor runs on the [`Keeper`](ibvrs_core::Keeper)'s thread.
 
 use std::{
+    ffi::CString,
     fs::{self, DirBuilder, Permissions},
     io::ErrorKind,
     ops::Range,
@@ -20,7 +21,7 @@ use std::{
         unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     },
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering::*},
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::*},
     time::Duration,
 };
 
@@ -28,15 +29,16 @@ use ibvrs_core::{Doing, Errno, Error, PrivateFd, Result};
 use nix::{
     dir::Dir,
     fcntl::{AT_FDCWD, OFlag, renameat},
-    sys::stat::Mode,
+    sys::stat::{Mode, fchmod},
     unistd::{UnlinkatFlags, geteuid, unlinkat},
 };
 
-use super::{Fabric, Groups, Port};
+use super::{Fabric, Groups};
 use crate::{
     limits::{SLOT_BITS, SLOTS},
-    os::{self, Hold, Mapped},
-    shared::{Aliases, Joins},
+    os::{self, Growing, Hold},
+    shared::{Aliases, Joins, Segment},
+    subnet::{Adapter, Directory, Subnet},
 };
 
 /// The name of the file of the [`Commons`]. An endpoint locks the byte of its slot there.
@@ -51,15 +53,17 @@ const ASIDE: &str = "aside-";
 const ROUNDS: usize = 1000;
 
 crate::shared_struct! {
-    /// What all endpoints share. It starts as zeros.
+    /// What all endpoints share. It starts as zeros, and the ports follow it in its file.
     pub struct Commons {
-        pub port: Port,
+        pub directory: Directory,
         joins: Joins,
         /// A bit for each slot that seems to be taken. Only the locks know.
         taken: [AtomicU64; (1 << SLOT_BITS) / 64],
         pub groups: Groups,
         /// The id of each slot's latest endpoint. The one before may still be in the middle of ending.
         pub occupants: [AtomicU64; 1 << SLOT_BITS],
+        /// The number of that endpoint's port, or of the last to have had one.
+        ports: [AtomicU32; 1 << SLOT_BITS],
         pub aliases: Aliases,
     }
 }
@@ -69,7 +73,7 @@ pub struct Folder {
     pub folder: PrivateFd,
     /// The file of the commons, for locks. A mapping would keep those in forked children.
     pub locks: PrivateFd,
-    pub commons: Mapped<Commons>,
+    pub subnet: Subnet,
 }
 
 impl Folder {
@@ -86,11 +90,12 @@ impl Folder {
             Err(Errno::ENOENT) => return remove(fabric, &folder).map(|()| None),
             files => files.doing(doing)?,
         };
-        if (os::inspect(&mapped).doing(doing)?.st_size as usize) < size_of::<Commons>() {
-            let cause = format!("{} is damaged; remove it", path.display());
-            return Err(Error::new(Errno::EPROTO, cause));
-        }
-        Ok(Some(Self { commons: Mapped::new(mapped.as_fd())?, folder, locks }))
+        let has_bytes = os::inspect(&mapped).doing(doing)?.st_size != 0;
+        let memory = has_bytes.then(|| Growing::new(mapped.as_fd())).transpose()?;
+        let subnet = memory.and_then(|memory| Subnet::new(fabric, memory)).ok_or_else(|| {
+            Error::new(Errno::EPROTO, format!("{} is damaged; remove it", path.display()))
+        })?;
+        Ok(Some(Self { subnet, folder, locks }))
     }
 
     /// Whether any other open file has a slot.
@@ -101,8 +106,12 @@ impl Folder {
 
     /// Removes the fabric if it has had endpoints and has none now. Returns whether it is doomed.
     pub fn remove_if_abandoned(&self, fabric: &Fabric) -> Result<bool> {
-        let is_doomed = self.commons.joins.doom_unless(|| self.has_endpoints())?;
+        let is_doomed = self.subnet.joins.doom_unless(|| self.has_endpoints())?;
         if is_doomed {
+            names_in(&self.folder)
+                .filter_map(|it| it.to_str().ok()?.parse().ok())
+                .for_each(|it| self.remove_segment(it));
+            self.subnet.ports().for_each(|port| port.store_counters(fabric));
             remove(fabric, &self.folder)?;
         }
         Ok(is_doomed)
@@ -110,7 +119,7 @@ impl Folder {
 
     /// Locks a slot. `None` means that the fabric has been doomed meanwhile.
     fn take_slot(&self) -> Result<Option<u32>> {
-        let (commons, joins) = (&*self.commons, self.commons.joins.count());
+        let (commons, joins) = (&*self.subnet, self.subnet.joins.count());
         let is_taken = |slot: &u32| commons.taken_word(*slot).load(Relaxed) >> (slot % 64) & 1 != 0;
         // Two that seem taken are tried first, by turns, so that those of the dead are used again.
         let suspects = SLOTS.filter(is_taken);
@@ -134,6 +143,8 @@ impl Folder {
                 Some(folder) if folder.remove_if_abandoned(fabric)? => {}
                 Some(folder) => {
                     if let Some(slot) = folder.take_slot()? {
+                        // The peers of a dead endpoint may still have its file mapped.
+                        folder.remove_segment(slot);
                         return Ok((folder, slot));
                     }
                 }
@@ -143,13 +154,41 @@ impl Folder {
         Err(Error::new(Errno::EBUSY, cause))
     }
 
-    /// Removes the segment of an endpoint that still has its slot.
+    /// Puts the endpoint in a slot on an adapter, whose host joins the subnet if it is new.
+    pub fn plug_in(&self, slot: u32, adapter: &Adapter) -> Result<u16> {
+        let number = self.subnet.add(adapter, |memory, length| {
+            let file = os::open_in(&self.folder, COMMONS, OFlag::O_RDWR).doing("add a port")?;
+            os::allocate(&file, 0..length)
+                .map_err(|it| super::out_of_room(adapter.fabric(), length, it))?;
+            memory.cover(file.as_fd())
+        })?;
+        self.subnet.ports[slot as usize].store(number.into(), SeqCst);
+        Ok(number)
+    }
+
+    /// Removes the segment in a slot that is ours, or of a doomed fabric. Its port keeps its counts.
     pub fn remove_segment(&self, slot: u32) {
-        let _ = unlinkat(&self.folder, &*slot.to_string(), UnlinkatFlags::NoRemoveDir);
+        let name = slot.to_string();
+        if let Some(segment) = map_segment(&self.folder, name.as_ref()) {
+            let port = self.subnet.port(segment.identity.port.load(Relaxed) as u16);
+            port.inspect(|port| port.retire(&segment));
+        }
+        let _ = unlinkat(&self.folder, &*name, UnlinkatFlags::NoRemoveDir);
     }
 }
 
+/// Maps as much of a segment as there is now.
+pub fn map_segment(folder: impl AsFd, path: &Path) -> Option<Segment> {
+    let file = os::open_in(folder, path, OFlag::O_RDWR).ok()?;
+    Segment::new(Growing::new(file.as_fd()).ok()?.into(), Box::new(|_| ()))
+}
+
 impl Commons {
+    /// The number of the port that the endpoint in a slot is on.
+    pub fn port_of_slot(&self, slot: u32) -> u32 {
+        self.ports.get(slot as usize).map_or(0, |number| number.load(SeqCst))
+    }
+
     fn taken_word(&self, slot: u32) -> &AtomicU64 {
         &self.taken[slot as usize / 64]
     }
@@ -230,7 +269,10 @@ fn create(fabric: &Fabric) -> Result<()> {
         Some(made) => made.doing(doing)?,
     }
     let file = os::open(&path.join(COMMONS), OFlag::O_RDWR | OFlag::O_CREAT);
-    let made = file.and_then(|file| os::allocate(file, 0..size_of::<Commons>()));
+    let made = file.and_then(|file| {
+        fchmod(&file, Mode::from_bits_truncate(0o666))?;
+        os::allocate(file, 0..size_of::<Commons>())
+    });
     if made.is_err() || fs::rename(&path, fabric.subfolder()).is_err() {
         let _ = fs::remove_file(path.join(COMMONS));
         let _ = fs::remove_dir(&path);
@@ -238,15 +280,18 @@ fn create(fabric: &Fabric) -> Result<()> {
     made.map_err(|errno| super::out_of_room(fabric, size_of::<Commons>(), errno))
 }
 
+fn names_in(folder: &PrivateFd) -> impl Iterator<Item = CString> {
+    let listing = Dir::openat(folder, ".", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty());
+    let names = listing.into_iter().flatten().flatten().map(|entry| entry.file_name().to_owned());
+    // The listing is closed first, since the caller needs descriptors too.
+    Vec::from_iter(names.filter(|name| ![c".", c".."].contains(&name.as_c_str()))).into_iter()
+}
+
 /// Removes a doomed subfolder.
 fn remove(fabric: &Fabric, folder: &PrivateFd) -> Result<()> {
-    let listing = Dir::openat(folder, ".", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty());
-    for entry in listing.into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        if name != c"."
-            && name != c".."
-            && unlinkat(folder, name, UnlinkatFlags::NoRemoveDir) == Err(Errno::EISDIR)
-        {
+    for name in names_in(folder) {
+        let name = name.as_c_str();
+        if unlinkat(folder, name, UnlinkatFlags::NoRemoveDir) == Err(Errno::EISDIR) {
             // A tree can be removed only by its path, so it gets one that is ours alone.
             let path = aside(fabric)?;
             let _ = renameat(folder, name, AT_FDCWD, &path).map(|()| fs::remove_dir_all(&path));

@@ -1,6 +1,9 @@
 //! Which QPs are attached to which multicast groups, in the whole fabric.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::{
+    net::Ipv6Addr,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::*},
+};
 
 use ibvrs_abi::verbs::ibv_gid;
 use ibvrs_core::{Errno, Error, Result};
@@ -8,7 +11,7 @@ use ibvrs_core::{Errno, Error, Result};
 use crate::limits::MAX_ATTACHMENTS;
 
 /// The LIDs of groups.
-pub const MULTICAST_LIDS: std::ops::RangeInclusive<u16> = 0xc000..=0xfffe;
+const MULTICAST_LIDS: std::ops::RangeInclusive<u16> = 0xc000..=0xfffe;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Group {
@@ -17,8 +20,14 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn new(gid: &ibv_gid, lid: u16) -> Option<Self> {
-        (gid.raw[0] == 0xff && MULTICAST_LIDS.contains(&lid)).then_some(Self { gid: gid.raw, lid })
+    /// RoCE ignores the LID, and has IPv4's groups too. Its groups get a LID that InfiniBand's cannot.
+    pub fn new(gid: &ibv_gid, lid: u16, is_ethernet: bool) -> Option<Self> {
+        let address = Ipv6Addr::from(gid.raw);
+        let (is_group, lid) = match is_ethernet {
+            true => (address.to_canonical().is_multicast(), u16::MAX),
+            false => (address.is_multicast() && MULTICAST_LIDS.contains(&lid), lid),
+        };
+        is_group.then_some(Self { gid: gid.raw, lid })
     }
 }
 

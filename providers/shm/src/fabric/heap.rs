@@ -59,8 +59,6 @@ impl Heap {
         let (path, used) = (fabric.file(&slot.to_string()), size_of::<Header>());
         let length = used.next_multiple_of(STEP);
         let file = keeper.keep(|| {
-            // The peers of a dead endpoint may still have its file mapped.
-            let _ = std::fs::remove_file(&path);
             let file = os::open(&path, OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL);
             let file = file.doing(format_args!("make {}", path.display()))?;
             fchmod(&file, Mode::from_bits_truncate(0o666)).doing("open the segment to peers")?;

@@ -8,30 +8,34 @@ mod folder;
 mod groups;
 mod heap;
 mod peer;
-mod port;
 
 use std::{
     ffi::OsStr,
     fs,
-    os::unix::ffi::OsStrExt,
+    os::{fd::AsFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
-use ibvrs_abi::verbs::ibv_gid;
-use ibvrs_core::{Doing, Errno, Error, Keeper, Result, secure_env};
-use nix::unistd::geteuid;
+use ibvrs_core::{Doing, Errno, Error, Result, secure_env};
+use nix::{fcntl::OFlag, unistd::geteuid};
 
-use self::folder::Folder;
+use self::folder::{COMMONS, Folder};
 #[cfg(test)]
 pub use self::heap::heap_for_tests;
 pub use self::{
     endpoint::{Endpoint, slot_of},
-    groups::{Group, Groups, MULTICAST_LIDS},
+    folder::Commons,
+    groups::{Group, Groups},
     heap::{Block, Heap},
     peer::{Peer, PeerCache, Peers, open_segment},
-    port::{Change, Port},
 };
-use crate::limits::VERSION;
+use crate::{
+    limits::VERSION,
+    os::{self, Growing},
+    shared::{Segment, Traffic},
+    subnet::{Port, Subnet},
+};
 
 const LONGEST_NAME: usize = 64;
 const LONGEST_PATH: usize = 90;
@@ -40,7 +44,8 @@ const LONGEST_PATH: usize = 90;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fabric {
     folder: PathBuf,
-    guid: u64,
+    /// The folder in which `ibvrs run` shows the devices' files, if it does.
+    view: Option<PathBuf>,
 }
 
 impl Fabric {
@@ -48,7 +53,8 @@ impl Fabric {
     /// `default`.
     pub fn from_env() -> Result<Self> {
         let name = secure_env("IBVRS_FABRIC").filter(|name| !name.is_empty());
-        Self::named(name.as_deref().unwrap_or("default".as_ref()))
+        let fabric = Self::named(name.as_deref().unwrap_or("default".as_ref()))?;
+        Ok(Self { view: secure_env("IBVRS_VIEW").map(PathBuf::from), ..fabric })
     }
 
     /// The fabric that this value of `IBVRS_FABRIC` names.
@@ -73,12 +79,7 @@ impl Fabric {
             let cause = format!("the fabric {} has over {LONGEST_PATH} bytes", folder.display());
             return Err(Error::new(Errno::ENAMETOOLONG, cause));
         }
-        // FNV-1a, of the name only: containers may see the folder at different paths.
-        let name = folder.file_name().unwrap_or_default().as_bytes();
-        let hash = name.iter().fold(0xcbf2_9ce4_8422_2325, |hash: u64, &byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
-        Ok(Self { guid: 0x02 << 56 | hash >> 8, folder })
+        Ok(Self { folder, view: None })
     }
 
     /// Its folder.
@@ -86,14 +87,22 @@ impl Fabric {
         &self.folder
     }
 
-    /// The GUID of the fabric's one port. It is locally administered, and differs between fabrics.
-    pub fn guid(&self) -> u64 {
-        self.guid
+    /// What its GUIDs follow from. Containers may see the folder at different paths.
+    pub(crate) fn name(&self) -> &[u8] {
+        self.folder.file_name().unwrap_or_default().as_bytes()
     }
 
-    /// That port's one GID.
-    pub fn gid(&self) -> ibv_gid {
-        ibv_gid { raw: (0xfe80 << 112 | u128::from(self.guid())).to_be_bytes() }
+    /// Where a port's counters are kept while there is no fabric. That folder may be shared by the
+    /// nodes of a cluster, and like an adapter's, the counters start anew with the machine.
+    pub(crate) fn counter_store(&self, guid: u64) -> Option<PathBuf> {
+        static BOOT: LazyLock<u64> = LazyLock::new(|| {
+            let mut id = [0; 36];
+            let file = os::open("/proc/sys/kernel/random/boot_id", OFlag::O_RDONLY);
+            let _ = file.and_then(|file| nix::sys::uio::pread(file, &mut id, 0));
+            digest(&[&id])
+        });
+
+        Some(self.view.as_ref()?.join(format!("counters/{:016x}-{guid:016x}", *BOOT)))
     }
 
     /// The path of a file or a folder that goes with the fabric. It is for use while shm0 is open, which
@@ -102,18 +111,32 @@ impl Fabric {
         self.subfolder().join(name)
     }
 
-    /// Whether it has endpoints, from which its device has been removed.
-    pub fn is_removed(&self) -> bool {
-        // Listing the devices of a fabric that is not there starts no thread.
-        self.subfolder().exists() && self.inspect(Port::is_removed) == Some(true)
+    /// Looks at the ports without joining, and without a thread. `None` if there is no endpoint.
+    pub(crate) fn inspect(&self) -> Option<Subnet> {
+        let folder = Folder::open(self).ok()??;
+        folder.has_endpoints().ok()?.then_some(folder.subnet)
     }
 
-    /// Looks at the port without joining. `None` if there is no endpoint.
-    pub(crate) fn inspect<T: Send>(&self, look: impl FnOnce(&Port) -> T + Send) -> Option<T> {
-        Keeper::get().ok()?.run(|| {
-            let folder = Folder::open(self).ok()??;
-            folder.has_endpoints().ok()?.then(|| look(&folder.commons.port))
-        })
+    /// The same, whether or not it has endpoints.
+    pub(crate) fn map_subnet(&self) -> Result<Subnet> {
+        let absent = || Error::new(Errno::ENODEV, format!("{} is gone", self.folder.display()));
+        Ok(Folder::open(self)?.ok_or_else(absent)?.subnet)
+    }
+
+    /// Catches up with the ports that have been added.
+    pub(crate) fn cover_subnet(&self, memory: &Growing) {
+        let _ = os::open(&self.file(COMMONS), OFlag::O_RDWR).map(|file| memory.cover(file.as_fd()));
+    }
+
+    /// The segment in a slot as it is now, whether or not its endpoint lives.
+    pub(crate) fn segment(&self, slot: u32) -> Option<Segment> {
+        folder::map_segment(nix::fcntl::AT_FDCWD, &self.file(&slot.to_string()))
+    }
+
+    /// What a port has carried.
+    pub(crate) fn traffic(&self, subnet: &Subnet, port: &Port) -> Traffic {
+        let slots = self.slots().filter(|&slot| subnet.port_of_slot(slot) == port.number().into());
+        port.traffic(slots.filter_map(|slot| self.segment(slot)))
     }
 
     /// The slots that have segments, those of dead endpoints too.
@@ -125,6 +148,14 @@ impl Fabric {
     fn subfolder(&self) -> PathBuf {
         self.folder.join(format!("v{VERSION}"))
     }
+}
+
+/// A hash that is the same in every process and on every machine: FNV-1a, with its high bits folded in.
+pub(crate) fn digest(parts: &[&[u8]]) -> u64 {
+    let add = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = parts.iter().copied().flatten().fold(0xcbf2_9ce4_8422_2325, add);
+    let hash = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    hash ^ hash >> 32
 }
 
 pub(crate) fn random() -> Result<u64> {

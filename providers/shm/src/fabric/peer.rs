@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use ibvrs_core::{Doing, Errno, Error, Result, lock, log};
+use ibvrs_core::{Doing, Errno, Error, Kept, PrivateFd, Result, lock, log};
 use ibvrs_shareable::{Locator, View};
 use nix::fcntl::OFlag;
 use rustc_hash::FxHashMap;
@@ -16,14 +16,16 @@ use rustc_hash::FxHashMap;
 use super::{Endpoint, slot_of};
 use crate::{
     context::Context,
-    os::{self, Growing, ThreadState},
-    shared::Segment,
+    os::{self, Growing, Part, ThreadState},
+    shared::{CatchUp, Segment},
+    subnet::Port,
 };
 
 /// An endpoint that was alive when it was found. All the QPs that send to it share this.
 pub struct Peer {
     pub id: u64,
     pub segment: Segment,
+    pub port: Part<Port>,
     /// Whether each of us can look up the other's threads. Only then may ours take its lanes: it could
     /// not tell otherwise whether they have stopped or died.
     pub is_near: bool,
@@ -52,6 +54,22 @@ impl Peer {
     }
 }
 
+/// Follows the growth of a file of the fabric. No descriptor is kept, so a process can have any number of peers.
+pub(super) fn follow(folder: Arc<Kept<PrivateFd>>, name: String, inode: u64) -> CatchUp {
+    Box::new(move |memory: &Growing| {
+        let is_same = |file: &_| os::inspect(file).is_ok_and(|found| found.st_ino == inode);
+        let covered = folder.with(|folder| {
+            let file = os::open_in(folder, &*name, OFlag::O_RDWR).ok().filter(is_same);
+            file.map(|file| memory.cover(file.as_fd()))
+        });
+        if let Some(Err(error)) = covered {
+            log::warn(format_args!(
+                "the fabric's newer ports, keys or queues cannot be reached: {error}"
+            ));
+        }
+    })
+}
+
 /// Maps the segment of the endpoint in a slot. `ENOENT` means that there is none.
 pub fn open_segment(me: &Endpoint, slot: u32) -> Result<Segment> {
     let (folder, name) = (me.folder().clone(), slot.to_string());
@@ -61,18 +79,7 @@ pub fn open_segment(me: &Endpoint, slot: u32) -> Result<Segment> {
         let file = os::open_in(folder, &*name, OFlag::O_RDWR).doing(doing)?;
         Ok((Growing::new(file.as_fd())?, os::inspect(&file).doing(doing)?.st_ino))
     })?;
-    // No descriptor is kept, so a process can have any number of peers.
-    let catch_up = move |memory: &Growing| {
-        let is_same = |file: &_| os::inspect(file).is_ok_and(|found| found.st_ino == inode);
-        let covered = folder.with(|folder| {
-            let file = os::open_in(folder, &*name, OFlag::O_RDWR).ok().filter(is_same);
-            file.map(|file| memory.cover(file.as_fd()))
-        });
-        if let Some(Err(error)) = covered {
-            log::warn(format_args!("a peer's newer keys and queues cannot be reached: {error}"));
-        }
-    };
-    let segment = Segment::new(memory.into(), Box::new(catch_up));
+    let segment = Segment::new(memory.into(), follow(folder, name, inode));
     let is_ours = |it: &Segment| {
         it.identity.fabric.load(Relaxed) == me.fabric_id()
             && me.is_occupant(it.identity.id.load(Relaxed))
@@ -111,7 +118,9 @@ impl Context {
             true => Some(self.view.clone()),
             false => is_near.then(|| View::open(Locator(locator)).ok().map(Arc::new)).flatten(),
         };
-        let peer = Arc::new(Peer { id, segment, is_near, view });
+        let port = self.endpoint.subnet().keep_port(theirs.port.load(Relaxed) as u16);
+        let port = port.ok_or(Error::new(Errno::ENOMEM, "the peer's port cannot be mapped"))?;
+        let peer = Arc::new(Peer { id, segment, port, is_near, view });
         let replaced = lock(&self.peers.by_slot).insert(slot, Arc::downgrade(&peer));
         if replaced.is_some_and(|old| old.strong_count() != 0) {
             self.peers.was_replaced.store(true, SeqCst);

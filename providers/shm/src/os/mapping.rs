@@ -1,8 +1,6 @@
 //! Views of memory that other processes change.
 
 use std::{
-    marker::PhantomData,
-    ops::Deref,
     os::fd::{AsRawFd, BorrowedFd},
     sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
@@ -64,23 +62,10 @@ impl Area {
     }
 }
 
-/// A `T` at the start of a shared file, which is as long and is never cut short.
-pub struct Mapped<T>(Area, PhantomData<T>);
-
-impl<T: Shared> Mapped<T> {
-    pub fn new(file: BorrowedFd<'_>) -> Result<Self> {
-        Ok(Self(Area::map(file, size_of::<T>())?, PhantomData))
-    }
-}
-
-impl<T: Shared> Deref for Mapped<T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        // SAFETY: the mapping is page-aligned and as long as a `T`, which any bytes are.
-        unsafe { &*self.0.start().cast() }
-    }
+/// A `T` that is all zeros, and not shared after all.
+pub fn zeroed<T: Shared>() -> Box<T> {
+    // SAFETY: any bytes are a `T`.
+    unsafe { Box::new_zeroed().assume_init() }
 }
 
 /// Tells the process that made it from a forked child, without a system call.

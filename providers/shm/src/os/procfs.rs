@@ -77,6 +77,11 @@ pub fn pid_namespace() -> u64 {
     namespace_of("/proc/self".as_ref()).unwrap_or(0)
 }
 
+/// The same for the calling thread's network namespace.
+pub fn network_namespace() -> u64 {
+    fs::metadata("/proc/thread-self/ns/net").map_or(0, |found| found.ino())
+}
+
 fn namespace_of(process: &Path) -> Option<u64> {
     Some(fs::metadata(process.join("ns/pid")).ok()?.ino())
 }

@@ -29,6 +29,9 @@ impl Qp {
         if mask.intersects(IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE) {
             return Err(Error::unsupported("alternate paths"));
         }
+        if mask.contains(IBV_QP_AV) {
+            context.endpoint.subnet().resolve_neighbour(&context.port, &new.ah_attr)?;
+        }
         if to == IBV_QPS_RESET {
             self.reset(context);
             let mut control = lock(&self.control);
@@ -50,7 +53,7 @@ impl Qp {
         settings.max_dest_rd_atomic.store(attr.max_dest_rd_atomic.into(), Relaxed);
         settings.mtu.store(route.mtu(), Relaxed);
         settings.pkey_index.store(attr.pkey_index.into(), Relaxed);
-        settings.qkey.store(attr.qkey, Relaxed);
+        settings.key.store(route.keys[1], Relaxed);
         if mask.contains(IBV_QP_RQ_PSN) {
             let sequence = Sequence { psn: attr.rq_psn & 0xff_ffff, ..Sequence::default() };
             record.requests.sequence.store(sequence.pack(), Relaxed);
@@ -113,10 +116,11 @@ impl Qp {
         lid: u16,
         member: bool,
     ) -> Result<()> {
-        let group = Group::new(gid, lid).filter(|_| self.kind == IBV_QPT_UD);
+        let group =
+            Group::new(gid, lid, context.port.is_ethernet()).filter(|_| self.kind == IBV_QPT_UD);
         let group =
             group.ok_or(Error::invalid("it takes a UD QP, a multicast GID and a multicast LID"))?;
-        let (groups, table) = (&mut lock(&self.control).groups, &context.endpoint.commons().groups);
+        let (groups, table) = (&mut lock(&self.control).groups, &context.endpoint.subnet().groups);
         let attach =
             || table.attach(context.endpoint.id(), group, self.number, |id| context.is_gone(id));
         match (groups.iter().position(|joined| joined.0 == group), member) {

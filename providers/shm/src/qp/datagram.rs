@@ -1,6 +1,6 @@
 //! Sending datagrams.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{net::Ipv6Addr, time::Duration};
 
 use ibvrs_abi::verbs::*;
 
@@ -11,10 +11,11 @@ use super::{
 };
 use crate::{
     context::{Context, Pd},
-    fabric::{Group, MULTICAST_LIDS},
-    limits::{LID, MTU, QP_INDEX_BITS},
-    responder::{Data, Reason, STOPPED, check_port},
+    fabric::Group,
+    limits::{MTU, QP_INDEX_BITS},
+    responder::{Data, Reason, STOPPED},
     shared::{GRH, Packet},
+    subnet::Port,
 };
 
 /// The QP number that stands for all of a group.
@@ -35,7 +36,7 @@ impl Requester {
         patience: Duration,
     ) -> Result<(), Reason> {
         let (request, route) = (buffers.request, &self.route);
-        let Aim::Datagram { path, qp, mut qkey } = request.aim else {
+        let Aim::Datagram { path, qp, qkey } = request.aim else {
             return Err(Reason::Local(IBV_WC_LOC_QP_OP_ERR, "a datagram has no address"));
         };
         if request.length > MTU {
@@ -45,43 +46,43 @@ impl Requester {
             ));
         }
         // A Q_Key with its top bit set stands for the QP's own.
-        if qkey >> 31 != 0 {
-            qkey = context
-                .segment()
-                .qp(route.from)
-                .map_or(0, |(own, _)| own.settings.qkey.load(Relaxed));
-        }
-        let gid = (path.is_global != 0).then_some(path.grh.dgid);
-        let grh = gid.map_or_else(ibv_grh::default, |_| header(context, &path, request));
-        let (length, start) = (GRH + request.length, if gid.is_some() { 0 } else { GRH });
-        let packet = route.address(request.packet(), 0);
-        let packet = Packet { to: qp, qp, qkey, length, start, sl: path.sl.into(), ..packet };
+        let key = if qkey >> 31 != 0 { route.keys[0] } else { qkey };
+        let has_grh = path.is_global != 0;
+        let grh = if has_grh { header(&context.port, &path, request) } else { ibv_grh::default() };
+        let (length, start) = (GRH + request.length, if has_grh { 0 } else { GRH });
+        let packet = route.address_in_full(context, request.packet(), 0);
+        let packet = Packet { to: qp, qp, key, length, start, sl: path.sl.into(), ..packet };
         let buffers = buffers.behind(&grh);
 
-        let outcome = match path.dlid {
-            LID => self.unicast(context, gid, &packet, buffers, patience),
-            _ => self.multicast(context, &path, &packet, buffers, patience),
+        let outcome = match qp {
+            MULTICAST_QP => self.multicast(context, &path, &packet, buffers, patience),
+            _ => self.unicast(context, Some(&path), &packet, buffers, patience),
         };
-        if outcome.is_err() || path.dlid != LID {
+        if outcome.is_err() || qp == MULTICAST_QP {
             // What is wrong at our own end is an error even if nobody was there to take it.
             buffers.list(context, &packet, &mut Data::new(0))?;
         }
         outcome
     }
 
+    /// A member of a group needs no `path` that leads to it.
     fn unicast(
         &mut self,
         context: &Context,
-        gid: Option<ibv_gid>,
+        path: Option<&ibv_ah_attr>,
         packet: &Packet,
         buffers: Buffers<'_>,
         patience: Duration,
     ) -> Result<(), Reason> {
-        if gid.is_some() || context.endpoint.port().is_disturbed() {
-            check_port(context, gid)?;
-        }
         let peer = self.others.get(context, packet.to >> QP_INDEX_BITS);
         let peer = peer.map_err(|error| unmappable(error, NOBODY))?;
+        let (ours, theirs) = (&*context.port, &*peer.port);
+        let way =
+            path.map_or_else(|| ours.is_connected_to(theirs), |path| ours.reaches(path, theirs));
+        way.map_err(Reason::Timeout)?;
+        if !self.transfer.is_staged() && ours.loses_datagram(theirs) {
+            return Err(Reason::Timeout("the link has lost it"));
+        }
         match self.transfer.run(&Job { context, peer, packet, buffers, patience }) {
             Err(Reason::HandedOver) if peer.is_stopped() => Err(STOPPED),
             outcome => outcome,
@@ -96,11 +97,11 @@ impl Requester {
         buffers: Buffers<'_>,
         patience: Duration,
     ) -> Result<(), Reason> {
-        let is_addressed =
-            MULTICAST_LIDS.contains(&path.dlid) && packet.to == MULTICAST_QP && path.is_global != 0;
-        let group = Group::new(&path.grh.dgid, path.dlid).filter(|_| is_addressed);
-        let group = group.ok_or(Reason::Timeout("no port or group has the destination LID"))?;
-        let groups = &context.endpoint.commons().groups;
+        let group = Group::new(&path.grh.dgid, path.dlid, context.port.is_ethernet());
+        let group = group
+            .filter(|_| path.is_global != 0)
+            .ok_or(Reason::Timeout("its address is no group's"))?;
+        let groups = &context.endpoint.subnet().groups;
         let mut next = if let Stage::Member(index) = self.stage { index } else { 0 };
         while let Some((index, owner, qp)) = groups.member(group, next) {
             (self.stage, next) = (Stage::Member(index), index + 1);
@@ -130,22 +131,40 @@ impl Requester {
     }
 }
 
-/// The GRH of a datagram, as InfiniBand has it on the wire.
-fn header(context: &Context, path: &ibv_ah_attr, request: &Request) -> ibv_grh {
+/// The 40 bytes before a datagram: a GRH or, on RoCE v2, an IP header that ends there.
+fn header(port: &Port, path: &ibv_ah_attr, request: &Request) -> ibv_grh {
     const TRANSPORT_HEADERS_AND_CRC: u32 = 12 + 8 + 4;
     const IBA_NEXT_HEADER: u8 = 0x1b;
+    const UDP: u8 = libc::IPPROTO_UDP as u8;
+    const UDP_HEADER: u32 = 8;
 
     let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } = path.grh;
+    let is_udp = port.gid_type(sgid_index.into()) == IBV_GID_TYPE_ROCE_V2;
     let immediate = if request.opcode == IBV_WR_SEND_WITH_IMM { 4 } else { 0 };
-    let payload = TRANSPORT_HEADERS_AND_CRC + immediate + request.length.next_multiple_of(4);
-    let sgid = context.endpoint.port().gid(sgid_index.into(), context.endpoint.fabric().gid());
+    let headers = TRANSPORT_HEADERS_AND_CRC + immediate + if is_udp { UDP_HEADER } else { 0 };
+    let payload = (headers + request.length.next_multiple_of(4)) as u16;
+    let source = port.gid(sgid_index.into()).unwrap_or(Ipv6Addr::UNSPECIFIED);
+    if let Some(from) = source.to_ipv4_mapped().filter(|_| is_udp) {
+        const LENGTH: u16 = 20;
+        const DO_NOT_FRAGMENT: u16 = 0x4000;
+
+        let (from, to) = (from.to_bits(), u128::from_be_bytes(dgid.raw) as u32);
+        let (first, third) =
+            (0x4500 | u16::from(traffic_class), u16::from_be_bytes([hop_limit, UDP]));
+        let mut words = [0; 20];
+        words[10..15].copy_from_slice(&[first, LENGTH + payload, 0, DO_NOT_FRAGMENT, third]);
+        words[16..].copy_from_slice(&[from >> 16, from, to >> 16, to].map(|half| half as u16));
+        let sum: u32 = words.iter().map(|&word| u32::from(word)).sum();
+        words[15] = !((sum - 1) % 0xffff + 1) as u16;
+        return zerocopy::transmute!(words.map(u16::to_be));
+    }
     ibv_grh {
         version_tclass_flow: (6 << 28 | u32::from(traffic_class) << 20 | flow_label & 0xf_ffff)
             .to_be(),
-        paylen: (payload as u16).to_be(),
-        next_hdr: IBA_NEXT_HEADER,
+        paylen: payload.to_be(),
+        next_hdr: if is_udp { UDP } else { IBA_NEXT_HEADER },
         hop_limit,
-        sgid: sgid.unwrap_or_default(),
+        sgid: ibv_gid { raw: source.octets() },
         dgid,
     }
 }

@@ -51,7 +51,7 @@ impl MappedPath {
 impl Requester {
     /// Makes the fast path anew if need be, after `packet` has succeeded the long way.
     pub(super) fn learn(&mut self, pd: u32, packet: &Packet) {
-        let Some(mapped) = self.fast_path.as_mut().filter(|_| !self.route.is_unusual) else {
+        let Some(mapped) = self.fast_path.as_mut().filter(|_| self.route.pkey_index == 0) else {
             return;
         };
         mapped.with_dependent_mut(|Mappings { ours, theirs }, path| {
@@ -114,7 +114,10 @@ impl Requester {
 
     #[inline(always)]
     unsafe fn run(&mut self, context: &Context, sge: &ibv_sge, packet: Packet) -> Option<()> {
-        let path = self.fast_path.as_mut().filter(|_| !context.endpoint.port().is_disturbed())?;
+        let path = self
+            .fast_path
+            .as_mut()
+            .filter(|_| context.endpoint.subnet().epoch() == self.clear_at)?;
         let (poster, Transfer { lane, progress, .. }) =
             (context.posters.current(), &mut self.transfer);
         let packet = self.route.address(packet, self.psn);

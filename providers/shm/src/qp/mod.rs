@@ -1,7 +1,7 @@
 //! Queue pairs.
 //!
 //! - `create`, `control`: making one, and changing and ending it.
-//! - `post`, `pending`, `send`: the send queue, with its completions and retries.
+//! - `post`, `pending`, `send`: the send queue, with its completions and retries. `flight`: on a link with faults.
 //! - `route`: what the attributes say about requests.
 //! - `requester`, `datagram`: finding a request's responder. `transfer`: taking it there.
 
@@ -9,6 +9,7 @@ mod control;
 mod create;
 mod datagram;
 mod fast;
+mod flight;
 mod pending;
 mod post;
 mod requester;

@@ -193,10 +193,10 @@ impl Pending {
         unsafe { gather(buffers.iter().copied(), room.as_mut_ptr()) };
     }
 
-    /// The buffers of the first request, for a QP of this PD.
+    /// The buffers of a request, for a QP of this PD.
     #[inline(always)]
-    pub fn first(&self, pd: u32) -> Buffers<'_> {
-        let request = &self.requests[0];
+    pub fn buffers(&self, index: usize, pd: u32) -> Buffers<'_> {
+        let request = &self.requests[index];
         Buffers { request, data: &self.data[request.at..][..self.stride], pd, grh: None }
     }
 

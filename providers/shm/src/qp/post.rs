@@ -82,7 +82,7 @@ impl SendBatch<Ah> for Sends<'_> {
             let request = &Request::new(request, length, 0);
             // SAFETY: the contract of `push` has inline data readable.
             if unsafe { queue.requester.try_fast(context, request, sge) }.is_some() {
-                queue.complete(context, qp, request, IBV_WC_SUCCESS, || ());
+                queue.complete(context, qp, request, IBV_WC_SUCCESS.into(), || ());
                 return Ok(());
             }
         }

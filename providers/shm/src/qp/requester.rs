@@ -7,16 +7,17 @@ use ibvrs_core::{Errno, Error, log};
 
 use super::{
     fast::MappedPath,
-    pending::Buffers,
+    pending::{Aim, Buffers, Request},
     route::Route,
     transfer::{Job, Transfer},
 };
 use crate::{
     context::Context,
     fabric::{Peer, PeerCache},
-    limits::{LID, QP_INDEX_BITS},
-    responder::{Data, Reason, check_port},
+    limits::QP_INDEX_BITS,
+    responder::{Data, Reason},
     shared::{Packet, SRQ},
+    subnet::Port,
 };
 
 /// A QP's side of its traffic.
@@ -26,11 +27,13 @@ pub struct Requester {
     /// The packet sequence number of the next request.
     pub(super) psn: u32,
     pub(super) fast_path: Option<MappedPath>,
+    /// The subnet's epoch in which a request last found nothing in its way to the peer, or 0.
+    pub(super) clear_at: u64,
     /// The endpoint of the connected QP.
     pub(super) peer: Option<Arc<Peer>>,
     /// Those of the UD QPs or XRC SRQs that it has sent to.
     pub(super) others: PeerCache,
-    /// The rest is of the first pending request.
+    /// The rest is of the request that is being carried out.
     pub(super) transfer: Transfer,
     pub(super) stage: Stage,
 }
@@ -58,11 +61,11 @@ pub(super) fn unmappable(error: Error, if_absent: Reason) -> Reason {
     Reason::Local(IBV_WC_LOC_QP_OP_ERR, "the peer's shared memory cannot be mapped")
 }
 
-pub(super) const NOBODY: Reason = Reason::Timeout("no process has the destination LID and QP");
+pub(super) const NOBODY: Reason = Reason::Timeout("no process has the destination QP");
 
 impl Requester {
     pub fn set_route(&mut self, route: Route, changed: ibv_qp_attr_mask) {
-        self.route = route;
+        (self.route, self.clear_at) = (route, 0);
         self.fast_path.iter_mut().for_each(MappedPath::forget);
         if changed.contains(IBV_QP_SQ_PSN) {
             self.psn = route.first_psn;
@@ -74,13 +77,23 @@ impl Requester {
 
     /// Maps the endpoint of the peer's QP.
     pub fn connect(&mut self, context: &Context) -> ibvrs_core::Result<()> {
-        let (lid, slot) = (self.route.lid, self.route.to >> QP_INDEX_BITS);
-        if lid != LID {
-            return Err(Error::new(Errno::ENOENT, format!("dlid is {lid}, and shm0's is {LID}")));
-        }
-        let peer = context.peer(slot)?;
+        let peer = context.peer(self.route.to >> QP_INDEX_BITS)?;
         (self.fast_path, self.peer) = (MappedPath::towards(context, &peer), Some(peer));
         Ok(())
+    }
+
+    /// The port that a request goes to, if that is one port and is known.
+    pub fn destination(&mut self, context: &Context, request: &Request) -> Option<&Port> {
+        match request.aim {
+            _ if request.is_local() => None,
+            Aim::Datagram { qp, .. } => {
+                Some(&self.others.get(context, qp >> QP_INDEX_BITS).ok()?.port)
+            }
+            _ => {
+                self.peer.is_none().then(|| self.connect(context));
+                Some(&self.peer.as_ref()?.port)
+            }
+        }
     }
 
     /// Forgets the first request, which has ended in any way.
@@ -107,7 +120,7 @@ impl Requester {
         if self.route.peer_kind == IBV_QPT_UD {
             return self.send_datagram(context, buffers, patience);
         }
-        let packet = &self.route.address(buffers.request.packet(), self.psn);
+        let packet = &self.route.address_in_full(context, buffers.request.packet(), self.psn);
         let outcome = self.send_connected(context, packet, buffers, patience);
         match outcome {
             Ok(()) => self.psn = packet.next_psn,
@@ -131,15 +144,23 @@ impl Requester {
             self.connect(context).map_err(|error| unmappable(error, NOBODY))?;
         }
         let (route, peer) = (&self.route, self.peer.as_deref().ok_or(NOBODY)?);
-        if route.is_unusual || context.endpoint.port().is_disturbed() {
-            check_port(context, route.gid)?;
-        }
+        let (subnet, ours, theirs) = (context.endpoint.subnet(), &*context.port, &*peer.port);
+        let epoch = subnet.epoch();
+        let is_clear = epoch == self.clear_at || {
+            ours.reaches(&route.path, theirs).map_err(Reason::Timeout)?;
+            ours.link_to(theirs).is_clear()
+                && theirs.link_to(ours).is_clear()
+                && !subnet.directory.countdown.watches(ours, route.from)
+        };
         let job = Job { context, peer, packet, buffers, patience };
         if packet.kind == IBV_QPT_XRC_RECV {
             return through_xrc(&mut self.transfer, &mut self.stage, &mut self.others, &job);
         }
         self.transfer.run(&job)?;
-        self.learn(buffers.pd, packet);
+        if is_clear {
+            self.clear_at = epoch;
+            self.learn(buffers.pd, packet);
+        }
         Ok(())
     }
 }
@@ -164,9 +185,10 @@ fn through_xrc(
     }
     if let Stage::Srq = stage {
         let packet = &Packet { kind: SRQ, to: job.buffers.request.srq & 0xff_ffff, ..*job.packet };
-        let peer = others
-            .get(job.context, packet.to >> QP_INDEX_BITS)
-            .map_err(|it| unmappable(it, NO_SRQ));
+        let is_on_its_adapter = |srq: &&Arc<Peer>| srq.port.number() == job.peer.port.number();
+        let peer = (others.get(job.context, packet.to >> QP_INDEX_BITS))
+            .map_err(|it| unmappable(it, NO_SRQ))
+            .and_then(|peer| Some(peer).filter(is_on_its_adapter).ok_or(NO_SRQ));
         *stage = match peer.and_then(|peer| transfer.run(&Job { peer, packet, ..*job })) {
             Err(_) if !job.peer.is_alive() => return Err(Reason::PeerGone),
             Err(Reason::PeerGone) => Stage::Refused(NO_SRQ),
@@ -182,7 +204,8 @@ fn through_xrc(
         transfer.turn();
     }
     let Stage::Refused(reason) = *stage else { unreachable!("a connection has no members") };
-    match transfer.run(&Job { packet: &Packet { refusal: reason.encode(), ..*job.packet }, ..*job })
+    match transfer
+        .run(&Job { packet: &Packet { refusal: reason.encode() as u16, ..*job.packet }, ..*job })
     {
         Err(later @ (Reason::Busy | Reason::HandedOver)) => Err(later),
         _ => Err(reason),

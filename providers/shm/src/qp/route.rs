@@ -16,12 +16,11 @@ pub struct Route {
     pub to: u32,
     /// The type that the peer's QP must have.
     pub peer_kind: ibv_qp_type,
-    pub sl: u8,
-    pub lid: u16,
-    pub gid: Option<ibv_gid>,
+    pub path: ibv_ah_attr,
+    /// The path key of its packets, and the one that it expects in the peer's.
+    pub keys: [u32; 2],
+    slid: u16,
     pub pkey_index: u16,
-    /// Whether the port could refuse its packets even in its first state.
-    pub is_unusual: bool,
     /// The path MTU is 2 to this power.
     mtu_bits: u32,
     pub first_psn: u32,
@@ -36,17 +35,14 @@ pub const FOR_EVER: u8 = 7;
 
 impl Route {
     pub fn new(context: &Context, from: u32, kind: ibv_qp_type, attr: &ibv_qp_attr) -> Self {
-        let gid = (attr.ah_attr.is_global != 0).then_some(attr.ah_attr.grh.dgid);
-        let own = context.endpoint.fabric().gid();
         ibvrs_core::convert!(attr => Route {
             pkey_index, max_rd_atomic, timeout, retry_cnt, rnr_retry;
             from: from,
             to: attr.dest_qp_num & 0xff_ffff,
             peer_kind: if kind == IBV_QPT_XRC_SEND { IBV_QPT_XRC_RECV } else { kind },
-            sl: attr.ah_attr.sl,
-            lid: attr.ah_attr.dlid,
-            gid: gid,
-            is_unusual: attr.pkey_index != 0 || gid.is_some_and(|gid| gid.raw != own.raw),
+            path: attr.ah_attr,
+            keys: if kind == IBV_QPT_UD { [attr.qkey; 2] } else { context.port.path_keys(&attr.ah_attr) },
+            slid: context.port.lid(),
             mtu_bits: attr.path_mtu.0 + 7,
             first_psn: attr.sq_psn & 0xff_ffff,
         })
@@ -70,10 +66,18 @@ impl Route {
             psn,
             next_psn: (psn + packets) & 0xff_ffff,
             mtu: self.mtu(),
-            pkey_index: self.pkey_index,
-            sl: self.sl.into(),
+            key: self.keys[0],
+            sl: self.path.sl.into(),
+            slid: self.slid,
             ..request
         }
+    }
+
+    /// The same with the P_Key that the port has now, which only the responder's full checks look at.
+    #[inline(always)]
+    pub fn address_in_full(&self, context: &Context, request: Packet, psn: u32) -> Packet {
+        let pkey = context.port.pkey(self.pkey_index.into()).unwrap_or(0);
+        Packet { pkey, ..self.address(request, psn) }
     }
 
     pub fn is_reliable(&self) -> bool {
@@ -85,7 +89,7 @@ impl Route {
         match reason {
             // A receiver in another PID namespace may be stopped unseen, and must not hold up the QP for ever.
             Reason::HandedOver if self.peer_kind == IBV_QPT_UD => LEAST_PATIENCE,
-            Reason::Busy | Reason::HandedOver => Duration::MAX,
+            Reason::Busy | Reason::HandedOver | Reason::InFlight(_) => Duration::MAX,
             _ if !self.is_reliable() => Duration::ZERO,
             Reason::Rnr(_) if self.rnr_retry == FOR_EVER => Duration::MAX,
             Reason::Rnr(code) => rnr_wait(code) * self.rnr_retry.into(),

@@ -11,6 +11,7 @@ use ibvrs_core::{Result, log};
 
 use super::{
     Qp,
+    flight::Flight,
     pending::{Aim, Pending, Request},
     requester::Requester,
     route::{FOR_EVER, rnr_wait},
@@ -30,9 +31,24 @@ const BREATH: Duration = Duration::from_micros(8);
 /// The shortest and the longest time between the progress thread's tries, if no timer says otherwise.
 pub const TIMER: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(50)];
 
+/// How a request has ended.
+pub(super) struct Ending {
+    status: ibv_wc_status,
+    /// `ENETDOWN` if it has timed out for a fault of a port or a link, and not for want of a peer.
+    vendor_err: u32,
+}
+
+impl From<ibv_wc_status> for Ending {
+    #[inline(always)]
+    fn from(status: ibv_wc_status) -> Self {
+        Self { status, vendor_err: 0 }
+    }
+}
+
 pub struct SendQueue {
     pub(super) requester: Requester,
     pub(super) pending: Pending,
+    pub(super) flight: Flight,
     /// How many requests have been carried out or flushed.
     pub(super) finished: u32,
     /// Since when the first pending request has waited, and for what kind of reason.
@@ -49,14 +65,25 @@ pub struct SendQueue {
 
 impl SendQueue {
     pub fn new(cap: &ibv_qp_cap) -> Result<Self> {
-        let (requester, finished, stalled, rest, timer, counted) = Default::default();
+        let (requester, flight, finished, stalled, rest, timer, counted) = Default::default();
         let (pending, announces_drain) = (Pending::new(cap)?, false);
-        Ok(Self { requester, pending, finished, stalled, rest, timer, counted, announces_drain })
+        Ok(Self {
+            requester,
+            pending,
+            flight,
+            finished,
+            stalled,
+            rest,
+            timer,
+            counted,
+            announces_drain,
+        })
     }
 
     pub fn clear(&mut self) {
         self.pending.requests.clear();
-        (self.requester, self.finished, self.stalled, self.rest, self.counted) = Default::default();
+        (self.requester, self.flight, self.finished, self.stalled, self.rest, self.counted) =
+            Default::default();
     }
 
     /// Carries out what can be, and returns how long to leave the rest. The thread sleeps no longer than
@@ -65,22 +92,25 @@ impl SendQueue {
     pub fn advance(&mut self, context: &Context, qp: &Qp, patience: Duration) -> Option<Duration> {
         while !self.pending.requests.is_empty() {
             match qp.state() {
-                IBV_QPS_SQD if self.requester.is_fresh() => break,
+                IBV_QPS_SQD if self.requester.is_fresh() && !self.flight.has_arrivals() => break,
                 IBV_QPS_RTS | IBV_QPS_SQD => {
                     if let Some(left) = self.rest.left() {
                         return Some(self.come_back(context, qp, left.max(self.least_delay())));
                     }
-                    // The read waits for a resource that the QP was never given.
-                    let request = self.pending.requests[0].packet();
-                    if request.needs_resources() && self.requester.route.max_rd_atomic == 0 {
+                    if self.is_stuck(0) {
                         log::warn(format_args!(
                             "QP {:#x} is stuck: its max_rd_atomic is 0",
                             qp.number
                         ));
                         return None;
                     }
-                    match self.run(context, qp, patience) {
-                        Ok(()) => self.finish(context, qp, IBV_WC_SUCCESS, || ()),
+                    let outcome = match context.port.has_impaired_links() || !self.flight.is_empty()
+                    {
+                        true => self.fly(context, qp, patience),
+                        false => self.execute(context, qp, 0, patience),
+                    };
+                    match outcome {
+                        Ok(()) => self.finish(context, qp, IBV_WC_SUCCESS.into(), || ()),
                         Err(reason) => {
                             if let Some(delay) = self.meet(context, qp, reason) {
                                 return Some(self.come_back(context, qp, delay));
@@ -88,7 +118,9 @@ impl SendQueue {
                         }
                     }
                 }
-                IBV_QPS_ERR | IBV_QPS_SQE => self.finish(context, qp, IBV_WC_WR_FLUSH_ERR, || ()),
+                IBV_QPS_ERR | IBV_QPS_SQE => {
+                    self.finish(context, qp, IBV_WC_WR_FLUSH_ERR.into(), || ())
+                }
                 _ => return None,
             }
         }
@@ -102,15 +134,28 @@ impl SendQueue {
         None
     }
 
-    /// Carries out the first request.
+    /// Whether a request is a read that waits for a resource which the QP was never given.
+    #[inline(always)]
+    pub(super) fn is_stuck(&self, index: usize) -> bool {
+        self.requester.route.max_rd_atomic == 0
+            && self.pending.requests[index].packet().needs_resources()
+    }
+
+    /// Carries out a request, after all those before it.
     #[inline(always)]
     #[allow(unsafe_code)]
-    fn run(&mut self, context: &Context, qp: &Qp, patience: Duration) -> Result<(), Reason> {
-        if context.endpoint.port().is_disturbed() {
-            self.count_down(context, qp)?;
+    pub(super) fn execute(
+        &mut self,
+        context: &Context,
+        qp: &Qp,
+        index: usize,
+        patience: Duration,
+    ) -> Result<(), Reason> {
+        if context.endpoint.subnet().directory.countdown.watches(&context.port, qp.number) {
+            self.count_down(context, self.finished.wrapping_add(index as u32))?;
         }
         let (pd, requester) = (qp.domain(), &mut self.requester);
-        let buffers = self.pending.first(pd.0);
+        let buffers = self.pending.buffers(index, pd.0);
         let request = buffers.request;
         if let Some(sge) = buffers.only().filter(|_| requester.is_fresh())
             // SAFETY: inline data is in the queue.
@@ -126,19 +171,22 @@ impl SendQueue {
     }
 
     #[cold]
-    fn count_down(&mut self, context: &Context, qp: &Qp) -> Result<(), Reason> {
-        let is_new = self.counted.replace(self.finished) != Some(self.finished);
-        let failure = is_new.then(|| context.endpoint.port().count_request(qp.number)).flatten();
+    fn count_down(&mut self, context: &Context, ordinal: u32) -> Result<(), Reason> {
+        let is_new = self.counted.replace(ordinal) != Some(ordinal);
+        let failure =
+            is_new.then(|| context.endpoint.subnet().directory.countdown.count()).flatten();
         failure.map_or(Ok(()), |status| Err(Reason::Local(status, "it was made to fail")))
     }
 
     /// Takes the first request off the queue. `with` is one step with its completion.
     #[inline(always)]
-    fn finish(&mut self, context: &Context, qp: &Qp, status: ibv_wc_status, with: impl FnOnce()) {
-        self.requester.finish();
+    fn finish(&mut self, context: &Context, qp: &Qp, ending: Ending, with: impl FnOnce()) {
+        if !self.flight.land() {
+            self.requester.finish();
+        }
         (self.stalled, self.rest) = Default::default();
         if let Some(request) = self.pending.requests.pop_front() {
-            self.complete(context, qp, &request, status, with);
+            self.complete(context, qp, &request, ending, with);
         }
     }
 
@@ -149,12 +197,12 @@ impl SendQueue {
         context: &Context,
         qp: &Qp,
         request: &Request,
-        status: ibv_wc_status,
+        Ending { status, vendor_err }: Ending,
         with: impl FnOnce(),
     ) {
         let Request { id: wr_id, opcode, flags, length: byte_len, .. } = *request;
         self.finished = self.finished.wrapping_add(1);
-        qp.record().sending.tally.count(status, byte_len);
+        qp.record().sending.count(status, byte_len, request.packet().reads());
         if !qp.signal_all && !flags.contains(IBV_SEND_SIGNALED) && status == IBV_WC_SUCCESS {
             return;
         }
@@ -168,8 +216,15 @@ impl SendQueue {
             IBV_WR_LOCAL_INV => IBV_WC_LOCAL_INV,
             _ => IBV_WC_SEND,
         };
-        let wc =
-            ibv_wc { wr_id, status, opcode, byte_len, qp_num: qp.number, ..Default::default() };
+        let wc = ibv_wc {
+            wr_id,
+            status,
+            vendor_err,
+            opcode,
+            byte_len,
+            qp_num: qp.number,
+            ..Default::default()
+        };
         let origin = Origin { record: qp.receiver.record.place, retires: Some(self.finished) };
         qp.send_cq.complete_send(context, wc, origin, with);
     }
@@ -186,6 +241,7 @@ impl SendQueue {
             return None;
         }
         let rest = match reason {
+            Reason::InFlight(due) => return Some(due.saturating_duration_since(Instant::now())),
             Reason::Rnr(_) if route.rnr_retry == FOR_EVER && waited < GRACE => BREATH,
             Reason::Rnr(code) => rnr_wait(code),
             // Each try may itself wait, which holds up the CQ's other QPs.
@@ -207,15 +263,21 @@ impl SendQueue {
             log::warn(format_args!("a request of QP {:#x} is dropped: {why}", qp.number));
             self.stalled = None;
             if !self.requester.skip_member() {
-                self.finish(context, qp, IBV_WC_SUCCESS, || ());
+                self.finish(context, qp, IBV_WC_SUCCESS.into(), || ());
             }
             return;
         }
         log::warn(format_args!("a request of QP {:#x} ends with {status:?}: {why}", qp.number));
+        let (ours, theirs) =
+            (&context.port, self.requester.destination(context, &self.pending.requests[0]));
+        let is_cut_off = matches!(reason, Reason::Timeout(_))
+            && theirs
+                .is_some_and(|it| ours.is_connected_to(it).and(it.is_connected_to(ours)).is_err());
+        let vendor_err = if is_cut_off { libc::ENETDOWN as u32 } else { 0 };
         // The state changes under the CQ's lock, so the error comes before the receives that it flushes.
         // An unreliable QP goes on receiving.
         let settings = &qp.record().settings;
-        self.finish(context, qp, status, || match is_reliable {
+        self.finish(context, qp, Ending { status, vendor_err }, || match is_reliable {
             true => settings.fail(),
             false => settings.change_state(IBV_QPS_RTS, IBV_QPS_SQE),
         });

@@ -20,7 +20,6 @@ pub use self::{own::OwnQueue, post::Recvs, shared::SharedQueue};
 use crate::{
     context::Context,
     fabric::Block,
-    limits::LID,
     os::Part,
     shared::{Details, Entry, QpRecord, Receives, Shape, Status},
     slots::Lease,
@@ -99,6 +98,7 @@ impl Record {
     pub fn depart(&self, context: &Context) {
         let (record, [sent, received]) = (&*self.shared, &context.segment().departed);
         context.segment().existing.remove(self.number);
+        context.segment().departed_traffic.add(record.traffic(|count| count.swap(0, SeqCst)));
         record.sending.tally.move_to(sent);
         record.receiving.tally.move_to(received);
         record.requests.limit.store(0, Relaxed);
@@ -124,7 +124,7 @@ impl Receiver {
         let details = details.unwrap_or_else(|| Details {
             length: entry.length().unwrap_or(0),
             from: record.settings.peer.load(Relaxed),
-            to: self.record.number,
+            to: record.settings.key.load(Relaxed),
             ..Details::default()
         });
         record.receiving.tally.count(details.status, details.length);
@@ -138,7 +138,7 @@ impl Receiver {
             wc_flags: details.flags,
             qp_num: if is_xrc { details.to } else { self.record.number },
             src_qp: details.from,
-            slid: LID,
+            slid: if is_xrc { 0 } else { details.to as u16 },
             sl: details.sl,
             ..Default::default()
         };

@@ -77,7 +77,7 @@ impl<'a> Responder<'a> {
     }
 
     fn aliases(&self) -> &'a Aliases {
-        &self.request.context.endpoint.commons().aliases
+        &self.request.context.endpoint.subnet().aliases
     }
 
     /// Whose a buffer is, if another endpoint may have it too.
@@ -121,7 +121,7 @@ impl<'a> Responder<'a> {
 /// Waits a little for a lock of the [`Aliases`], whose holder may be at work on any endpoint.
 pub(super) fn wait_for_alias(context: &Context, index: usize, me: u32, backoff: &mut Backoff) {
     let is_overdue = backoff.is_overdue();
-    context.endpoint.commons().aliases.locks[index].wait(me, backoff, |holder, note| {
+    context.endpoint.subnet().aliases.locks[index].wait(me, backoff, |holder, note| {
         let has_ended = is_overdue
             && match context.peer(Owner::unpack(note).slot) {
                 Err(error) => error.errno() == Errno::ENOENT,

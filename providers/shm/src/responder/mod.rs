@@ -23,7 +23,7 @@ use self::{Reason::*, service::Partial};
 pub use self::{
     copy::copy_own,
     data::Data,
-    reason::{Reason, STOPPED, check_port},
+    reason::{Reason, STOPPED},
     receive::wait_for_queue,
     service::Service,
 };
@@ -185,9 +185,8 @@ impl<'a> Responder<'a> {
 
     /// The checks that an adapter answers with silence.
     fn admit(&mut self) -> Step<()> {
-        let (Request { context, packet, peer, .. }, settings) =
-            (self.request, &self.record.settings);
-        let (status, port) = (settings.status(), context.endpoint.port());
+        let (Request { packet, peer, .. }, settings) = (self.request, &self.record.settings);
+        let status = settings.status();
         if !peer.is_alive() {
             return Err(PeerGone.into());
         }
@@ -203,8 +202,7 @@ impl<'a> Responder<'a> {
             };
         }
         packet.is_heard(settings, status).map_err(Timeout)?;
-        let pkeys = [packet.pkey_index.into(), settings.pkey_index.load(Relaxed)];
-        if (pkeys != [0; 2] || port.is_disturbed()) && !port.share_a_partition(pkeys[0], pkeys[1]) {
+        if !peer.port.admits(settings.pkey_index.load(Relaxed), packet.pkey) {
             return Err(Timeout("the P_Keys of the two QPs do not match").into());
         }
         if packet.kind == IBV_QPT_UD {
@@ -246,14 +244,19 @@ impl<'a> Responder<'a> {
             false => None,
         };
         if packet.consumes_a_receive() {
-            self.receive()
-        } else if packet.is_indivisible() {
-            self.atomic(exclusive)
+            return self.receive();
+        }
+        let is_finished = if packet.is_indivisible() {
+            self.atomic(exclusive)?
         } else {
             let theirs = self.remote()?;
             self.accept(None)?;
-            self.copy(if reads { Direction::FromPeer } else { Direction::ToPeer }, &theirs, PIECE)
+            self.copy(if reads { Direction::FromPeer } else { Direction::ToPeer }, &theirs, PIECE)?
+        };
+        if is_finished {
+            self.record.requests.served.count(packet);
         }
+        Ok(is_finished)
     }
 
     /// The checks of a connected QP that need no key.
@@ -282,7 +285,8 @@ impl<'a> Responder<'a> {
     /// An XRC request goes on to the SRQ that it names, whose endpoint and PD are the ones that count.
     /// It comes back here if that refuses it.
     fn pass_to_srq(&mut self) -> Step {
-        match Some(self.request.packet.refusal).filter(|&code| code != 0).map(Reason::decode) {
+        match Some(self.request.packet.refusal.into()).filter(|&code| code != 0).map(Reason::decode)
+        {
             None => self.accept(None)?,
             Some(Nak(status, _)) => self.refuse(status)?,
             Some(_) => self.raise(None, true)?,

@@ -1,10 +1,10 @@
 //! Why a request has not completed.
 
+use std::time::Instant;
+
 use ibvrs_abi::verbs::*;
 
-use crate::context::Context;
-
-/// Where the transport is unreliable, the request is dropped for any but the first three.
+/// Where the transport is unreliable, the request is dropped for any but the first four.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reason {
     /// It is wrong at the requester's own end.
@@ -13,6 +13,8 @@ pub enum Reason {
     Busy,
     /// The responder's progress thread has it, and will wake ours.
     HandedOver,
+    /// A link delays it, or its answer, until then.
+    InFlight(Instant),
     /// An adapter would get no answer.
     Timeout(&'static str),
     /// The responder has no receive posted, and asks for a wait of this `min_rnr_timer`.
@@ -31,6 +33,11 @@ pub const STOPPED: Reason =
     Reason::Timeout("the receiver is stopped, and only it can take the datagram");
 
 impl Reason {
+    /// Whether another try would be pointless.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Local(..) | Self::Nak(..) | Self::Failed(..) | Self::PeerGone)
+    }
+
     /// How the request ends if this lasts, and why.
     pub fn verdict(self) -> (ibv_wc_status, &'static str) {
         match self {
@@ -38,7 +45,7 @@ impl Reason {
                 (status, why)
             }
             Self::Timeout(why) => (IBV_WC_RETRY_EXC_ERR, why),
-            Self::Busy | Self::HandedOver | Self::Unreachable => {
+            Self::Busy | Self::HandedOver | Self::InFlight(_) | Self::Unreachable => {
                 (IBV_WC_RETRY_EXC_ERR, "the peer's memory is closed to us, and it does not run")
             }
             Self::Rnr(_) => (IBV_WC_RNR_RETRY_EXC_ERR, "the peer has no receive posted"),
@@ -49,7 +56,7 @@ impl Reason {
     /// For another process. It is never 0, and lacks the text.
     pub fn encode(self) -> u32 {
         let (kind, detail) = match self {
-            Self::Busy | Self::HandedOver => (1, 0),
+            Self::Busy | Self::HandedOver | Self::InFlight(_) => (1, 0),
             Self::Timeout(_) | Self::PeerGone => (2, 0),
             Self::Rnr(timer) => (3, timer % 32),
             Self::Nak(status, _) => (4, status.0),
@@ -70,18 +77,5 @@ impl Reason {
             4 => Self::Nak(status, WHY),
             _ => Self::Failed(status, WHY),
         }
-    }
-}
-
-/// Checks that the port would pass a packet to `gid`.
-#[cold]
-pub fn check_port(context: &Context, gid: Option<ibv_gid>) -> Result<(), Reason> {
-    let (port, own) = (context.endpoint.port(), context.endpoint.fabric().gid());
-    if !port.is_up() {
-        Err(Reason::Timeout("the port is down"))
-    } else if gid.is_some_and(|gid| !port.has_gid(gid, own)) {
-        Err(Reason::Timeout("no port has the destination GID"))
-    } else {
-        Ok(())
     }
 }

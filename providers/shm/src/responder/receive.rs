@@ -146,6 +146,10 @@ impl<'a> Responder<'a> {
             }
         };
         match self.complete(target, status) {
+            Ok(()) if status == IBV_WC_SUCCESS => {
+                self.record.requests.served.count(self.request.packet);
+                (step, true)
+            }
             Ok(()) => (step, true),
             Err(interruption) => (step.and(Err(interruption)), false),
         }

@@ -271,6 +271,7 @@ impl<'a, P: Pages> FastPath<'a, P> {
             }
             let _ = access.guard.store(&record.requests.sequence, accepted.received().pack());
         }
+        record.requests.served.count_connected(packet);
         Some(())
     }
 }

@@ -19,6 +19,7 @@ mod lock;
 mod packet;
 mod qp;
 mod receives;
+mod traffic;
 
 use std::{
     ops::Deref,
@@ -32,7 +33,7 @@ use ibvrs_abi::verbs::ibv_event_type;
 
 pub use self::{
     aliases::*, backing::*, completions::*, fast_path::*, handover::*, index_set::*, joins::*,
-    keys::*, lanes::*, lock::*, packet::*, qp::*, receives::*,
+    keys::*, lanes::*, lock::*, packet::*, qp::*, receives::*, traffic::*,
 };
 use crate::{
     limits::{MAX_MR, MAX_QP},
@@ -68,6 +69,9 @@ crate::shared_struct! {
         pub existing: IndexSet,
         /// The counts of the QPs that are destroyed: of what they sent, and of what they received.
         pub departed: [Tally; 2],
+        pub departed_traffic: Totals,
+        /// Whether its port has taken its traffic over.
+        pub is_retired: AtomicU32,
         pub lanes: Lanes,
         /// Where each chunk of records is, or 0.
         pub qp_chunks: [AtomicU32; MAX_QP * size_of::<QpRecord>() / CHUNK],
@@ -81,6 +85,8 @@ crate::shared_struct! {
         pub fabric: AtomicU64,
         pub pid_namespace: AtomicU64,
         pub process: AtomicU32,
+        /// The number of its port in the fabric.
+        pub port: AtomicU32,
         /// Whether it can look up the threads of its namespace.
         pub has_procfs: AtomicU32,
         /// Where its shareable pages are.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ibvrs_abi::verbs::*;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Access, Cq, Details, Entry, NotAdded, Receives, Settings, Status, Urgency};
+use super::{Access, Cq, Details, Entry, NotAdded, Receives, SRQ, Settings, Status, Urgency};
 use crate::os;
 
 /// The room for a GRH at the start of a datagram's receive.
@@ -16,7 +16,7 @@ pub const GRH: u32 = size_of::<ibv_grh>() as u32;
 pub struct Packet {
     pub opcode: ibv_wr_opcode,
     pub flags: ibv_send_flags,
-    /// The type of the responder, or [`SRQ`](super::SRQ).
+    /// The type of the responder, or [`SRQ`].
     pub kind: ibv_qp_type,
     pub from: u32,
     /// The number of the responder, which on XRC is first the QP and then the SRQ.
@@ -35,11 +35,13 @@ pub struct Packet {
     /// Immediate data, or the key to invalidate.
     pub immediate: u32,
     pub rkey: u32,
-    pub qkey: u32,
-    pub pkey_index: u16,
+    /// A datagram's Q_Key, or what a connected QP's address comes to.
+    pub key: u32,
+    pub pkey: u16,
     pub sl: u16,
+    pub slid: u16,
     /// To an XRC QP: that the SRQ has refused the request, in the responder's own code. Or 0.
-    pub refusal: u32,
+    pub refusal: u16,
     pub address: u64,
     /// What an atomic adds or compares, and what it swaps in.
     pub operands: [u64; 2],
@@ -122,13 +124,14 @@ impl Packet {
     pub fn is_heard(&self, settings: &Settings, status: Status) -> Result<(), &'static str> {
         if !status.is_ready() || settings.kind() != self.kind {
             Err("the peer's QP is not in RTR or RTS, is of another type, or does not exist")
-        } else if self.kind == IBV_QPT_UD {
-            let matches = settings.qkey.load(Relaxed) == self.qkey;
-            if matches { Ok(()) } else { Err("the receiver has another Q_Key") }
-        } else if settings.peer.load(Relaxed) != self.from {
+        } else if self.kind != IBV_QPT_UD && settings.peer.load(Relaxed) != self.from {
             Err("the peer's QP is connected to another QP")
-        } else {
+        } else if settings.key.load(Relaxed) == self.key {
             Ok(())
+        } else if self.kind == IBV_QPT_UD {
+            Err("the receiver has another Q_Key")
+        } else {
+            Err("the peer's QP expects another dlid, or on RoCE other GIDs or another type of GID")
         }
     }
 
@@ -156,7 +159,8 @@ impl Packet {
 
     #[inline(always)]
     fn details(&self, status: ibv_wc_status) -> Details {
-        let (from, to, sl) = (self.from, self.qp, self.sl as u8);
+        let (from, to, sl) =
+            (self.from, if self.kind == SRQ { self.qp } else { self.slid.into() }, self.sl as u8);
         let is_write = self.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
         let failed = Details { status, is_write, sl, from, to, ..Details::default() };
         let (mut flags, immediate) = match self.opcode {

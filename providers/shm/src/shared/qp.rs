@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
 use ibvrs_abi::verbs::*;
 
-use super::{Access, Lock, Shape};
+use super::{Access, GRH, Lock, Packet, Shape};
 use crate::os::Evicted;
 
 crate::shared_struct! {
@@ -42,7 +42,8 @@ crate::shared_struct! {
         /// The path MTU, in bytes.
         pub mtu: AtomicU32,
         pub pkey_index: AtomicU32,
-        pub qkey: AtomicU32,
+        /// What a packet must carry: a UD QP's Q_Key, or the path key of a connected QP's peer.
+        pub key: AtomicU32,
     }
 
     /// Written by requesters.
@@ -56,6 +57,15 @@ crate::shared_struct! {
         pub limit: AtomicU64,
         /// The identity of its XRC domain, or 0.
         pub xrcd: AtomicU64,
+        pub served: Served,
+    }
+
+    /// Counts the requests that have been carried out here.
+    pub struct Served {
+        pub requests: AtomicU64,
+        pub placed_bytes: AtomicU64,
+        /// Those of reads and atomics, which go back.
+        pub fetched_bytes: AtomicU64,
     }
 
     /// Written by the owner as it takes the completions of receives.
@@ -73,6 +83,8 @@ crate::shared_struct! {
         /// here so that a completion needs no reference to its QP.
         pub retired: AtomicU32,
         pub tally: Tally,
+        /// How many of its bytes were those of reads and atomics.
+        pub fetched_bytes: AtomicU64,
     }
 
     /// Counts work requests. It has one writer at a time.
@@ -245,6 +257,37 @@ impl QpRecord {
 #[inline(always)]
 fn increase(count: &AtomicU64, by: u64) {
     count.store(count.load(Relaxed).wrapping_add(by), Relaxed);
+}
+
+impl Served {
+    /// Only the requesters of an XRC SRQ get here side by side.
+    #[inline(always)]
+    pub fn count(&self, packet: &Packet) {
+        let bytes = if packet.reads() { &self.fetched_bytes } else { &self.placed_bytes };
+        let length = packet.length.saturating_sub(if packet.kind == IBV_QPT_UD { GRH } else { 0 });
+        for (count, more) in [(&self.requests, 1), (bytes, length.into())] {
+            match packet.kind {
+                SRQ => _ = count.fetch_add(more, Relaxed),
+                _ => increase(count, more),
+            }
+        }
+    }
+
+    /// The same for a connected QP.
+    #[inline(always)]
+    pub fn count_connected(&self, packet: &Packet) {
+        self.count(&Packet { kind: IBV_QPT_RC, ..*packet });
+    }
+}
+
+impl Sending {
+    #[inline(always)]
+    pub fn count(&self, status: ibv_wc_status, bytes: u32, is_fetched: bool) {
+        if is_fetched && status == IBV_WC_SUCCESS {
+            increase(&self.fetched_bytes, bytes.into());
+        }
+        self.tally.count(status, bytes);
+    }
 }
 
 impl Tally {

@@ -76,8 +76,9 @@ pub struct Details {
     /// Whether it was an RDMA write, which leaves the receive's buffers alone.
     pub is_write: bool,
     pub sl: u8,
-    /// The numbers of the two QPs.
+    /// The number of the requester's QP.
     pub from: u32,
+    /// On XRC that of the responder's, which the SRQ does not know. Otherwise the requester's LID.
     pub to: u32,
     pub time: u64,
 }

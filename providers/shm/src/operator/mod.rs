@@ -1,45 +1,22 @@
 //! Looking at a fabric from outside, and giving it faults.
 
-use std::sync::atomic::Ordering::Relaxed;
+mod faults;
+
+use std::{net::IpAddr, sync::atomic::Ordering::Relaxed};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, Error, Result, rules};
+use ibvrs_core::{Errno, Error, Result};
 
+pub use self::faults::{Aim, Fault, LinkAim, LinkFault};
 use crate::{
     Fabric,
+    context::publish_addresses,
     fabric::{Endpoint, open_segment},
-    limits::{QP_INDEX_BITS, TABLE_LENGTH},
+    limits::QP_INDEX_BITS,
     os::{self, ThreadState},
-    shared::{SRQ, Segment, Tally},
+    shared::{SRQ, Segment, Tally, Traffic},
+    subnet::{Adapter, Host, Link, Port},
 };
-
-/// What can be done to a fabric. It lasts until it is undone, or the last endpoint has gone.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
-pub enum Fault {
-    PortDown,
-    PortUp,
-    /// Zero makes a hole, here and in the P_Key table.
-    Gid {
-        index: u32,
-        gid: [u8; 16],
-    },
-    PKey {
-        index: u32,
-        pkey: u16,
-    },
-    QpError {
-        qp: u32,
-    },
-    /// Counts from 1, among the send requests of one QP or of all.
-    FailRequest {
-        nth: u32,
-        qp: Option<u32>,
-        status: ibv_wc_status,
-    },
-    Remove,
-    Restore,
-}
 
 /// Work requests that succeeded, with their bytes, and those of either kind that failed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -57,12 +34,32 @@ pub struct Counters {
 #[allow(missing_docs)]
 pub struct MemberReport {
     pub slot: u32,
+    pub host: String,
+    pub device: &'static str,
     /// `None` if it is in a PID namespace that this one cannot see.
     pub pid: Option<i32>,
     /// If not, it is stopped.
     pub answers: bool,
     pub counters: Counters,
     pub qps: Vec<QpReport>,
+}
+
+/// The port of one of a host's devices.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct PortReport {
+    pub host: String,
+    pub node_name: String,
+    pub device: &'static str,
+    pub guid: u64,
+    pub lid: u16,
+    pub is_ethernet: bool,
+    pub is_up: bool,
+    pub is_removed: bool,
+    pub addresses: Vec<IpAddr>,
+    pub traffic: Traffic,
+    /// Those from it that are not sound, with the host and the device at the other end.
+    pub links: Vec<(String, &'static str, Link)>,
 }
 
 /// A QP.
@@ -100,7 +97,7 @@ impl Operator {
     /// Fails with `ENODEV` if no process has the fabric's device open.
     pub fn attach(fabric: &Fabric) -> Result<Self> {
         let nobody = || Error::new(Errno::ENODEV, "no process has this fabric's shm0 open");
-        fabric.inspect(|_| ()).ok_or_else(nobody)?;
+        fabric.inspect().ok_or_else(nobody)?;
         let operator = Self { endpoint: Endpoint::join(fabric)? };
         let has_devices = operator.segments().next().is_some();
         has_devices.then_some(operator).ok_or_else(nobody)
@@ -113,41 +110,15 @@ impl Operator {
         slots.into_iter().filter_map(|slot| Some((slot, open_segment(&self.endpoint, slot).ok()?)))
     }
 
-    /// Queries and requests show the fault once this returns, and its events follow.
-    pub fn inject(&self, fault: Fault) -> Result<()> {
-        let (port, fabric, last) =
-            (self.endpoint.port(), self.endpoint.fabric(), TABLE_LENGTH as u32 - 1);
-        match fault {
-            Fault::PortDown | Fault::PortUp => port.set_link(fault == Fault::PortUp),
-            Fault::Gid { index, gid } => {
-                rules::at_most("the GID index", index, last)?;
-                port.set_gid(index, ibv_gid { raw: gid }, fabric.gid());
-            }
-            Fault::PKey { index, pkey } => {
-                rules::at_most("the P_Key index", index, last)?;
-                port.set_pkey(index, pkey);
-            }
-            Fault::QpError { qp } => {
-                let segment = self.find_qp(qp)?;
-                let record = segment.qp(qp).filter(|(it, _)| it.settings.state() != IBV_QPS_RESET);
-                let in_reset =
-                    || Error::invalid(format!("QP {qp:#x} is in RESET, which no error leaves"));
-                segment.raise(record.ok_or_else(in_reset)?.0, qp, IBV_EVENT_QP_FATAL, true);
-            }
-            Fault::FailRequest { nth, qp, status } => {
-                if nth == 0 || !(1..=IBV_WC_GENERAL_ERR.0).contains(&status.0) {
-                    return Err(Error::invalid(
-                        "requests count from 1, and the status must be an error",
-                    ));
-                }
-                qp.map(|qp| self.find_qp(qp)).transpose()?;
-                port.fail_request(nth, qp, status);
-            }
-            Fault::Remove => port.remove(),
-            Fault::Restore => port.restore(),
-        }
-        self.segments().for_each(|(_, segment)| segment.doorbell.ring());
-        Ok(())
+    /// Adds a host that has no device open yet, and returns its adapters.
+    pub fn add_host(&self, host: &Host) -> Result<Vec<Adapter>> {
+        let adapters = host.adapters()?;
+        let endpoint = Endpoint::on(&adapters[0])?;
+        endpoint
+            .subnet()
+            .find(adapters[0].guid())
+            .inspect(|port| publish_addresses(&endpoint, port));
+        Ok(adapters)
     }
 
     /// The segment that has this QP.
@@ -170,9 +141,43 @@ impl Operator {
             };
             let is_stopped =
                 |pid: i32| os::thread_state(None, pid.cast_unsigned()) == ThreadState::Stopped;
-            MemberReport { slot, pid, answers: !pid.is_some_and(is_stopped), counters, qps }
+            let port = self.endpoint.subnet().port(identity.port.load(Relaxed) as u16);
+            let (host, device) =
+                port.map(|it| (it.host_name(), it.device_name())).unwrap_or_default();
+            MemberReport {
+                slot,
+                host,
+                device,
+                pid,
+                answers: !pid.is_some_and(is_stopped),
+                counters,
+                qps,
+            }
         };
         self.segments().map(describe).collect()
+    }
+
+    /// The ports, in the order in which they joined.
+    pub fn ports(&self) -> Vec<PortReport> {
+        let subnet = self.endpoint.subnet();
+        let describe = |port: &Port| {
+            let links = subnet.ports().map(|to| (to, port.link_to(to)));
+            let links = links.filter(|(_, link)| *link != Link::default());
+            PortReport {
+                host: port.host_name(),
+                node_name: port.node_name(),
+                device: port.device_name(),
+                guid: port.guid(),
+                lid: port.lid(),
+                is_ethernet: port.is_ethernet(),
+                is_up: port.is_up(),
+                is_removed: port.is_removed(),
+                addresses: port.addresses().map(|it| it.ip).collect(),
+                traffic: self.endpoint.fabric().traffic(subnet, port),
+                links: links.map(|(to, link)| (to.host_name(), to.device_name(), link)).collect(),
+            }
+        };
+        subnet.ports().map(describe).collect()
     }
 }
 
