@@ -57,10 +57,11 @@ pub fn print(json: bool, out: &mut impl Write) -> Result<()> {
     ports.sort_by_key(|port| (port.host.clone(), port.guid));
     let hosts =
         ports.chunk_by(|a, b| ibvrs_shm::first_sibling(a.guid) == ibvrs_shm::first_sibling(b.guid));
-    let listing = Listing {
+    let mut listing = Listing {
         hosts: hosts.map(Host::of).collect(),
         links: ports.iter().flat_map(Link::from_port).collect(),
     };
+    listing.links.sort_by_key(Link::row);
     let text = if json { serde_json::to_string_pretty(&listing)? } else { listing.to_text() };
     Ok(writeln!(out, "{text}")?)
 }

@@ -1,9 +1,10 @@
 //! Whether programs are offered shm0.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use ibvrs_devices::past_the_view;
 
 /// The device's name.
 pub const NAME: &str = "shm0";
@@ -13,11 +14,6 @@ pub const VARIABLE: &str = "IBVRS_SHM";
 /// Whether this is the name of one of a host's devices.
 pub fn is_device(name: &str) -> bool {
     ibvrs_shm::device_index(name).is_some()
-}
-
-/// The machine's own folder of this name, past the view of an `ibvrs run` that this process may be under.
-pub fn real(folder: &str) -> PathBuf {
-    Path::new("/..").join(folder)
 }
 
 /// What [`VARIABLE`] says, if it is set.
@@ -64,12 +60,12 @@ impl Kernel {
 fn hidden_adapter() -> Option<String> {
     let sysfs = ibvrs_devices::sysfs_root();
     // A made-up sysfs describes some other machine than `/dev` does.
-    let folders = match sysfs == Path::new("/sys") {
-        true => vec![real("sys/class/infiniband_verbs"), real("dev/infiniband")],
-        false => vec![sysfs.join("class/infiniband_verbs")],
-    };
-    let mut entries = folders.into_iter().flat_map(fs::read_dir).flatten().flatten();
-    let node = entries.find(|it| it.file_name().as_encoded_bytes().starts_with(b"uverbs"))?.path();
-    let node = node.strip_prefix(real("")).map_or(node.clone(), |it| Path::new("/").join(it));
+    let nodes = (sysfs == Path::new("/sys")).then(|| "/dev/infiniband".into());
+    let node =
+        [sysfs.join("class/infiniband_verbs")].into_iter().chain(nodes).find_map(|folder| {
+            let mut names =
+                fs::read_dir(past_the_view(&folder)).ok()?.flatten().map(|it| it.file_name());
+            Some(folder.join(names.find(|name| name.as_encoded_bytes().starts_with(b"uverbs"))?))
+        })?;
     Some(format!("there is {}, but no RDMA device in this network namespace", node.display()))
 }

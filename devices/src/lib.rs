@@ -16,8 +16,8 @@ mod tables;
 pub use self::route::resolve_ethernet;
 pub use self::{
     discovery::{
-        Choice, Found, Unusable, copies_on_fork, is_omni_path, is_shms, read_node_type, search,
-        shm_is_asked_for, sysfs_root,
+        Choice, Found, Unusable, copies_on_fork, is_omni_path, is_shms, past_the_view,
+        read_node_type, search, shm_is_asked_for, sysfs_root,
     },
     native::{Native, Opener},
     route::reply_address,

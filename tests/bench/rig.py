@@ -140,6 +140,9 @@ class Rig:
     def crowd(self, qps: int, regions: int, figure: str) -> float:
         return self.own(f"crowd {qps} {regions} {400_000 // self.shorten_by}", figure)
 
+    def hosts(self, count: int, figure: str) -> float:
+        return self.own(f"all_to_all {count}", figure)
+
     def register(self, size: int, count: int) -> float:
         return self.own(f"register {size} {count // self.shorten_by}", "latency_ns")
 
@@ -157,6 +160,7 @@ def prepared(libraries: Path | None, shorten_by: int = 1) -> Iterator[Rig]:
         tempfile.TemporaryDirectory(dir="/dev/shm") as fabrics,
     ):
         folder = Path(scratch)
-        for name, flags in (("floor", []), ("crowd", ["-libverbs"]), ("register", ["-libverbs"])):
+        for name in ("floor", "crowd", "register", "all_to_all"):
+            flags = [] if name == "floor" else ["-libverbs"]
             run("cc", "-O2", BENCH / f"{name}.c", "-o", folder / name, *flags)
         yield Rig(folder, Path(fabrics), two_cpus(), shorten_by, libraries).on(libraries)

@@ -31,9 +31,15 @@ impl Release {
             let libraries = format!("/usr/lib/{ARCH}-linux-gnu").into();
             return Self { libraries, tools: "/usr/bin".into() };
         }
-        let install = || stdout_of(&mut Command::new(lab_file("releases"))).into();
-        let prefix = prepared("releases", install).join(number.to_string());
+        let prefix = Self::package(&number.to_string());
         Self { libraries: prefix.join("lib"), tools: prefix.join("bin") }
+    }
+
+    /// The prefix of anything that `tests/lab/releases` installs, such as `ucx`.
+    #[must_use]
+    pub fn package(name: &str) -> PathBuf {
+        prepared("releases", || stdout_of(&mut Command::new(lab_file("releases"))).into())
+            .join(name)
     }
 
     /// One of its programs, such as `ibv_devinfo`. conda-forge's have an `RPATH`.

@@ -61,6 +61,13 @@ impl OrdinaryUser {
         self.run_through(&self.home().join("ibvrs"), program)
     }
 
+    /// The same with these options of `ibvrs run`, and always with shm0.
+    pub fn ibvrs_run_with(&self, options: &str, program: impl AsRef<OsStr>) -> Program {
+        let run =
+            Program::new(self.home().join("ibvrs")).options(&format!("run --shm {options} --"));
+        self.launch(run.arg(program), &self.libdir)
+    }
+
     /// The same through another copy of `ibvrs`.
     pub fn run_through(&self, ibvrs: &Path, program: impl AsRef<OsStr>) -> Program {
         let has_rdma = fs::read_dir("/sys/class/infiniband").is_ok_and(|mut d| d.next().is_some());

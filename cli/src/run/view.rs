@@ -20,7 +20,7 @@ use ibvrs_emulator::Tree;
 use ibvrs_shm::{Adapter, MODALIAS};
 
 use super::{emulation, say};
-use crate::{libdir, private_folder, shm};
+use crate::{libdir, private_folder};
 
 const VARIABLE: &str = "IBVRS_VIEW";
 const FOLDERS: [&str; 3] = ["dev/infiniband", "sys/class/infiniband", "sys/class/infiniband_verbs"];
@@ -67,7 +67,8 @@ fn entries(root: &Path) -> Entries {
 
 /// Finds or makes the view with the machine's devices. Any number of processes may do so at once.
 fn shared(adapters: &[Adapter]) -> Result<PathBuf> {
-    let (real, mut digest) = (entries(&shm::real("")), DefaultHasher::new());
+    let (real, mut digest) =
+        (entries(&ibvrs_devices::past_the_view("/".as_ref())), DefaultHasher::new());
     (libdir::DIGEST, &real, adapters.len(), adapters[0].files()).hash(&mut digest);
     let make = |base: PathBuf| {
         let views = private_folder::create(&base.join("views"))?;

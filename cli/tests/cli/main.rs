@@ -7,6 +7,7 @@ mod doctor;
 mod events;
 mod fault;
 mod follower;
+mod hosts;
 mod info;
 #[cfg(feature = "lab")]
 mod kernel_devices;
@@ -15,4 +16,6 @@ mod ps;
 mod run;
 mod sandbox;
 mod subject;
+mod traffic;
 mod usage;
+mod view;

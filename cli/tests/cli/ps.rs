@@ -46,6 +46,8 @@ fn the_json_keeps_its_promise() {
     let (members, [first, second]) = (members(&sandbox), subject.qps);
     let promised = json!([{
         "slot": members[0]["slot"].as_u64().unwrap(),
+        "host": members[0]["host"].as_str().filter(|it| it.starts_with("net:")).unwrap(),
+        "device": "shm0",
         "pid": subject.process.id(),
         "command": "subject",
         "answers": true,

@@ -20,6 +20,7 @@ static struct ibv_pd *pd;
 static struct ibv_mr *mr;
 static struct ibv_cq *cqs[2];
 static struct ibv_qp *qps[2];
+static struct ibv_ah_attr path = { .port_num = 1 };
 static char buffer[4096];
 
 static struct ibv_context *open_shm0(void)
@@ -38,7 +39,7 @@ static void connect_to(struct ibv_qp *qp, uint32_t peer)
 {
 	struct ibv_qp_attr attr = {
 		.port_num = 1, .qp_access_flags = IBV_ACCESS_REMOTE_WRITE, .path_mtu = IBV_MTU_1024,
-		.dest_qp_num = peer, .ah_attr = { .dlid = 1, .port_num = 1 }, .timeout = 8, .retry_cnt = 1,
+		.dest_qp_num = peer, .ah_attr = path, .timeout = 8, .retry_cnt = 1,
 	};
 
 	for (attr.qp_state = IBV_QPS_RESET; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
@@ -53,7 +54,12 @@ static void connect_both(void)
 
 static void set_up(void)
 {
-	assert((context = open_shm0()) && (pd = ibv_alloc_pd(context)));
+	struct ibv_port_attr port;
+
+	assert((context = open_shm0()) && (pd = ibv_alloc_pd(context)) && !ibv_query_port(context, 1, &port));
+	path.dlid = port.lid;
+	path.is_global = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+	assert(!ibv_query_gid(context, 1, 0, &path.grh.dgid));
 	assert((mr = ibv_reg_mr(pd, buffer, sizeof(buffer), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)));
 	for (int end = 0; end < 2; end++) {
 		struct ibv_qp_init_attr init = { .qp_type = IBV_QPT_RC, .cap = { 8, 8, 1, 1 }, .sq_sig_all = 1 };

@@ -13,13 +13,22 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn start(sandbox: &Sandbox) -> Self {
+    pub fn build(sandbox: &Sandbox) {
         if !sandbox.path("subject").exists() {
             let masks = include_str!("../../../tests/programs/rc_masks.h");
             fs::write(sandbox.path("rc_masks.h"), masks).unwrap();
             sandbox.compile("subject", include_str!("subject.c"), "-Wall -Werror -libverbs");
         }
-        let mut command = sandbox.ibvrs("run --shm -- ./subject");
+    }
+
+    pub fn start(sandbox: &Sandbox) -> Self {
+        Self::start_with(sandbox, "--shm")
+    }
+
+    /// With these options of `ibvrs run`.
+    pub fn start_with(sandbox: &Sandbox, options: &str) -> Self {
+        Self::build(sandbox);
+        let mut command = sandbox.ibvrs(&format!("run {options} -- ./subject"));
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut answers = BufReader::new(process.stdout.take().unwrap()).lines();
         let numbers = answers.next().expect("the subject starts").unwrap();

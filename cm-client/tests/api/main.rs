@@ -4,6 +4,7 @@
 mod asynchronous;
 mod connection;
 mod ending;
+mod hosts;
 mod link;
 mod listener;
 mod multicast;

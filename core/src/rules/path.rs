@@ -3,7 +3,7 @@
 use ibvrs_abi::verbs::*;
 
 use super::at_most;
-use crate::{Error, Queries, Result};
+use crate::{Errno, Error, Queries, Result};
 
 /// Checks that a device with `count` ports has this one.
 pub fn check_port(port: u32, count: u32) -> Result<()> {
@@ -41,7 +41,9 @@ pub fn check_address(device: &dyn Queries, address: &ibv_ah_attr) -> Result<()> 
     }
     match device.query_gid(number.into(), index.into())? {
         Some(_) => Ok(()),
-        None => Err(Error::invalid(format!("GID index {index} of port {number} is empty"))),
+        None => {
+            Err(Error::new(Errno::ENODATA, format!("GID index {index} of port {number} is empty")))
+        }
     }
 }
 

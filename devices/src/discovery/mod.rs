@@ -16,7 +16,7 @@ use ibvrs_core::secure_env;
 pub use self::{
     choice::{Choice, Found, search, shm_is_asked_for},
     nldev::{copies_on_fork, is_omni_path},
-    sysfs::{is_shms, read_node_type},
+    sysfs::{is_shms, past_the_view, read_node_type},
 };
 
 /// A device that exists and cannot be used.

@@ -32,6 +32,11 @@ pub fn is_shms(entry: &Path) -> bool {
     read_attribute(entry.join("device/modalias")).is_ok_and(|it| it == ibvrs_shm::MODALIAS)
 }
 
+/// A path that leads to the machine's own file, also under the view of `ibvrs run`.
+pub fn past_the_view(path: &Path) -> PathBuf {
+    path.strip_prefix("/").map_or(path.to_owned(), |path| Path::new("/..").join(path))
+}
+
 /// The kernel's devices in the order of their numbers, or `None` if the class does not exist.
 pub(super) fn list(root: &Path) -> io::Result<Option<Vec<Result<Node, Unusable>>>> {
     let class = root.join("class/infiniband_verbs");

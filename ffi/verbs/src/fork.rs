@@ -7,8 +7,8 @@
 use std::{
     collections::BTreeMap,
     ffi::c_int,
+    fs::DirEntry,
     ops::Range,
-    path::Path,
     sync::{
         Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -17,7 +17,7 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{Counts, Doing, Errno, Error, Result, lock};
-use ibvrs_devices::{copies_on_fork, sysfs_root};
+use ibvrs_devices::{copies_on_fork, is_shms, past_the_view, sysfs_root};
 
 use crate::args::Live;
 
@@ -46,8 +46,10 @@ pub fn status() -> ibv_fork_status {
 fn kernel_has_rdma() -> bool {
     static FOUND: AtomicBool = AtomicBool::new(false);
     let look = || {
-        sysfs_root().join("class/infiniband_verbs").exists()
-            || Path::new("/dev/infiniband").exists()
+        let class = sysfs_root().join("class/infiniband_verbs");
+        let is_adapters = |entry: DirEntry| entry.path().is_dir() && !is_shms(&entry.path());
+        [&*class, "/dev/infiniband".as_ref()].iter().any(|folder| past_the_view(folder).exists())
+            || class.read_dir().into_iter().flatten().flatten().any(is_adapters)
     };
     if !FOUND.load(Relaxed) && look() {
         FOUND.store(true, Relaxed);

@@ -9,6 +9,7 @@
 
 use std::{
     ffi::{CStr, c_char, c_int},
+    mem::MaybeUninit,
     ptr,
     sync::atomic::{AtomicPtr, Ordering::Relaxed},
 };
@@ -73,9 +74,7 @@ pub unsafe fn translated<T: Failure>(
     let mut names =
         bytes.split(|&byte| byte == b'/').filter(|name| !name.is_empty() && name != b".");
     let (place, entry) = match [(); 4].map(|()| names.next().filter(|_| bytes.starts_with(b"/"))) {
-        [Some(b"dev"), Some(b"infiniband"), Some([b's', b'h', b'm', b'0'..=b'7']), None]
-            if view.is_none() =>
-        {
+        [Some(b"dev"), Some(b"infiniband"), Some([b's', b'h', b'm', b'0'..=b'7']), None] => {
             return body(c"/dev/null".as_ptr(), Place::Elsewhere);
         }
         [Some(b"dev"), Some(b"infiniband"), entry @ Some(b"rdma_cm"), _] => {
@@ -102,22 +101,25 @@ pub unsafe fn translated<T: Failure>(
     };
     let entry =
         entry.map(|entry| &bytes[..entry.as_ptr_range().end.addr() - bytes.as_ptr().addr()]);
-    match view.filter(|_| emulator::PROCESS.get().is_some() || !entry.is_some_and(is_real)) {
+    let is_hidden = || emulator::PROCESS.get().is_some() || !entry.is_some_and(exists);
+    // A process that has changed its user or its root may no longer reach the view.
+    match view.filter(|view| is_hidden() && exists(view)) {
         Some(view) => joined(view, bytes, |path| body(path, place)),
         None => body(path, Place::Elsewhere),
     }
 }
 
-fn is_real(path: &[u8]) -> bool {
-    // SAFETY: the path is a C string, and `errno` is this thread's.
+fn exists(path: &[u8]) -> bool {
+    let mut status = MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: the path is a C string, there is room for a `stat`, and `errno` is this thread's.
     unsafe {
         let errno = *libc::__errno_location();
-        let access = |path: *const c_char| {
-            libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, path, libc::F_OK) as c_int
-        };
-        let is_there = joined(b"", path, access) == 0;
+        let found = joined(b"", path, |path| {
+            libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path, status.as_mut_ptr(), 0)
+                as c_int
+        });
         *libc::__errno_location() = errno;
-        is_there
+        found == 0
     }
 }
 

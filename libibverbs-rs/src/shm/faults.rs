@@ -91,7 +91,8 @@ impl<'a> Ports<'a> {
     }
 }
 
-/// Some of the links between those ports. Unless it is narrowed to hosts, that of a port to itself is one.
+/// Some of the links between those ports. Those within a host count only if it is the only one, or is
+/// named at both ends.
 ///
 /// No event tells of a link's fault, and the ports stay up: it is a switch or a cable further off that has
 /// failed. Hosts are named as for [`Ports::host`].

@@ -62,7 +62,7 @@ CASE(agrees_with_sysfs, "ioctl noioctl nonetlink")
 	struct ibv_device *device = context()->device;
 	char path[IBV_SYSFS_PATH_MAX + 32];
 
-	need_kernel_device();
+	NEED(is_kernel_device() || getenv("IBVRS_VIEW"), "not in sysfs");
 	sprintf(path, "/sys/class/infiniband/%s", device->name);
 	CHECK_STR(device->ibdev_path, path);
 	CHECK_EQ(be64toh(ibv_get_device_guid(device)), sysfs_number(path, "node_guid", 16));
@@ -76,7 +76,8 @@ CASE(agrees_with_sysfs, "ioctl noioctl nonetlink")
 	CHECK_EQ(port->lmc, sysfs_number(path, "lid_mask_count", 10));
 	sprintf(path, "/sys/class/infiniband_verbs/%s", device->dev_name);
 	CHECK_STR(device->dev_path, path);
-	CHECK_EQ(ibv_get_device_index(device) < 0, variant("nonetlink") || is_emulated());
+	CHECK_EQ(ibv_get_device_index(device) < 0,
+		 variant("nonetlink") || is_emulated() || !is_kernel_device());
 }
 
 CASE(query, "ioctl noioctl")

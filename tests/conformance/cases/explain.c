@@ -131,7 +131,7 @@ CASE(roce_path, "nogrh emptygid")
 
 	NEED(is_roce(), "needs RoCE");
 	end->attr.ah_attr.is_global = variant("emptygid");
-	end->attr.ah_attr.grh.sgid_index = 200;
+	end->attr.ah_attr.grh.sgid_index = last_gid_index();
 	CHECK(try_step(end, IBV_QPS_RTR, 0));
 	expect_line("ibvrs: ibv_modify_qp: *%s",
 		    variant("nogrh") ? "GRH* (EINVAL)" : "GID index* (ENODATA)");

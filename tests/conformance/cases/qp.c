@@ -170,7 +170,7 @@ CASE(roce_path, "nogrh emptygid")
 	NEED(is_roce(), "needs RoCE");
 	move_to(end, IBV_QPS_INIT);
 	end->attr.ah_attr.is_global = !variant("nogrh");
-	end->attr.ah_attr.grh.sgid_index = 200;
+	end->attr.ah_attr.grh.sgid_index = last_gid_index();
 	CHECK_EQ(try_move_to(end, IBV_QPS_RTR, required_attributes(end->type, IBV_QPS_RTR)),
 		 variant("nogrh") ? EINVAL : ENODATA);
 }

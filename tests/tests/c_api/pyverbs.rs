@@ -61,14 +61,20 @@ fn bookworm_on_linux_6_12(#[values(Native, Hosted)] providers: Providers) {
     });
 }
 
-#[test]
-fn bookworm_on_shm0() {
+#[rstest]
+fn bookworm_on_shm0(#[values("infiniband", "ethernet")] link_layer: &str) {
     const NEEDS_ROCE: &str = "test_addr.AHTest.test_create_ah_roce";
     let on_rxe = tests_in(include_str!("../../pyverbs/bookworm.txt"));
     let beyond_rxe = tests_in(include_str!("../../pyverbs/shm0.txt"));
-    let tests: Vec<_> = on_rxe.filter(|&test| test != NEEDS_ROCE).chain(beyond_rxe).collect();
+    let tests: Vec<_> = on_rxe
+        .filter(|&test| link_layer == "ethernet" || test != NEEDS_ROCE)
+        .chain(beyond_rxe)
+        .collect();
     let user = OrdinaryUser::new();
-    let suite = user.ibvrs_run(user.install(&lab_file("pyverbs-suite")));
+    let suite = user.ibvrs_run_with(
+        &format!("--link-layer {link_layer}"),
+        user.install(&lab_file("pyverbs-suite")),
+    );
     assert_all_pass(suite.arg("shm0").options(&tests.join(" ")), &tests);
 }
 

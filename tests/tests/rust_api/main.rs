@@ -6,6 +6,7 @@
 #[path = "../common/allocations.rs"]
 #[allow(unsafe_code)]
 mod allocations;
+mod cluster;
 mod datagrams;
 mod endpoints;
 mod events;

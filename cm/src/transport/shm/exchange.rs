@@ -271,7 +271,8 @@ impl IdTable {
             );
             return Ok(());
         };
-        let (queue, uid, timeout) = (listener.queue.clone(), listener.cookie, listener.timeout);
+        let (queue, uid) = (listener.queue.clone(), listener.cookie);
+        let (timeout, tos) = (listener.timeout, listener.tos);
         let path = Path::between([
             (self.host.port(ports[0])?, &destination),
             (self.host.port(ports[1])?, &source),
@@ -286,7 +287,7 @@ impl IdTable {
         (passive_id.source, passive_id.destination) =
             (Some(destination.or_loopback()), Some(source));
         (passive_id.state, passive_id.timeout) = (IdState::Connected(connection.into()), timeout);
-        passive_id.path = Some(path);
+        (passive_id.path, passive_id.tos) = (Some(path), tos);
         let id = passive_id.handle;
         queue.raise(packet.listener.into(), rdma_ucm_event_resp { uid, id, ..event });
         self.attach(id, link, ports)

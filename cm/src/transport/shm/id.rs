@@ -72,6 +72,8 @@ pub struct ShmId {
     pub pending: Option<Box<PendingRequest>>,
     pub deadline: Option<Instant>,
     pub timeout: Option<u8>,
+    /// On RoCE it is the traffic class of its QP, and has no other effect.
+    pub tos: u8,
     /// The port of the only device that its channel can use, if that is so.
     pub pinned: Option<u16>,
     /// Once it has a device, which a wildcard does not give. Without a destination it leads back to that.
@@ -107,6 +109,7 @@ impl ShmId {
             pending: None,
             deadline: None,
             timeout: None,
+            tos: 0,
             pinned: None,
             path: None,
             given_path: None,
@@ -132,8 +135,7 @@ impl ShmId {
 
     pub fn set(&mut self, setting: Setting<'_>) -> Result<()> {
         match (setting, &self.state) {
-            // There are no packets to mark.
-            (Setting::Tos(_), _) => {}
+            (Setting::Tos(tos), _) => self.tos = tos,
             (Setting::ReuseAddress(on), state)
                 if matches!(state, IdState::Idle) || on && !matches!(state, IdState::Listening) =>
             {
@@ -232,7 +234,7 @@ impl ShmId {
         let (datagram, timeout) = (self.datagram, self.timeout);
         let place = ibv_qp_attr { port_num: PORT, ..Default::default() };
         let placed = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
-        let (attributes, mask) = match (self.connection(), qp_state) {
+        let (mut attributes, mask) = match (self.connection(), qp_state) {
             _ if datagram => (ibv_qp_attr { qkey: RDMA_UDP_QKEY, ..place }, placed | IBV_QP_QKEY),
             (Err(_), _) => (place, placed | IBV_QP_ACCESS_FLAGS),
             (Ok(connection), IBV_QPS_INIT) => (
@@ -262,6 +264,7 @@ impl ShmId {
                 )));
             }
         };
+        attributes.ah_attr.grh.traffic_class = self.tos * attributes.ah_attr.is_global;
         Ok((ibv_qp_attr { qp_state, ..attributes }, mask | IBV_QP_STATE))
     }
 }

@@ -191,7 +191,11 @@ impl Operator {
             }
             _ => {}
         }
-        for (from, to) in self.links(aim)? {
+        let links = self.links(aim)?;
+        // A host's links to itself are inside it. They are meant if it has no others, or is named twice.
+        let is_inside = |(from, to): &(&Port, &Port)| from.host() == to.host();
+        let with_inside = fault == LinkFault::Heal || links.iter().all(is_inside);
+        for (from, to) in links.into_iter().filter(|link| with_inside || !is_inside(link)) {
             if let LinkFault::Loss { seed, .. } = fault {
                 from.set_seed(seed);
             }

@@ -169,19 +169,22 @@ impl Host {
         Ok((0..shape.devices).map(adapter).collect())
     }
 
-    /// The address of the first adapter of a named host, if this one can find that under `name`.
+    /// The address of a named host, if this one can find that under `name`. `shm1.NAME` is its second.
     ///
     /// A bare name must not hide one of DNS, so it counts only for a host that is known to be in this
     /// namespace. Names that end in `.localhost` are nobody else's (RFC 6761).
     pub fn resolve(&self, name: &str) -> Option<Ipv4Addr> {
         let name = Self::parse_name(name).ok()?;
+        let rail =
+            name.split_once('.').and_then(|(device, rest)| Some((device_index(device)?, rest)));
+        let (index, name) = rail.filter(|(_, rest)| *rest != "localhost").unwrap_or((0, &name));
         if let Some(name) = name.strip_suffix(".localhost") {
-            return Some(address_of(name, 0));
+            return Some(address_of(name, index));
         }
-        let other = Self { name: Some(name.clone()), ..self.clone() };
+        let other = Self { name: Some(name.to_owned()), ..self.clone() };
         let is_there = |subnet: Subnet| subnet.find(other.guid(0)).is_some();
         (other == *self || self.fabric.inspect().is_some_and(is_there))
-            .then(|| address_of(&name, 0))
+            .then(|| address_of(name, index))
     }
 
     /// It is locally administered, and known before the host has joined. The last byte is the index.

@@ -29,6 +29,24 @@ fn conforms() {
     Expected::load("shm", Library::Ours).check(&run, &suite::names(&suite::binary(), ""));
 }
 
+/// CI takes all the cases that are about addresses, and a sample of the rest.
+#[cfg(feature = "lab")]
+#[test]
+fn conforms_on_ethernet() {
+    const ALWAYS: &str =
+        "address.* gid.* *.roce_path/* cm_resolve.* cm_connect.* cm_datagram.* datagram.*";
+
+    let (expected, binary) = (Expected::load("shm", Library::Ours), suite::binary());
+    let names = suite::names(&binary, &format!("{LEFT_OUT} --exclude {LONG} --exclude {STEPPED}"));
+    let mut cases = suite::matching(&binary, ALWAYS);
+    cases.extend(ibvrs_tests::sample(names, ibvrs_tests::rotation(), 6));
+    let run =
+        run("./ibvrs run --host node --link-layer ethernet --", &Vec::from_iter(cases).join(" "));
+    let mut surprises = expected.surprises(&run);
+    surprises.retain(|row| row.verdict != suite::Verdict::Pass && row.reason != "needs InfiniBand");
+    assert!(surprises.is_empty() && run.status.success(), "{surprises:#?}\n{}", run.stderr);
+}
+
 #[cfg(feature = "lab")]
 #[test]
 fn the_long_cases_pass() {

@@ -1,6 +1,8 @@
 //! Debian's unmodified programs on shm0, started by an ordinary user with `ibvrs run`.
 
+mod cluster;
 mod cm;
+mod current;
 mod loading;
 mod middleware;
 mod sanitizers;
