@@ -106,6 +106,16 @@ impl Context {
         if let Some(peer) = known.filter(|peer| peer.is_current(self)) {
             return Ok(peer);
         }
+        // Each of its files is opened there, and going there is what takes the time.
+        let peer = Arc::new(self.endpoint.keeper().run(|| self.map_peer(slot))?);
+        let replaced = lock(&self.peers.by_slot).insert(slot, Arc::downgrade(&peer));
+        if replaced.is_some_and(|old| old.strong_count() != 0) {
+            self.peers.was_replaced.store(true, SeqCst);
+        }
+        Ok(peer)
+    }
+
+    fn map_peer(&self, slot: u32) -> Result<Peer> {
         let segment = open_segment(&self.endpoint, slot)?;
         let (ours, theirs) = (&self.segment().identity, &segment.identity);
         let (id, locator) =
@@ -120,12 +130,7 @@ impl Context {
         };
         let port = self.endpoint.subnet().keep_port(theirs.port.load(Relaxed) as u16);
         let port = port.ok_or(Error::new(Errno::ENOMEM, "the peer's port cannot be mapped"))?;
-        let peer = Arc::new(Peer { id, segment, port, is_near, view });
-        let replaced = lock(&self.peers.by_slot).insert(slot, Arc::downgrade(&peer));
-        if replaced.is_some_and(|old| old.strong_count() != 0) {
-            self.peers.was_replaced.store(true, SeqCst);
-        }
-        Ok(peer)
+        Ok(Peer { id, segment, port, is_near, view })
     }
 
     /// Lets go of the dead peers of the QPs that have stopped sending, since their files hold memory.
