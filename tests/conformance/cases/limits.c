@@ -135,6 +135,13 @@ static void start_with_little(void)
 		.path_mtu = IBV_MTU_1024, .ah_attr = { .dlid = port.lid, .port_num = options.port },
 		.dest_qp_num = end->qp->qp_num, .timeout = 18, .retry_cnt = 7,
 	};
+	if (port.link_layer == IBV_LINK_LAYER_ETHERNET) {
+		struct ibv_global_route *grh = &end->attr.ah_attr.grh;
+
+		end->attr.ah_attr.is_global = grh->hop_limit = 1;
+		grh->sgid_index = options.gid_index < 0 ? 0 : options.gid_index;
+		OK(ibv_query_gid(opened, options.port, grh->sgid_index, &grh->dgid));
+	}
 	connect_unless_short(end);
 	/* What could be set up works, and keeps working if the device fails to make it faster. */
 	wr = request(end, IBV_WR_RDMA_WRITE, 0, end->size / 2, end->size / 2);

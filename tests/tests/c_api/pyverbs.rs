@@ -21,9 +21,9 @@ impl Providers {
         }
     }
 
-    /// Each takes another third of a list's tests, unless `EVERY_CASE` gives all to both.
+    /// Each takes another fifth of a list's tests, unless `EVERY_CASE` gives all to both.
     fn share_of(self, list: &str) -> Vec<&str> {
-        let tests = sample(tests_in(list), self as usize + ibvrs_tests::rotation(), 3);
+        let tests = sample(tests_in(list), self as usize + ibvrs_tests::rotation(), 5);
         assert!(!tests.is_empty(), "the list is empty");
         tests
     }

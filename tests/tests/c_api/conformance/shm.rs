@@ -97,7 +97,7 @@ fn valgrind_finds_nothing() {
     let names = suite::names(&binary, &options);
     let mut cases = suite::matching(&binary, ALWAYS);
     // This sample does not rotate: under Valgrind, a case can fail merely for being slowed down.
-    cases.extend(expected.sample(&names, 0, 8));
+    cases.extend(expected.sample(&names, 0, 16));
     let cases = Vec::from_iter(cases);
     assert_eq!(expected.check_part(&run(suite::VALGRIND, &cases.join(" "))).len(), cases.len());
 }

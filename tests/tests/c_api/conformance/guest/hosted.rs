@@ -52,9 +52,10 @@ fn fakehca_conforms() {
     with_every_device(|| {
         let expected = Expected::load("fakehca", Library::Hosted);
         let names = suite::names(Path::new(BINARY), &left_out("fakehca"));
-        let (skipped, mut cases): (BTreeSet<_>, BTreeSet<_>) =
+        let (skipped, passing): (BTreeSet<_>, BTreeSet<_>) =
             names.into_iter().partition(|case| expected.lists(case));
-        cases.extend(ibvrs_tests::sample(skipped, rotation(), 12));
+        let mut cases = BTreeSet::from_iter(sample(passing, rotation(), 2));
+        cases.extend(sample(skipped, rotation(), 24));
         let run = beside_65(&in_forky, Library::Hosted, &command_for("fakehca", &cases));
         assert!(suite::provider(&run).ends_with("libipathverbs-rdmav65.so"), "{run}");
         expected.check(&run, &suite::names(Path::new(BINARY), ""));

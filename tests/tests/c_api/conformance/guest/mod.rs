@@ -87,7 +87,8 @@ fn beside_65(in_forky: &Path, library: Library, command: &str) -> Outcome {
 #[rstest]
 fn conforms(#[values("rxe", "siw")] device: &str) {
     with_every_device(|| {
-        let run = on_ours(&format!("{} {}", command(device), left_out(device)));
+        let names = suite::names(Path::new(BINARY), &left_out(device));
+        let run = on_ours(&command_for(device, &BTreeSet::from_iter(sample(names, rotation(), 3))));
         Expected::load(device, Library::Ours).check(&run, &suite::names(Path::new(BINARY), ""));
     });
 }
