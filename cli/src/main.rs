@@ -18,6 +18,7 @@ mod private_folder;
 mod ps;
 mod run;
 mod shm;
+mod top;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -93,6 +94,11 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show the QPs of running programs on any device, with their depths, rates and times
+    #[command(
+        after_help = "A program shows here if `ibvrs run` has started it with --top, --check, --explain or --trace."
+    )]
+    Top(top::Top),
     /// Make shm0 fail under the programs that are using it
     #[command(after_help = "IBVRS_FABRIC chooses the fabric.")]
     Fault(fault::Injection),
@@ -127,6 +133,7 @@ impl Command {
             Self::Compare { options } => compare::run(&options, out),
             Self::Ps { json } => ps::print(json, out),
             Self::Hosts { json } => hosts::print(json, out),
+            Self::Top(top) => top.show(out),
             Self::Fault(fault) => fault.inject(),
             Self::Demo => demo::run(out),
             Self::DemoChild { parent, role } => role.play(parent, out),

@@ -2,11 +2,15 @@
 //!
 //! The program replaces this process, so its signals, terminal, process id and exit status need
 //! no passing on, and a launcher such as `srun` or `mpirun` sees no process in between. Only
-//! `--require-traffic` needs one.
+//! the options that judge or record a job need a `supervisor`.
 
+mod check;
 mod emulation;
 mod fallback;
 mod host;
+mod supervisor;
+mod symbols;
+mod trace;
 mod traffic;
 mod ucx;
 mod view;
@@ -17,10 +21,12 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Error, Result, ensure};
 use clap::Args;
+use ibvrs_layers::Mode;
 
 use self::emulation::Adapter;
 pub use self::{emulation::is_running as is_emulated, fallback::report_obstacles};
@@ -48,9 +54,17 @@ pub struct Run {
     /// Fail if the program and its children move no byte over shm0, and print what they move
     #[arg(long, conflicts_with_all = ["no_shm", "rdma_core"])]
     require_traffic: bool,
-    /// Say on standard error why a verbs call fails
+    /// Say on standard error why a verbs call or a work request fails
     #[arg(long)]
     explain: bool,
+    #[command(flatten)]
+    checks: check::Options,
+    /// Write a timeline of calls, requests and connections to this file, for Perfetto
+    #[arg(long, value_name = "FILE", conflicts_with = "rdma_core")]
+    trace: Option<PathBuf>,
+    /// Keep the counters that `ibvrs top` shows
+    #[arg(long, conflicts_with = "rdma_core")]
+    top: bool,
     /// Offer an emulated adapter in place of the machine's: mlx5, mlx5-roce, efa or efa-old
     #[arg(long, value_name = "ADAPTER", value_parser = Adapter::parse)]
     emulate: Option<Adapter>,
@@ -81,8 +95,14 @@ impl Run {
 
         let mut command = Command::new(program);
         inherited::pass_on(command.args(arguments));
-        let demand = fallback::demand(chosen, self.explain)
-            .or(self.require_traffic.then_some("--require-traffic"));
+        let flags = [
+            ("--require-traffic", self.require_traffic),
+            ("--check", self.checks.check),
+            ("--trace", self.trace.is_some()),
+            ("--top", self.top),
+        ];
+        let demand =
+            fallback::demand(chosen, self.explain).or(flags.iter().find(|it| it.1).map(|it| it.0));
         let job = fallback::Job { program, demand, shm, needs_c_provider };
         let fallback = if self.rdma_core { None } else { job.fallback(&libdir)? };
         let verbs = !self.rdma_core && fallback.is_none();
@@ -107,13 +127,31 @@ impl Run {
         {
             ucx::apply_to(&mut command);
         }
-        if self.require_traffic {
-            traffic::supervise(&mut command)?;
-        }
+        command.envs(self.top.then_some((Mode::TOP, "1")));
+        self.supervise(&mut command)?;
         let emulated =
             self.emulate.map(|it| it.start(self.seed.unwrap_or(0), &mut command)).transpose()?;
         view::apply_to(&mut command, &adapters.unwrap_or_default(), emulated);
         Err(ExecError { program: program.clone(), source: command.exec() }.into())
+    }
+
+    /// Returns in a child, if any option needs this process to stay.
+    fn supervise(&self, command: &mut Command) -> Result<()> {
+        if !self.require_traffic && !self.checks.check && self.trace.is_none() {
+            return Ok(());
+        }
+        let (folder, mut observers) =
+            (supervisor::folder()?, Vec::<Box<dyn supervisor::Observer>>::new());
+        if self.require_traffic {
+            observers.push(Box::new(traffic::Counter::new(folder.path(), command)?));
+        }
+        if let Some(file) = &self.trace {
+            observers.push(Box::new(trace::Tracer::new(file, folder.path(), command)?));
+        }
+        if self.checks.check {
+            observers.push(Box::new(check::Checker::new(&self.checks, folder.path(), command)?));
+        }
+        supervisor::supervise(folder, observers)
     }
 
     /// Whether the program gets shm0, and what the machine has, where that counts.

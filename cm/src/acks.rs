@@ -5,7 +5,7 @@
 //! See rdma_destroy_id(3) and rdma_migrate_id(3).
 
 use std::{
-    fmt::Display,
+    fmt::{Arguments, Display},
     sync::{Arc, Condvar, Mutex, PoisonError},
 };
 
@@ -49,7 +49,7 @@ pub struct Outstanding {
 impl Outstanding {
     /// Waits until all are acknowledged. If that takes long it says so, once, since a forgotten
     /// acknowledgement makes it wait for ever.
-    pub fn wait(self, doing: impl Display) {
+    pub fn wait(self, doing: impl Display, say: fn(Arguments<'_>)) {
         let Self { acks, reported } = self;
         // The counts wrap.
         let missing = |count: &Count| reported.wrapping_sub(count.events).cast_signed();
@@ -60,7 +60,7 @@ impl Outstanding {
         let waited = acks.grown.wait_timeout_while(lock(&acks.count), log::PATIENCE, pending);
         let (count, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if missing(&count) > 0 {
-            log::say(format_args!(
+            say(format_args!(
                 "{doing} waits for {} of its {reported} events to be acknowledged with \
                  rdma_ack_cm_event",
                 missing(&count)

@@ -75,6 +75,6 @@ impl<T> Drop for Number<T> {
 
 impl<T> std::fmt::Display for Number<T> {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "{:#x}", self.value)
+        self.value.fmt(out)
     }
 }

@@ -6,7 +6,8 @@ use std::{
     pin::Pin,
 };
 
-use ibvrs_core::{Errno, Error, Result, advance, drive, log, uncancellable};
+use ibvrs_core::{Errno, Error, Result, advance, drive, uncancellable};
+use ibvrs_layers::trace;
 
 use crate::{args::Live, memory::check_room};
 
@@ -34,11 +35,11 @@ pub struct Call(pub &'static str);
 impl Call {
     /// What the body gives, or the `sign` for its errno.
     pub fn or_else<T>(self, sign: impl FnOnce(Errno) -> T, body: impl FnOnce() -> Result<T>) -> T {
-        match uncancellable(|| catch_unwind(AssertUnwindSafe(body))) {
-            Ok(Ok(value)) => value,
-            Ok(Err(error)) => sign(self.fail(&error)),
-            Err(_) => sign(self.fail(&panicked())),
-        }
+        let body = || {
+            uncancellable(|| catch_unwind(AssertUnwindSafe(body)))
+                .unwrap_or_else(|_| Err(panicked()))
+        };
+        trace::call(self.0, body, errno_or_zero).unwrap_or_else(|error| sign(self.fail(&error)))
     }
 
     /// A new object, or NULL.
@@ -76,9 +77,11 @@ impl Call {
     #[inline]
     #[allow(unsafe_code)]
     pub fn waiting<T: From<i8> + Copy>(self, body: impl AsyncFnOnce() -> Result<T>) -> T {
+        let span = trace::begin(self.0);
         let step = move |future: Pin<&mut _>| {
             let outcome: Result<T> = catch_unwind(AssertUnwindSafe(|| advance(future)))
                 .unwrap_or_else(|_| Some(Err(panicked())))?;
+            span.end(errno_or_zero(&outcome));
             Some(outcome.map_err(|error| self.stop_waiting(&error)))
         };
         // SAFETY: the caller is an entry point, whose arguments have no destructors.
@@ -110,7 +113,7 @@ impl Call {
     #[inline(never)]
     fn fail(self, error: &Error) -> Errno {
         if !error.cause().is_empty() {
-            log::warn(format_args!("{}: {error}", self.0));
+            ibvrs_layers::refused(self.0, error);
         }
         error.errno().set();
         error.errno()
@@ -120,6 +123,10 @@ impl Call {
 /// The failure of an inner [`Call`], which has explained it. The outer one passes on the errno alone.
 pub fn already_explained(errno: Errno) -> Error {
     Error::new(errno, "")
+}
+
+fn errno_or_zero<T>(outcome: &Result<T>) -> u32 {
+    outcome.as_ref().map_or_else(|error| error.errno() as u32, |_| 0)
 }
 
 fn panicked() -> Error {

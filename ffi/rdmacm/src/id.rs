@@ -12,9 +12,13 @@ use std::{
 };
 
 use ibvrs_abi::{rdmacm::*, verbs::*};
-use ibvrs_boundary::args::{Handle, Live, Padding, zero_padding};
+use ibvrs_boundary::{
+    args::{Handle, Live, Padding, zero_padding},
+    call::already_explained,
+};
 use ibvrs_cm::{PrivateData, PublicId, Route, verbs::QueuePair};
-use ibvrs_core::{Result, lock};
+use ibvrs_core::{Errno, Result, lock};
+use ibvrs_layers::objects;
 
 use crate::verbs::{Qp, Verbs};
 
@@ -117,14 +121,18 @@ impl PublicId for CId {
 pub unsafe trait Shared: Sized {
     type Whole;
 
+    /// The struct's name.
+    const KIND: &str;
+
     /// Gives C its reference.
     fn lend(whole: Arc<Self::Whole>) -> *mut Self {
+        objects::made(Self::KIND, Arc::as_ptr(&whole) as u64, 0);
         Arc::into_raw(whole).cast_mut().cast()
     }
 
     /// Another reference.
     fn share(handle: &Handle<Self>) -> Result<Arc<Self::Whole>> {
-        let whole = handle.get()?.as_ptr().cast_const().cast::<Self::Whole>();
+        let whole = usable(handle)?.as_ptr().cast_const().cast::<Self::Whole>();
         // SAFETY: C's reference keeps it alive.
         unsafe {
             Arc::increment_strong_count(whole);
@@ -138,18 +146,37 @@ pub unsafe trait Shared: Sized {
     ///
     /// C does not use it again.
     unsafe fn reclaim(handle: &Handle<Self>) -> Result<Arc<Self::Whole>> {
+        let whole = usable(handle)?.as_ptr().cast_const();
+        destroyed(whole as u64);
         // SAFETY: the pointer is from `lend`, by the trait's contract, and this function's contract
         // ends C's use of that reference.
-        Ok(unsafe { Arc::from_raw(handle.get()?.as_ptr().cast_const().cast()) })
+        Ok(unsafe { Arc::from_raw(whole.cast()) })
     }
+}
+
+/// An object that C passes, unless the checker knows that it has been destroyed.
+pub fn usable<T>(handle: &Handle<T>) -> Result<Live<T>> {
+    let object = handle.get()?;
+    objects::is_usable("librdmacm", object.as_ptr() as u64)
+        .then_some(object)
+        .ok_or_else(|| already_explained(Errno::EINVAL))
+}
+
+/// Tells the checker. Whatever gets the address next is recorded too, so the memory need not be kept.
+pub fn destroyed(address: u64) {
+    objects::destroying(address).succeeded(Some(Box::new(())));
 }
 
 // SAFETY: an `Id` starts with its public id, and that with the struct.
 unsafe impl Shared for rdma_cm_id {
     type Whole = Id;
+
+    const KIND: &str = "rdma_cm_id";
 }
 
 // SAFETY: a `Channel` starts with the struct.
 unsafe impl Shared for rdma_event_channel {
     type Whole = Channel;
+
+    const KIND: &str = "rdma_event_channel";
 }

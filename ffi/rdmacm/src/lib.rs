@@ -19,3 +19,9 @@ mod verbs;
 
 #[global_allocator]
 static ALLOCATOR: ibvrs_boundary::memory::Allocator = ibvrs_boundary::memory::Allocator;
+
+/// Runs after the destructors of the program, and of the libraries that use this one.
+#[used]
+#[allow(unsafe_code)]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = ibvrs_layers::at_exit;

@@ -62,9 +62,9 @@ macro_rules! has_events {
 }
 
 has_events! {
-    ibv_qp: "QP {:#x}" qp_num,
+    ibv_qp: "QP {}" qp_num,
     ibv_srq: "the SRQ at {:p}",
-    ibv_wq: "work queue {:#x}" wq_num,
+    ibv_wq: "work queue {}" wq_num,
 }
 
 impl HasEvents for ibv_cq {
@@ -112,7 +112,7 @@ impl<T> Acks<T> {
                 let status = libc::pthread_cond_timedwait(self.cond, self.mutex, deadline.as_ref());
                 if status == libc::ETIMEDOUT && missing() > 0 {
                     *said = true;
-                    log::say(format_args!(
+                    ibvrs_layers::hang(format_args!(
                         "destroying {object} waits for {} of its {reported} events to be \
                          acknowledged with {}",
                         missing(),

@@ -10,6 +10,7 @@ use ibvrs_core::{Errno, Error, Queries, Result};
 use crate::{
     args::Live,
     device::Device,
+    layer::Layer,
     ops::Ops,
     verbs::{COPIES, FEATURES},
 };
@@ -17,6 +18,7 @@ use crate::{
 /// The library's part of a context. The `priv` field of its `verbs_context` points here.
 pub struct Private {
     pub ops: Ops,
+    pub layer: Option<Layer>,
     /// The structs that the provider was built with. A native provider has the newest.
     pub layout: &'static Layout,
     /// Whether registering pins pages for the device, which `fork` must then leave alone.
@@ -83,6 +85,29 @@ impl Private {
             functions.iter().enumerate().for_each(|(at, &function)| set(table.add(at), function));
             for &(op, slot) in COPIES {
                 set(extended(context).wrapping_byte_add(slot).cast(), functions[op / SLOT]);
+            }
+        }
+    }
+
+    /// Replaces the table with a layer's.
+    ///
+    /// # Safety
+    ///
+    /// No verb is running on the context, and `ops` has no operation that its provider's table lacks.
+    pub unsafe fn set_layer(context: Live<ibv_context>, layer: Layer, ops: Ops) {
+        // SAFETY: nothing else refers to the private part now. Each offset is that of a function pointer, and a
+        // release that has an operation has its slot too.
+        unsafe {
+            let private = private_field(context).read();
+            ((*private).ops, (*private).layer) = (ops, Some(layer));
+            for &(op, slot) in COPIES {
+                let function = (&raw const ops.verbs).byte_add(op).cast::<*const c_void>().read();
+                if !function.is_null() {
+                    extended(context)
+                        .wrapping_byte_add(slot)
+                        .cast::<*const c_void>()
+                        .write(function);
+                }
             }
         }
     }

@@ -24,7 +24,7 @@ use ibvrs_uverbs::Node;
 use crate::{
     args::Live,
     hosted::{self, CProvider},
-    native,
+    layer, native,
 };
 
 /// What a device is bound to.
@@ -116,10 +116,10 @@ impl Device {
     /// Has the device's provider make a context and fill its table. `request` is what a vendor's
     /// library passes to its own C provider.
     pub fn open(&self, request: *mut c_void) -> Result<Live<ibv_context>> {
-        match self.binding() {
+        layer::install(match self.binding() {
             Some(Binding::Native(provider)) => native::open(self, provider),
             _ => hosted::open(self, request),
-        }
+        }?)
     }
 
     /// `None` for a device that its provider lists itself, as mlx5 does over VFIO.

@@ -1,8 +1,8 @@
 //! The table of operations that each context has, and how an entry point calls one.
 //!
 //! A C provider fills the table through `verbs_set_ops`, and `native` fills it from a provider in
-//! Rust. An entry point cannot tell which did. A layer can copy the table, set functions of its own
-//! in its place, and call the copy from those.
+//! Rust. An entry point cannot tell which did. `layer` copies the table, sets functions of its own
+//! in its place, and calls the copy from those.
 
 #![allow(unsafe_code)]
 

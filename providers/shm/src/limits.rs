@@ -1,7 +1,7 @@
 //! What the device offers. The layout of shared memory follows from these.
 
 /// The version of everything that endpoints share. Those of two versions refuse each other.
-pub const VERSION: u64 = 4;
+pub const VERSION: u64 = 5;
 
 /// A QP number is an endpoint's slot in the fabric, above the QP's index in that endpoint.
 pub const QP_INDEX_BITS: u32 = 14;

@@ -60,7 +60,7 @@ impl System {
             let (open, comp_mask) =
                 (self.xrc_verb(self.slots.open_qp)?, ibv_qp_open_attr_mask::all());
             let mut attr = ibv_qp_open_attr { comp_mask, qp_num, xrcd, qp_context, qp_type };
-            let absent = || Error::invalid(format!("the domain has no QP {qp_num:#x}"));
+            let absent = || Error::invalid(format!("the domain has no QP {qp_num}"));
             // SAFETY: the subscriber keeps the domain live, and the context outlives the tables.
             unsafe { Owned::new(|| open(context, &raw mut attr), destroy, subscriber) }
                 .explained(|errno| if errno == Errno::EINVAL { Err(absent()) } else { Ok(()) })?

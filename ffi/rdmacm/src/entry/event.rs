@@ -14,8 +14,12 @@ use ibvrs_boundary::{
 };
 use ibvrs_cm::{Detail, PrivateData};
 use ibvrs_core::{Error, Result, convert};
+use ibvrs_layers::{
+    objects,
+    trace::{self, Kind},
+};
 
-use crate::id::{CId, Channel, Id, Shared};
+use crate::id::{CId, Channel, Id, Shared, destroyed, usable};
 
 pub type Event = ibvrs_cm::Event<CId>;
 
@@ -44,6 +48,8 @@ pub fn lend(event: Event) -> Live<rdma_cm_event> {
     let lent = unsafe {
         Live::<rdma_cm_event>::leak(Box::new(CEvent { c, private_data: [0; 32], event }))
     };
+    objects::made("rdma_cm_event", lent.as_ptr() as u64, 0);
+    trace::instant(Kind::Connection, &format!("{:?}", c.event), 0, c.id as u64);
     let whole = lent.as_ptr().cast::<CEvent>();
     // SAFETY: nothing else has the event yet, and there is room for any private data.
     unsafe {
@@ -85,7 +91,18 @@ pub fn hold(id: &Id, next: Option<Event>) {
     let held = get!(c.event);
     set!(c.event = next.map_or(null_mut(), |next| lend(next).as_ptr()));
     // SAFETY: an event in that field is the id's to acknowledge.
-    drop(unsafe { Handle::new(held).optional().map(|held| held.reclaim::<CEvent>()) });
+    let _ = (!held.is_null()).then(|| unsafe { acknowledge(&Handle::new(held)) });
+}
+
+/// # Safety
+///
+/// C is done with the event.
+unsafe fn acknowledge(event: &Handle<rdma_cm_event>) -> Result<()> {
+    let event = usable(event)?;
+    destroyed(event.as_ptr() as u64);
+    // SAFETY: `lend` made it as a `CEvent`.
+    drop(unsafe { event.reclaim::<CEvent>() });
+    Ok(())
 }
 
 /// For a synchronous id, waits for the outcome of the call just made. Success is 0.
@@ -137,10 +154,8 @@ pub extern "C" fn rdma_get_cm_event(
 ///
 /// The event is not used again.
 pub unsafe extern "C" fn rdma_ack_cm_event(event: Handle<rdma_cm_event>) -> c_int {
-    // SAFETY: rdma_ack_cm_event(3) frees the event, so C is done with it. `lend` made it as a
-    // `CEvent`.
-    call!(rdma_ack_cm_event(event))
-        .or_minus_one(|| event.get().map(|event| drop(unsafe { event.reclaim::<CEvent>() })))
+    // SAFETY: rdma_ack_cm_event(3) frees the event, so C is done with it.
+    call!(rdma_ack_cm_event(event)).or_minus_one(|| unsafe { acknowledge(&event) })
 }
 
 pub extern "C" fn rdma_write_cm_event(

@@ -12,6 +12,7 @@ use ibvrs_boundary::{
 };
 use ibvrs_cm::{Address, Setting};
 use ibvrs_core::{Errno, Error, Result};
+use ibvrs_layers::hang;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{
@@ -43,7 +44,7 @@ pub extern "C" fn rdma_create_id(
 
 pub fn destroy(id: &Id) -> Result<()> {
     hold(id, None);
-    id.end_and(|events| events.wait(format_args!("destroying the id at {id:p}")))
+    id.end_and(|events| events.wait(format_args!("destroying the id at {id:p}"), hang))
 }
 
 /// # Safety
@@ -65,7 +66,7 @@ pub extern "C" fn rdma_migrate_id(
             if synchronous {
                 hold(&id, None);
             }
-            events.wait(format_args!("migrating the id at {id:p}"));
+            events.wait(format_args!("migrating the id at {id:p}"), hang);
         })
     })
 }

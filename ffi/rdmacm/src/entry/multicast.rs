@@ -64,7 +64,7 @@ pub extern "C" fn rdma_leave_multicast(id: Handle<rdma_cm_id>, group: Sockaddr) 
             if synchronous {
                 hold(&id, None);
             }
-            events.wait(format_args!("leaving the group {group}"));
+            events.wait(format_args!("leaving the group {group}"), ibvrs_layers::hang);
         })
     })
 }

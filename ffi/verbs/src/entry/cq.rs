@@ -12,6 +12,7 @@ use ibvrs_uverbs::refused;
 use crate::{
     args::{Handle, In, Live},
     context::InContext,
+    layer,
     ops::op,
 };
 
@@ -54,7 +55,7 @@ pub extern "C" fn verbs_init_cq(
     user: *mut c_void,
 ) {
     call!(verbs_init_cq(cq, context, channel))
-        .or_nothing(|| Ok(_ = init(cq.get()?, context.get()?, &channel, user)));
+        .or_nothing(|| Ok(layer::adopt_cq(init(cq.get()?, context.get()?, &channel, user))));
 }
 
 /// Sets the fields that are the library's, in a CQ that a provider has made.

@@ -14,7 +14,7 @@ use super::sysfs::give_text;
 use crate::{
     args::{Handle, Out},
     device::Device,
-    device_list, fork, hosted,
+    device_list, fork, hosted, layer,
     ops::op,
     removal,
 };
@@ -172,7 +172,7 @@ pub unsafe extern "C" fn ibv_import_device(cmd_fd: c_int) -> *mut ibv_context {
         let device = devices.iter().find(|it| it.node().is_some_and(|node| node.number == number));
         let unknown = Error::new(Errno::ENODEV, "the descriptor is of no listed device");
         // SAFETY: the descriptor is of this device, and ibv_import_device(3) gives it to the context.
-        unsafe { hosted::import(device.ok_or(unknown)?, cmd_fd) }
+        layer::install(unsafe { hosted::import(device.ok_or(unknown)?, cmd_fd) }?)
     })
 }
 

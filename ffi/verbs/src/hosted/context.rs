@@ -146,7 +146,7 @@ pub unsafe extern "C" fn _verbs_init_and_alloc_context(
             start.as_ptr().copy_from((&raw const slots).add(1).cast::<u8>().sub(length), length);
             let context = Live::<ibv_context>::at(start.add(length).cast().sub(1));
             let provider = Box::new(Hosted { context, provider, uverbs, imported: false.into() });
-            Private { ops: kernel_ops(), layout, pins_pages: true, provider, device }
+            Private { ops: kernel_ops(), layer: None, layout, pins_pages: true, provider, device }
                 .attach(context);
             lock(&CONTEXTS).insert(start.addr().get(), context.as_ptr().addr());
             Ok(Live::at(block))

@@ -5,14 +5,15 @@
 //! fits hardly any table but the one that it was compiled for. Its imports give an earliest release.
 
 use std::{
-    ffi::{c_int, c_void},
+    ffi::{CStr, c_int, c_void},
     mem::offset_of,
     ops::Range,
     slice,
+    sync::atomic::{AtomicPtr, Ordering::Release},
 };
 
 use ibvrs_abi::private::{Layout, verbs_context_ops};
-use libc::{Elf64_Phdr, PF_W, PF_X, PT_DYNAMIC, PT_LOAD};
+use libc::{Elf64_Phdr, Elf64_Rela, PF_W, PF_X, PT_DYNAMIC, PT_LOAD};
 
 macro_rules! ops {
     ($($op:ident)*) => { [$(offset_of!(verbs_context_ops, $op)),*] };
@@ -118,6 +119,49 @@ impl Image {
     }
 }
 
+/// Makes the library that holds `address` call `function` for the one that it imports under this name.
+///
+/// # Safety
+///
+/// The library is never unloaded, and the function can stand in for the other at any moment.
+pub unsafe fn redirect_import(address: *const c_void, name: &CStr, function: *const c_void) {
+    const DT_SYMTAB: usize = 6;
+    /// The tags of the start and the size of the two tables of relocations.
+    const TABLES: [[usize; 2]; 2] = [[7, 8], [23, 2]];
+    const PT_GNU_RELRO: u32 = 0x6474_e552;
+
+    let holds = |it: &Object| it.segments(PT_LOAD, 0).any(|it| it.contains(&address.addr()));
+    let Some(own) = Object::all().into_iter().find(holds) else { return };
+    let page = ibvrs_shareable::page_size();
+    // SAFETY: the loader has used these tables itself. A relocation's place is a word of the library's data, and is
+    // read-only now if its whole page is in that segment.
+    unsafe {
+        let Some(symbols) = own.table(DT_SYMTAB, DT_SYMTAB) else { return };
+        let tables = TABLES.iter().filter_map(|&[start, size]| own.table(start, size));
+        for entry in tables.flat_map(|it| {
+            slice::from_raw_parts(it.start as *const Elf64_Rela, it.len() / size_of::<Elf64_Rela>())
+        }) {
+            let symbol =
+                &*(symbols.start as *const libc::Elf64_Sym).add((entry.r_info >> 32) as usize);
+            let place = own.base.wrapping_add(entry.r_offset as usize);
+            if !own.names()[symbol.st_name as usize..].starts_with(name.to_bytes_with_nul())
+                || *(place as *const *const c_void) == function
+            {
+                continue;
+            }
+            let is_sealed = own
+                .segments(PT_GNU_RELRO, 0)
+                .any(|it| (it.start..it.end / page * page).contains(&place));
+            let protect =
+                |rights| libc::mprotect((place / page * page) as *mut c_void, page, rights) == 0;
+            if protect(libc::PROT_READ | libc::PROT_WRITE) {
+                AtomicPtr::from_ptr(place as *mut *mut c_void).store(function.cast_mut(), Release);
+                let _ = is_sealed && protect(libc::PROT_READ);
+            }
+        }
+    }
+}
+
 const WORD: usize = size_of::<usize>();
 
 /// A loaded ELF object.
@@ -167,7 +211,7 @@ impl Object {
         let value = |tag| entries.iter().find(|entry| entry[0] == tag).map(|entry| entry[1]);
         // The loader adds the base to addresses here, unless the section is read-only.
         let start = value(start).map(|it| if it < self.base { it + self.base } else { it })?;
-        Some(start..start + value(size)?)
+        Some(start..start.wrapping_add(value(size)?))
     }
 
     /// # Safety
@@ -197,7 +241,7 @@ impl Object {
 
         // SAFETY: the caller keeps it mapped.
         let table = unsafe { self.table(DT_PLTGOT, DT_PLTRELSZ) }.unwrap_or_default();
-        let slots = RESERVED + table.len() / size_of::<libc::Elf64_Rela>();
+        let slots = RESERVED + table.len() / size_of::<Elf64_Rela>();
         table.start..table.start + slots * WORD
     }
 }

@@ -24,6 +24,7 @@ pub mod registry;
 mod release;
 pub mod text;
 
+pub use self::image::redirect_import;
 pub use self::{
     context::{Hosted, import, open},
     matching::bind,

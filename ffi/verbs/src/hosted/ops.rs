@@ -3,13 +3,14 @@
 use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{AsyncEvent, Cookie, Errno, Error, Queries, Result, log};
+use ibvrs_core::{AsyncEvent, Cookie, Errno, Error, Queries, Result};
 use ibvrs_uverbs::{Inquiry, read_async_event, read_cq_event, refused};
 
 use super::{CProvider, Hosted};
 use crate::{
     args::Live,
     context::InContext,
+    layer::quarantine,
     ops::{Diagnosis, Ops},
 };
 
@@ -36,7 +37,10 @@ fn create_comp_channel(context: Live<ibv_context>) -> Result<Live<ibv_comp_chann
 
 unsafe fn destroy_comp_channel(channel: Live<ibv_comp_channel>) {
     // SAFETY: `create_comp_channel` leaked it as this type, and gave it the descriptor.
-    drop(unsafe { OwnedFd::from_raw_fd(channel.reclaim::<ibv_comp_channel>().fd) });
+    unsafe {
+        drop(OwnedFd::from_raw_fd(get!(channel.fd)));
+        quarantine::release(channel.reclaim::<ibv_comp_channel>());
+    }
 }
 
 fn get_cq_event(channel: Live<ibv_comp_channel>) -> Result<Cookie> {
@@ -68,7 +72,7 @@ impl Hosted {
     /// The cause of a failure, if `diagnosis` finds one. That asks the kernel, so it runs only if
     /// the answer will be shown.
     fn diagnose(&self, errno: Errno, diagnosis: Diagnosis<'_>) -> Option<Error> {
-        let wanted = log::explaining() && errno != Errno::EOPNOTSUPP;
+        let wanted = ibvrs_layers::mode().explains && errno != Errno::EOPNOTSUPP;
         let found = diagnosis(self.inquiry().ok().filter(|_| wanted)?, errno);
         (found.cause() != refused(errno).cause()).then_some(found)
     }

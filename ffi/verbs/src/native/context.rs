@@ -13,6 +13,7 @@ use crate::{
     call::{Call, already_explained},
     context::{InContext, Private, extended},
     device::Device,
+    layer::quarantine,
     ops::Ops,
     slots,
 };
@@ -46,6 +47,7 @@ impl Opener for NewContext<'_> {
                 queries: |private| Ok(private.provider::<P>()?.device()),
                 explain: |_, errno, _| already_explained(errno),
             },
+            layer: None,
             layout,
             pins_pages: provider.device().command_fd().is_some(),
             provider: Box::new(provider),
@@ -82,7 +84,7 @@ unsafe extern "C" fn free_context<P: Extended>(context: Live<ibv_context>) {
         // SAFETY: `take` leaked both parts, and by ibv_open_device(3) neither is used again.
         unsafe {
             Private::free(context);
-            drop(Box::from_raw(extended(context)));
+            quarantine::release(Box::from_raw(extended(context)));
         }
         Ok(())
     });

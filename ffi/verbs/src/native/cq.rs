@@ -17,6 +17,7 @@ use crate::{
     args::{In, Live},
     call::Call,
     context::InContext,
+    layer::quarantine,
 };
 
 pub fn set_ops<P: Extended>(table: &mut verbs_context_ops) {
@@ -35,7 +36,7 @@ pub fn create_comp_channel<P: Extended>(
 
 pub unsafe fn destroy_comp_channel<P: Extended>(channel: Live<ibv_comp_channel>) {
     // SAFETY: the contract of an operation makes it `P`'s, and the application gives it up.
-    drop(unsafe { channel.reclaim::<Channel<P>>() });
+    quarantine::release(unsafe { channel.reclaim::<Channel<P>>() });
 }
 
 pub unsafe fn get_cq_event<P: Extended>(channel: Live<ibv_comp_channel>) -> Result<Cookie> {

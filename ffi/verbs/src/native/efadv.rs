@@ -220,7 +220,8 @@ pub unsafe extern "C" fn efadv_create_cq(
         let cq = unsafe { cq::create::<Efa>(context, attr, more.wc_flags) }?;
         // SAFETY: that makes the channel NULL or live.
         let channel = unsafe { Handle::new(attr.channel) };
-        Ok(crate::entry::cq::init(cq, context, &channel, attr.cq_context))
+        crate::layer::adopt_cq(crate::entry::cq::init(cq, context, &channel, attr.cq_context));
+        Ok(cq)
     })
 }
 

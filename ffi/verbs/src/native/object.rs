@@ -9,6 +9,7 @@ use super::{builder::Builder, poll::Polling};
 use crate::{
     args::{Handle, Live},
     context::InContext,
+    layer::quarantine,
     removal::destroyed,
 };
 
@@ -150,7 +151,7 @@ impl<C: CStruct, P, T> Object<C, P, T> {
         }
         destroyed(end(object.provider(), &object.inner))?;
         // SAFETY: it was leaked as a `Self`, and the borrow has ended.
-        drop(unsafe { public.reclaim::<Self>() });
+        quarantine::release(unsafe { public.reclaim::<Self>() });
         Ok(())
     }
 

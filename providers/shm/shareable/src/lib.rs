@@ -29,13 +29,15 @@ mod ranges;
 mod session;
 mod table;
 mod view;
+mod watch;
 
 pub use self::{
     buffer::Buffer,
     file::Locator,
     notices::{Notice, Notices},
-    os::{page_size, with_spare_descriptor},
+    os::{page_size, read_memory, with_spare_descriptor},
     pin::{Extent, Observer, Pin, Sharing, can_share_in_background, catch_up, populate},
     session::{Accessors, Membership, join},
     view::View,
+    watch::{Watch, Watcher},
 };

@@ -11,6 +11,7 @@ use crate::{
     os::{self, Worker, userfault::Event},
     pin::{Extent, Observer},
     ranges::{EVERYTHING, RangeMap, common, hull, shifted, without},
+    watch::Watcher,
 };
 
 #[derive(Default)]
@@ -23,6 +24,8 @@ pub struct Table {
     /// By the pages that they touch.
     pub pins: Intervals<Entry>,
     pub on_demand: Intervals<()>,
+    /// The bytes of each [`Watch`](crate::Watch), by the pages that they touch.
+    pub watches: Intervals<(Range<usize>, &'static dyn Watcher)>,
     /// The mappings that pins have been made in, whole, until they are unmapped.
     pub watched: RangeMap<Watched>,
     /// The mappings that we have put in the program's address space.
@@ -99,7 +102,10 @@ impl Piece {
 impl Table {
     /// Whether anything here would be affected by a change to these pages.
     pub fn knows(&self, pages: &Range<usize>) -> bool {
-        self.pins.overlaps(pages) || self.watched.overlaps(pages) || self.pieces.overlaps(pages)
+        self.watches.overlaps(pages)
+            || self.pins.overlaps(pages)
+            || self.watched.overlaps(pages)
+            || self.pieces.overlaps(pages)
     }
 
     /// The parts of `pages` whose change would raise an event.
@@ -135,6 +141,7 @@ impl Table {
 
     /// A shared mapping gets the same pages back, so its pins are not affected.
     pub fn discarded(&mut self, pages: &Range<usize>) {
+        self.tell_watchers_if_private(pages);
         let mut rest = pages.clone();
         while let Some((part, watched)) = self.watched.step(&mut rest) {
             if watched.is_private {
@@ -153,6 +160,7 @@ impl Table {
 
     /// The cold bytes of these pages are no longer the ones that were pinned.
     pub fn lose(&mut self, pages: &Range<usize>) {
+        self.tell_watchers(pages);
         self.update_pins(pages, |_, entry| {
             let cold = without(pages, &entry.extent.shared);
             let lost = cold.filter_map(|part| common(&part, &entry.bytes));

@@ -140,7 +140,7 @@ impl Operator {
         let is_aimed_at = |number| ports.iter().any(|port| u32::from(port.number()) == number);
         let find_qp = |qp| match self.find_qp(qp)? {
             segment if is_aimed_at(subnet.port_of_slot(qp >> QP_INDEX_BITS)) => Ok(segment),
-            _ => Err(Error::new(Errno::ENOENT, format!("QP {qp:#x} is on another host or device"))),
+            _ => Err(Error::new(Errno::ENOENT, format!("QP {qp} is on another host or device"))),
         };
         match fault {
             Fault::PortDown | Fault::PortUp => each(&|port| port.set_up(fault == Fault::PortUp)),
@@ -160,7 +160,7 @@ impl Operator {
                 let segment = find_qp(qp)?;
                 let record = segment.qp(qp).filter(|(it, _)| it.settings.state() != IBV_QPS_RESET);
                 let in_reset =
-                    || Error::invalid(format!("QP {qp:#x} is in RESET, which no error leaves"));
+                    || Error::invalid(format!("QP {qp} is in RESET, which no error leaves"));
                 segment.raise(record.ok_or_else(in_reset)?.0, qp, IBV_EVENT_QP_FATAL, true);
             }
             Fault::FailRequest { nth, qp, status } => {

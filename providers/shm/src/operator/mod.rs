@@ -126,7 +126,7 @@ impl Operator {
         let slot = qp >> QP_INDEX_BITS;
         let has_it = |it: &Segment| count(slot, it).1.iter().any(|it| it.number == qp);
         let segment = open_segment(&self.endpoint, slot).ok().filter(has_it);
-        segment.ok_or_else(|| Error::new(Errno::ENOENT, format!("there is no QP {qp:#x}")))
+        segment.ok_or_else(|| Error::new(Errno::ENOENT, format!("there is no QP {qp}")))
     }
 
     /// The open devices, by slot.

@@ -92,7 +92,7 @@ impl Qp {
         match self.send.lock().requester.connect(context) {
             // An adapter does not look. The first request tries again.
             Err(error) if error.errno() == Errno::ENOENT => {
-                log::warn(format_args!("QP {:#x} has no peer yet: {error}", self.number));
+                log::warn(format_args!("QP {} has no peer yet: {error}", self.number));
                 Ok(())
             }
             outcome => outcome,
@@ -134,6 +134,7 @@ impl Qp {
 
     /// Discards all its work. Afterwards nothing touches a buffer through this QP.
     fn reset(&self, context: &Context) {
+        context.segment().refusal.tell(self.number);
         self.record().settings.set_state(IBV_QPS_RESET);
         self.wait_out_requesters(context);
         self.send.lock().clear();

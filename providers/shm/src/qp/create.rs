@@ -122,7 +122,7 @@ impl Qp {
         if number >> QP_INDEX_BITS != context.endpoint.slot() {
             return Err(Error::unsupported("opening a QP that another context has made"));
         }
-        let missing = || Error::invalid(format!("the domain has no QP {number:#x}"));
+        let missing = || Error::invalid(format!("the domain has no QP {number}"));
         let qp = context
             .qp(number % MAX_QP as u32)
             .filter(|qp| qp.record().requests.xrcd.load(Relaxed) == xrcd);

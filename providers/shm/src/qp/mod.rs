@@ -112,6 +112,7 @@ impl Qp {
     fn flush_quietly(&self, context: &Context) -> bool {
         let generation = || self.record().settings.generation.load(SeqCst);
         let (before, has_failed) = (generation(), self.state() == IBV_QPS_ERR);
+        context.segment().refusal.tell(self.number);
         if has_failed {
             self.wait_out_requesters(context);
             self.recv_cq.flush(context, &self.receiver, || generation() == before);

@@ -99,7 +99,7 @@ impl SendQueue {
                     }
                     if self.is_stuck(0) {
                         log::warn(format_args!(
-                            "QP {:#x} is stuck: its max_rd_atomic is 0",
+                            "QP {} is stuck: its max_rd_atomic is 0",
                             qp.number
                         ));
                         return None;
@@ -260,14 +260,14 @@ impl SendQueue {
     fn give_up(&mut self, context: &Context, qp: &Qp, reason: Reason) {
         let ((status, why), is_reliable) = (reason.verdict(), self.requester.route.is_reliable());
         if !is_reliable && !matches!(reason, Reason::Local(..)) {
-            log::warn(format_args!("a request of QP {:#x} is dropped: {why}", qp.number));
+            log::warn(format_args!("a request of QP {} is dropped: {why}", qp.number));
             self.stalled = None;
             if !self.requester.skip_member() {
                 self.finish(context, qp, IBV_WC_SUCCESS.into(), || ());
             }
             return;
         }
-        log::warn(format_args!("a request of QP {:#x} ends with {status:?}: {why}", qp.number));
+        log::warn(format_args!("a request of QP {} ends with {status:?}: {why}", qp.number));
         let (ours, theirs) =
             (&context.port, self.requester.destination(context, &self.pending.requests[0]));
         let is_cut_off = matches!(reason, Reason::Timeout(_))

@@ -177,7 +177,8 @@ impl<'a> Responder<'a> {
             Err(Break::Unmapped) => Err(Nak(IBV_WC_REM_ACCESS_ERR, UNMAPPED).into()),
             step => step,
         };
-        if let Err(Break::Reason(Nak(status, _))) = step {
+        if let Err(Break::Reason(Nak(status, why))) = step {
+            self.segment.refusal.note(self.request.packet, why);
             self.refuse(status)?;
         }
         step

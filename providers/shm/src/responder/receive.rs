@@ -136,6 +136,7 @@ impl<'a> Responder<'a> {
             Ok(Ok(false)) => return (Ok(false), false),
             Err(interruption) => return (Err(interruption), false),
             Ok(Err(Unfit { receive, request, why })) => {
+                self.segment.refusal.note(self.request.packet, why);
                 // A datagram that is too long costs only itself. The QP fails first, since a program
                 // that has polled the error may look at its state.
                 let fails = kind != SRQ && (kind, receive) != (IBV_QPT_UD, IBV_WC_LOC_LEN_ERR);

@@ -7,7 +7,7 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, log};
+use ibvrs_core::Errno;
 use rustc_hash::FxHashMap;
 
 use super::{Break, Data, Reason, Request, Responder, Step};
@@ -69,12 +69,6 @@ impl Service {
             let Some(mut message) = handover.take(own) else { continue };
             let outcome = self.respond(context, &us, &mut message, handover.buffer());
             message.outcome = outcome.map_or_else(|why| [0, why.encode()], |done| [done.into(), 0]);
-            if let Err(reason @ (Reason::Nak(..) | Reason::Failed(..))) = outcome {
-                let (from, (status, why)) = (message.packet.from, reason.verdict());
-                log::warn(format_args!(
-                    "a request of QP {from:#x} is refused with {status:?}: {why}"
-                ));
-            }
             if handover.answer(message) {
                 requester.segment.call_attention(message.packet.from);
             }

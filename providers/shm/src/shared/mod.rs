@@ -19,6 +19,7 @@ mod lock;
 mod packet;
 mod qp;
 mod receives;
+mod refusal;
 mod traffic;
 
 use std::{
@@ -33,7 +34,7 @@ use ibvrs_abi::verbs::ibv_event_type;
 
 pub use self::{
     aliases::*, backing::*, completions::*, fast_path::*, handover::*, index_set::*, joins::*,
-    keys::*, lanes::*, lock::*, packet::*, qp::*, receives::*, traffic::*,
+    keys::*, lanes::*, lock::*, packet::*, qp::*, receives::*, refusal::*, traffic::*,
 };
 use crate::{
     limits::{MAX_MR, MAX_QP},
@@ -72,6 +73,7 @@ crate::shared_struct! {
         pub departed_traffic: Totals,
         /// Whether its port has taken its traffic over.
         pub is_retired: AtomicU32,
+        pub refusal: Refusal,
         pub lanes: Lanes,
         /// Where each chunk of records is, or 0.
         pub qp_chunks: [AtomicU32; MAX_QP * size_of::<QpRecord>() / CHUNK],

@@ -17,10 +17,11 @@ use super::{
 /// libibverbs.
 fn is_the_librarys(name: &[u8]) -> bool {
     let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
-    matches!(
-        name.trim_ascii_end().strip_prefix(b"shm0-"),
-        Some(b"keeper" | b"pages" | b"monitor" | b"progress" | b"cm" | b"cm-io")
-    )
+    name.trim_ascii_end() == b"ibvrs-watchdog"
+        || matches!(
+            name.trim_ascii_end().strip_prefix(b"shm0-"),
+            Some(b"keeper" | b"pages" | b"monitor" | b"progress" | b"cm" | b"cm-io")
+        )
 }
 
 pub fn caller_is_the_librarys() -> bool {
