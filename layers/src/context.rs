@@ -20,6 +20,7 @@ use crate::{
     finding::{Finding, Id},
     now, objects,
     process::Process,
+    shared::Shortcuts,
 };
 
 /// What a layer needs to know of a device.
@@ -91,6 +92,9 @@ pub struct Context {
     device: Device,
     has_imports: AtomicBool,
     ports: Mutex<FxHashMap<u8, Port>>,
+    queues: Shortcuts<QueueRecord>,
+    cqs: Shortcuts<CqRecord>,
+    keys: Shortcuts<Key>,
 }
 
 impl Context {
@@ -102,17 +106,30 @@ impl Context {
         Ok(Self::with(process, number, address, device))
     }
 
-    /// For the watchdog, which may outlive the context that a record is of.
-    pub(crate) fn of_record(process: &'static Process, record: &QueueRecord) -> Self {
+    /// For the watchdog, which may outlive the context that a record is of, and sets `number` to that one's.
+    pub(crate) fn stand_in(process: &'static Process) -> Self {
         let device =
             Device { name: String::new(), network: 0, is_hosted: true, has_other_keys: true };
-        Self::with(process, record.context.get(), 0, device)
+        Self::with(process, 0, 0, device)
     }
 
     fn with(process: &'static Process, number: u32, address: u64, device: Device) -> Self {
         let (board, mode, generation) = (&*process.board, process.mode, process.generation);
-        let (has_imports, ports) = Default::default();
-        Self { process, board, mode, generation, number, address, device, has_imports, ports }
+        let (has_imports, ports, queues, cqs, keys) = Default::default();
+        Self {
+            process,
+            board,
+            mode,
+            generation,
+            number,
+            address,
+            device,
+            has_imports,
+            ports,
+            queues,
+            cqs,
+            keys,
+        }
     }
 
     pub(crate) fn is_hosted(&self) -> bool {
@@ -185,9 +202,24 @@ impl Context {
     }
 
     /// The record that was made last for the object at this address, unless that is gone.
-    #[inline(always)]
     fn live<T: Record>(&self, address: u64) -> Option<(u32, &'static T)> {
         self.board.find(address, |_: &T| true).filter(|(_, record)| record.entry().is_live())
+    }
+
+    /// As [`Board::find`], for a record of this context's.
+    #[inline(always)]
+    fn find<T: Record>(
+        &self,
+        shortcuts: &Shortcuts<T>,
+        key: u64,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Option<(u32, &'static T)> {
+        match shortcuts.get(key) {
+            Some(found) if found.entry().key() == key && wanted(found) => {
+                Some((found.entry().index(), found))
+            }
+            _ => self.board.search(key, &wanted),
+        }
     }
 
     /// The QP with this number. A destroyed one is found too, if it is at the `address` given.
@@ -197,14 +229,14 @@ impl Context {
             it.context.get() == self.number
                 && address.is_none_or(|address| it.address.get() == address)
         };
-        let (index, record) = self.board.find(number.into(), is_it)?;
+        let (index, record) = self.find(&self.queues, number.into(), is_it)?;
         Some(Queue { context: self, index, record })
     }
 
     /// The SRQ at this address, even if it has been destroyed.
     #[inline(always)]
     pub fn srq(&self, address: u64) -> Option<Queue<'_>> {
-        let (index, record) = self.board.find(address, |it: &QueueRecord| it.kind() == SRQ)?;
+        let (index, record) = self.find(&self.queues, address, |it| it.kind() == SRQ)?;
         Some(Queue { context: self, index, record })
     }
 
@@ -233,6 +265,7 @@ impl Context {
             it.max_recv_sge.set(cap.max_recv_sge);
             it.max_inline_data.set(cap.max_inline_data);
         })?;
+        self.queues.set(key, record);
         let queue = Queue { context: self, index, record };
         if let Some((index, record)) = srq.filter(|_| self.mode.tracks) {
             Queue { context: self, index, record }.attach(recv_cq);
@@ -243,7 +276,7 @@ impl Context {
     /// The CQ at this address, even if it has been destroyed.
     #[inline(always)]
     pub fn cq(&self, address: u64) -> Option<CompletionQueue<'_>> {
-        let (index, record) = self.board.find(address, |_: &CqRecord| true)?;
+        let (index, record) = self.find(&self.cqs, address, |_| true)?;
         Some(CompletionQueue { context: self, index, record })
     }
 
@@ -261,6 +294,7 @@ impl Context {
             it.channel.set(channel);
             it.channel_fd.set(fd.cast_unsigned());
         })?;
+        self.cqs.set(address, record);
         Some(CompletionQueue { context: self, index, record })
     }
 
@@ -288,6 +322,7 @@ impl Context {
                 it.is_local.set(key == lkey);
                 it.is_remote.set(key == rkey);
             });
+            added.inspect(|(_, record)| self.keys.set(key.into(), record));
             if let Some(((index, record), start)) = added.zip(start).filter(|_| self.mode.checks)
                 && let Some(watch) = Watch::new(start as usize, length as usize, record)
             {

@@ -45,12 +45,18 @@ pub fn refused(call: &str, error: &Error) {
     let (mode, errno) = (mode(), error.errno());
     let is_from_a_prober =
         || Site::here().caller().is_some_and(|it| PROBERS.iter().any(|name| it.is_in(name)));
+    if !log::tracing() && call == "ibv_cmd_get_context" && errno == Errno::EINVAL {
+        return;
+    }
     if mode.explains && !log::tracing() && may_be_a_probe(call, errno) && is_from_a_prober() {
         return;
     }
+    // A C provider tries commands until one is taken, and its own failure is reported in the end.
+    let is_the_programs =
+        call.starts_with("rdma_") || call.starts_with("ibv_") && !call.starts_with("ibv_cmd_");
     // Other failures are the machine's or the peer's, and a program must expect them.
     let is_a_mistake = matches!(errno, Errno::EINVAL | Errno::EBUSY | Errno::EFAULT);
-    if mode.checks && is_a_mistake && (call.starts_with("ibv_") || call.starts_with("rdma_")) {
+    if mode.checks && is_a_mistake && is_the_programs {
         return Finding::new(Id::CallRefused, format_args!("{call}: {error}")).report();
     }
     log::warn(format_args!("{call}: {error}"));

@@ -9,7 +9,7 @@ use std::{
     ops::Deref,
     os::unix::fs::OpenOptionsExt,
     path::Path,
-    sync::atomic::{AtomicU32, AtomicU64, Ordering::*},
+    sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering::*},
 };
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -194,8 +194,42 @@ impl<T: Words> Deref for Mapped<T> {
 /// A number that no other running thread of the process has.
 #[inline(always)]
 pub fn this_thread() -> u64 {
-    // SAFETY: it only reads the thread's own handle.
-    unsafe { libc::pthread_self() }
+    let pointer;
+    // SAFETY: it only reads the thread pointer, as `pthread_self` would after a call.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, preserves_flags, pure, readonly));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, preserves_flags, pure, nomem));
+    }
+    pointer
+}
+
+/// The latest records of their keys' hashes, which saves the data path a search of the board.
+pub struct Shortcuts<T: 'static>([AtomicPtr<T>; 256]);
+
+impl<T> Default for Shortcuts<T> {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| AtomicPtr::default()))
+    }
+}
+
+impl<T: Sync> Shortcuts<T> {
+    #[inline(always)]
+    fn place(&self, key: u64) -> &AtomicPtr<T> {
+        &self.0[(key as u32).wrapping_mul(0x9e37_79b1) as usize >> 24]
+    }
+
+    pub fn set(&self, key: u64, record: &'static T) {
+        self.place(key).store(std::ptr::from_ref(record).cast_mut(), Release);
+    }
+
+    /// It may be the record of another key by now.
+    #[inline(always)]
+    pub fn get(&self, key: u64) -> Option<&'static T> {
+        // SAFETY: it is NULL, or a reference that lasts for ever.
+        unsafe { self.place(key).load(Acquire).as_ref() }
+    }
 }
 
 /// Whether a read of `fd` would return at once. It may be any number.

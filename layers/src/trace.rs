@@ -187,12 +187,18 @@ pub struct Span {
     ordinal: u64,
 }
 
+impl Default for Span {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
 impl Span {
     /// One that is not recorded.
     pub const NONE: Self = Self { kind: Kind::Call, ordinal: 0 };
 
     fn slot(self) -> Option<&'static Slot> {
-        let slots = (self.ordinal != 0).then(|| TIMELINE.as_ref()).flatten()?.ring(self.kind).1;
+        let slots = TIMELINE.as_ref().filter(|_| self.ordinal != 0)?.ring(self.kind).1;
         Some(&slots[self.ordinal as usize % slots.len()])
             .filter(|slot| slot.ordinal.get() == self.ordinal)
     }
@@ -200,15 +206,20 @@ impl Span {
     /// Ends it, with an errno or the status of a completion.
     #[inline]
     pub fn end(self, status: u32) {
-        if let Some(slot) = self.slot() {
+        if self.ordinal != 0
+            && let Some(slot) = self.slot()
+        {
             slot.status.set(status);
             slot.end.set(now());
         }
     }
 
     /// Gives a receive the length of its message, and the QP that took it.
+    #[inline]
     pub(crate) fn received(self, qp: u32, bytes: u32) {
-        if let Some(slot) = self.slot() {
+        if self.ordinal != 0
+            && let Some(slot) = self.slot()
+        {
             slot.qp.set(qp);
             slot.bytes.set(bytes);
         }

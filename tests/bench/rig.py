@@ -76,6 +76,11 @@ class Rig:
     cpus: list[int]
     shorten_by: int
     libraries: Path
+    # The variable that asks for a layer, if any.
+    layer: str | None = None
+
+    def under(self, layer: str) -> "Rig":
+        return replace(self, layer=layer)
 
     def on(self, libraries: Path) -> "Rig":
         """The same on the libibverbs.so.1, or else the libibverbs.so, in that folder."""
@@ -94,6 +99,7 @@ class Rig:
             "IBVRS_SHM": "1",
             "IBVRS_FABRIC": str(self.fabrics / self.libraries.name),
             **({"IBVRS_SHM_DIRECT": "1"} if direct else {}),
+            **({self.layer: "1"} if self.layer else {}),
         }
 
     def pair(self, tool: str, variables: Mapping[str, str]) -> str:

@@ -18,10 +18,18 @@ pub enum Driver {
 impl Driver {
     /// `ibvrs run --emulate ADAPTER -- PROGRAM`, which must open this driver's provider and no other.
     pub fn run(self, adapter: &str, program: impl AsRef<OsStr>) -> Program {
+        self.run_with("", adapter, program)
+    }
+
+    /// The same with more options of `ibvrs run`.
+    pub fn run_with(self, options: &str, adapter: &str, program: impl AsRef<OsStr>) -> Program {
         /// Many programs link Debian's libmlx5, which would then drive the device.
         const PRELOAD: &str = r#"LD_PRELOAD=$LD_PRELOAD:$0 exec "$@""#;
 
-        let run = Program::new(ibvrs()).options("run --emulate").arg(adapter).arg("--");
+        let run = Program::new(ibvrs())
+            .options(&format!("run {options} --emulate"))
+            .arg(adapter)
+            .arg("--");
         let Self::C(release) = self else {
             return run.arg(program).on(Library::Ours).env("IBVRS_PROVIDERS", "native");
         };

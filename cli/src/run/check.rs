@@ -4,6 +4,7 @@
 
 use std::{
     collections::HashSet,
+    env,
     fs::File,
     io::{Read, Write},
     os::{
@@ -31,6 +32,8 @@ use super::{
 
 /// A process sends its report at once, unless it is stopped.
 const PATIENCE: Duration = Duration::from_secs(1);
+
+const THRESHOLD: &str = "MALLOC_MMAP_THRESHOLD_";
 
 #[derive(Args)]
 #[group(id = "checking")]
@@ -88,6 +91,8 @@ impl Checker {
         let job = Job::create(folder, &options.suppress).context("cannot make the job's counts")?;
         let (listener, printed) = (listen(job.socket())?, vec![HashSet::new(); Id::ALL.len()]);
         command.env(Mode::CHECK, folder);
+        // Only a block that `free` unmaps is seen to go. Left alone, glibc raises this as a program runs.
+        command.envs(env::var_os(THRESHOLD).is_none().then_some((THRESHOLD, "131072")));
         Ok(Self {
             job,
             listener,

@@ -11,7 +11,7 @@ fn help_lists_the_commands_for_users() {
     let commands: Vec<_> = section.map_while(|line| line.split_whitespace().next()).collect();
     assert_eq!(
         commands.join(" "),
-        "run libdir devices info events doctor compare ps hosts fault demo help"
+        "run libdir devices info events doctor compare ps hosts top fault demo help"
     );
 }
 

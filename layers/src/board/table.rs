@@ -34,6 +34,7 @@ records! {
         /// One more than the index of the next in its chain, or 0.
         next: U32,
         is_live: U32,
+        index: U32,
     }
 }
 
@@ -42,6 +43,12 @@ impl Entry {
     #[inline(always)]
     pub fn key(&self) -> u64 {
         self.key.get()
+    }
+
+    /// Its own place in the table.
+    #[inline(always)]
+    pub(crate) fn index(&self) -> u32 {
+        self.index.get()
     }
 
     /// Whether its object exists.
@@ -97,8 +104,13 @@ impl Board {
         }
     }
 
+    /// The same, out of line.
     #[inline(never)]
-    fn search<T: Record>(&self, key: u64, wanted: &dyn Fn(&T) -> bool) -> Option<(u32, &T)> {
+    pub(crate) fn search<T: Record>(
+        &self,
+        key: u64,
+        wanted: &dyn Fn(&T) -> bool,
+    ) -> Option<(u32, &T)> {
         let Directory { length, removals, .. } = &self.header.tables[T::TABLE];
         loop {
             let before = removals.0.load(Acquire);
@@ -148,6 +160,7 @@ impl Board {
             fill(index, record);
             let entry = record.entry();
             entry.key.set(key);
+            entry.index.set(index);
             entry.next.set(bucket.get());
             entry.is_live.0.store(1, Release);
             bucket.0.store(index + 1, Release);

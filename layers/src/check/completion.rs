@@ -70,23 +70,28 @@ impl Queue<'_> {
         };
         // An earlier one that is signalled is in another thread's hands, or the device completes out of order.
         while place != 0 && !pending.work[0].is_signalled {
-            let Some(earlier) = pending.work.pop_front() else { break };
-            queue.succeeded(&pending, &earlier, &mut findings);
+            queue.succeeded(&pending, &pending.work[0], &mut findings);
+            pending.work.pop_front();
             place -= 1;
         }
-        let posted = if place == 0 { pending.work.pop_front() } else { pending.work.remove(place) };
-        let Some(posted) = posted else { return };
+        let posted = &pending.work[place];
         queue.unexpect(&pending, is_receive, posted.is_signalled.into());
         if is_receive {
             posted.span.received(wc.qp_num, wc.byte_len);
         }
         if has_failed {
-            posted.span.end(wc.status.0);
-            let link = pending.link.clone();
+            let (posted, link) = (pending.work.remove(place), pending.link.clone());
             drop(pending);
-            keeping_errno(|| self.explain_failure(queue, link, &posted, wc, was_failed));
+            posted.inspect(|it| {
+                keeping_errno(|| self.explain_failure(queue, link, it, wc, was_failed))
+            });
         } else {
-            queue.succeeded(&pending, &posted, &mut findings);
+            queue.succeeded(&pending, posted, &mut findings);
+            if place == 0 {
+                _ = pending.work.pop_front()
+            } else {
+                _ = pending.work.remove(place)
+            }
             drop(pending);
         }
         findings.into_iter().for_each(Finding::report);

@@ -77,6 +77,7 @@ impl Queue<'_> {
         was_failed: bool,
     ) {
         let (status, is_receive) = (wc.status, posted.work.opcode.is_none());
+        posted.span.end(status.0);
         if posted.is_reported || !self.context.mode.explains {
             return;
         }

@@ -233,7 +233,7 @@ pub(super) fn room_for_grh(queue: Queue<'_>, work: &Work) -> Verdict {
     }
 }
 
-/// Checks a receive against those that are posted before it.
+/// Checks the newest receive against those that are posted before it.
 pub(super) fn overlap(work: &Work, pending: &Pending) -> Verdict {
     // Programs send the GRHs of all their receives to one place.
     let data = |work: &'_ Work| {
@@ -252,7 +252,7 @@ pub(super) fn overlap(work: &Work, pending: &Pending) -> Verdict {
         let any = |theirs: &[ibv_sge]| theirs.iter().any(|a| own.iter().any(|b| meet(a, b)));
         any(&earlier.work.sges) && any(&data(&earlier.work))
     };
-    match pending.work.iter().rev().find(overlaps) {
+    match pending.work.iter().rev().skip(1).find(overlaps) {
         Some(earlier) => Err(found!(
             ReceivesOverlap,
             "its buffer overlaps that of {}, which is still posted",

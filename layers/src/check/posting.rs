@@ -16,8 +16,7 @@ use crate::{
     Queue,
     board::{AhRecord, Record, SRQ},
     finding::{Finding, Site, keeping_errno},
-    objects,
-    trace::{self, Span},
+    objects, trace,
 };
 
 /// The work of one call.
@@ -41,8 +40,7 @@ impl Queue<'_> {
 
     /// Whether the address handle of a datagram may be used. If not, that is reported.
     #[inline(always)]
-    pub fn may_address(self, call: &str, work: &Work) -> bool {
-        let Target::Datagram { ah, .. } = work.target else { return true };
+    pub fn may_use_ah(self, call: &str, ah: u64) -> bool {
         let is_gone = self
             .context
             .board
@@ -51,13 +49,13 @@ impl Queue<'_> {
         !is_gone || objects::is_usable(call, ah)
     }
 
-    /// Records the work that `call` is about to post, and checks it. `query` asks the device for the QP's state.
+    /// Records the work that `call` is about to post, and checks it. Each of the `list` fills in a blank. `query` asks the device for the QP's state.
     #[inline(always)]
     pub fn post(
         self,
         call: &'static str,
         is_receive: bool,
-        list: impl Iterator<Item = Work>,
+        list: impl Iterator<Item = impl FnOnce(&mut Work)>,
         query: impl FnOnce() -> Option<ibv_qp_state>,
     ) -> Posting {
         let first_state = if is_receive { IBV_QPS_INIT } else { IBV_QPS_RTS };
@@ -66,104 +64,105 @@ impl Queue<'_> {
             keeping_errno(query).into_iter().for_each(|state| self.enter(state));
         }
         let (mut findings, mut signalled) = (Vec::new(), 0);
-        let mut pending = self.pending(is_receive).lock();
+        let mut guard = self.pending(is_receive).lock();
+        let (pending, checks) =
+            (&mut *guard, self.context.mode.checks && self.record.state() != IBV_QPS_ERR);
         let first = pending.serial;
-        for work in list {
-            let mut posted = self.enter_work(&mut pending, work, is_receive);
-            if self.context.mode.checks
-                && self.record.state() != IBV_QPS_ERR
-                && let Err(finding) = self.check(&mut pending, &mut posted, first_state)
-            {
-                posted.is_reported = finding.id().is_error();
-                findings.push(finding.of(format_args!("{call} on {self}, {}", posted.work)));
+        for describe in list {
+            let is_signalled = self.enter_work(pending, describe, is_receive);
+            if checks && let Err(finding) = self.check(pending, first_state) {
+                findings.push(self.flag(pending, finding, call));
             }
-            signalled += u32::from(posted.is_signalled);
+            signalled += u32::from(is_signalled);
             pending.unsignalled =
-                if posted.is_signalled { 0 } else { pending.unsignalled.saturating_add(1) };
-            self.push(&mut pending, posted);
+                if is_signalled { 0 } else { pending.unsignalled.saturating_add(1) };
         }
         let serials = first..pending.serial;
-        let overrun = self.expect(&pending, is_receive, signalled);
-        drop(pending);
-        findings.extend(overrun.err().map(|it| it.of(format_args!("{call} on {self}"))));
-        for finding in findings {
-            finding.about(self.name(), self.record.address.get()).report();
+        let overrun = self.expect(pending, is_receive, signalled);
+        drop(guard);
+        if overrun.is_err() || !findings.is_empty() {
+            self.report_all(call, findings, overrun);
         }
         Posting { is_receive, serials }
     }
 
+    /// Makes a finding one about the newest work.
+    #[cold]
+    fn flag(self, pending: &mut Pending, finding: Box<Finding>, call: &str) -> Box<Finding> {
+        let Some(posted) = pending.work.back_mut() else { return finding };
+        posted.is_reported = finding.id().is_error();
+        finding.of(format_args!("{call} on {self}, {}", posted.work))
+    }
+
+    #[cold]
+    #[allow(clippy::vec_box, reason = "rules give them boxed")]
+    fn report_all(self, call: &str, findings: Vec<Box<Finding>>, overrun: Verdict) {
+        let overrun = overrun.err().map(|it| it.of(format_args!("{call} on {self}")));
+        findings
+            .into_iter()
+            .chain(overrun)
+            .for_each(|it| it.about(self.name(), self.record.address.get()).report());
+    }
+
+    /// Adds work to the list, and returns whether it is signalled. It is written in its place, since a copy of what
+    /// has just been written field by field would stall the processor.
     #[inline(always)]
-    fn enter_work(self, pending: &mut Pending, work: Work, is_receive: bool) -> Posted {
-        let (record, serial, mut message) = (self.record, pending.serial, 0);
+    fn enter_work(
+        self,
+        pending: &mut Pending,
+        describe: impl FnOnce(&mut Work),
+        is_receive: bool,
+    ) -> bool {
+        let (record, serial, tick) = (self.record, pending.serial, self.context.process.now());
         pending.serial += 1;
+        // The peer may have come to RTR after this QP did.
+        if serial < 256
+            && !is_receive
+            && pending.link.is_none()
+            && self.context.mode.explains
+            && (serial + 1).is_power_of_two()
+        {
+            pending.link = self.find_peer();
+        }
+        let depth = if is_receive { &record.max_recv_wr } else { &record.max_send_wr };
+        match pending.work.len() {
+            0 => pending.moved_at = tick,
+            length if length > 2 * depth.get() as usize + 1024 => {
+                self.forget_oldest(pending, is_receive)
+            }
+            _ => {}
+        }
+        let posted = pending.work.push_back_mut(Posted::default());
+        describe(&mut posted.work);
+        let work = &posted.work;
         if is_receive {
             if work.length > record.longest_receive.get().into() {
                 record.longest_receive.set(work.length.min(u32::MAX.into()) as u32);
             }
             record.receives.value.0.store(record.receives.value.get() + 1, Release);
         } else if work.takes_a_receive() {
-            message = record.messages.value.get() + 1;
-            record.messages.value.set(message);
+            posted.message = record.messages.value.get() + 1;
+            record.messages.value.set(posted.message);
         }
-        // The peer may have come to RTR after this QP did.
-        if pending.link.is_none()
-            && !is_receive
-            && self.context.mode.explains
-            && serial < 256
-            && (serial + 1).is_power_of_two()
-        {
-            pending.link = self.find_peer();
+        if self.context.mode.traces {
+            let qp = if record.kind() == SRQ { 0 } else { record.number() };
+            posted.span = trace::request(&work.name(), qp, work.wr_id, work.length);
         }
-        let span = match self.context.mode.traces {
-            true => trace::request(
-                &work.name(),
-                if record.kind() == SRQ { 0 } else { record.number() },
-                work.wr_id,
-                work.length,
-            ),
-            false => Span::NONE,
-        };
-        let (is_signalled, tick, losses) = (
-            is_receive || self.is_signalled(work.flags),
-            self.context.process.now(),
-            memory::LOSSES.load(Relaxed),
-        );
-        Posted {
-            work,
-            serial,
-            message,
-            tick,
-            losses,
-            is_signalled,
-            is_reported: false,
-            span,
-            inspection: None,
-        }
+        posted.is_signalled = is_receive || self.is_signalled(work.flags);
+        (posted.serial, posted.tick, posted.losses) = (serial, tick, memory::LOSSES.load(Relaxed));
+        posted.is_signalled
     }
 
     /// Keeps the list within bounds where completions pass us by, or a device frees places by itself.
-    #[inline(always)]
-    fn push(self, pending: &mut Pending, posted: Posted) {
-        let is_receive = posted.work.opcode.is_none();
-        let depth = if is_receive { &self.record.max_recv_wr } else { &self.record.max_send_wr };
-        if pending.work.len() > 2 * depth.get() as usize + 1024
-            && let Some(oldest) = pending.work.pop_front()
-        {
-            self.unexpect(pending, is_receive, oldest.is_signalled.into());
-        }
-        if pending.work.is_empty() {
-            pending.moved_at = posted.tick;
-        }
-        pending.work.push_back(posted);
+    #[cold]
+    fn forget_oldest(self, pending: &mut Pending, is_receive: bool) {
+        let was_signalled = pending.work.pop_front().is_some_and(|it| it.is_signalled);
+        self.unexpect(pending, is_receive, was_signalled.into());
     }
 
+    /// Checks the newest work.
     #[inline(always)]
-    fn check(
-        self,
-        pending: &mut Pending,
-        posted: &mut Posted,
-        first_state: ibv_qp_state,
-    ) -> Verdict {
+    fn check(self, pending: &mut Pending, first_state: ibv_qp_state) -> Verdict {
         if self.record.state.get() < first_state.0 {
             return Err(found!(
                 WrongState,
@@ -171,19 +170,23 @@ impl Queue<'_> {
                 self.record.state()
             ));
         }
-        let inspected = budget::spend()
-            .map_or(Ok(()), |_spending| keeping_errno(|| self.inspect(pending, posted)));
-        self.check_work(pending, posted, Moment::Posting).and(inspected)
+        let inspected =
+            budget::spend().map_or(Ok(()), |_spending| keeping_errno(|| self.inspect(pending)));
+        pending
+            .work
+            .back()
+            .map_or(Ok(()), |posted| self.check_work(pending, posted, Moment::Posting))
+            .and(inspected)
     }
 
     /// The costly checks.
     #[inline(never)]
-    fn inspect(self, pending: &Pending, posted: &mut Posted) -> Verdict {
-        let (work, answers) = (&posted.work, self.answers(pending));
-        posted.inspection = Some(
-            Inspection { site: Site::here(), digest: memory::digest(self.context, work), answers }
-                .into(),
-        );
+    fn inspect(self, pending: &mut Pending) -> Verdict {
+        let answers = self.answers(pending);
+        let Some(posted) = pending.work.back_mut() else { return Ok(()) };
+        let digest = memory::digest(self.context, &posted.work);
+        posted.inspection = Some(Inspection { site: Site::here(), digest, answers }.into());
+        let work = &pending.work[pending.work.len() - 1].work;
         match work.target {
             _ if work.opcode.is_none() => memory::overlap(work, pending),
             Target::Datagram { .. } => {

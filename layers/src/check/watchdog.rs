@@ -13,13 +13,14 @@ const TICK: Duration = Duration::from_millis(250);
 const PATIENCE: u32 = 10;
 
 pub fn start(process: &'static Process) {
+    let mut context = Box::new(Context::stand_in(process));
     let watch = move || loop {
         sleep(TICK);
         let tick = process.tick.fetch_add(1, Relaxed) + 1;
         for (index, record) in
             process.board.live::<QueueRecord>().filter(|it| it.1.is_ready() && tick > PATIENCE)
         {
-            let context = Context::of_record(process, record);
+            context.number = record.context.get();
             let queue = Queue { context: &context, index, record };
             let findings =
                 [queue.watch_sends(tick - PATIENCE), queue.watch_receives(tick - PATIENCE)];

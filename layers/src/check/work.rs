@@ -42,14 +42,14 @@ pub struct Work {
 }
 
 impl Work {
-    /// A receive into these buffers.
+    /// Gives it these buffers. It has none yet.
     #[inline(always)]
-    pub fn with(wr_id: u64, num_sge: i32, sges: &[ibv_sge]) -> Self {
-        let (sges, length) = match *sges {
+    pub fn set_sges(&mut self, num_sge: i32, sges: &[ibv_sge]) {
+        self.num_sge = num_sge;
+        (self.sges, self.length) = match *sges {
             [only] => (SmallVec::from_buf([only]), only.length.into()),
             _ => (SmallVec::from_slice(sges), sges.iter().map(|it| u64::from(it.length)).sum()),
         };
-        Self { wr_id, num_sge, sges, length, ..Self::default() }
     }
 
     #[inline(always)]
@@ -125,6 +125,7 @@ impl fmt::Display for Work {
 }
 
 /// Work that has been posted.
+#[derive(Default)]
 pub struct Posted {
     pub work: Work,
     /// Its place among all of its queue's work.

@@ -16,4 +16,6 @@ mod hosted;
 #[cfg(feature = "lab")]
 mod install;
 #[cfg(feature = "lab")]
+mod layers;
+#[cfg(feature = "lab")]
 mod pyverbs;

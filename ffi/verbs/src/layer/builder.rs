@@ -77,12 +77,7 @@ impl Call<'_> {
     fn set_sges(&self, sges: &[ibv_sge]) {
         self.set(|work| {
             if work.num_sge == 0 {
-                *work = Work {
-                    opcode: work.opcode,
-                    flags: work.flags,
-                    target: work.target,
-                    ..Work::with(work.wr_id, sges.len() as i32, sges)
-                };
+                work.set_sges(sges.len() as i32, sges);
             }
         });
     }
@@ -181,7 +176,11 @@ unsafe extern "C" fn wr_complete(qp: Live<ibv_qp_ex>) -> c_int {
     let complete = || unsafe { forward!(call.wr_complete() -> c_int) }.unwrap_or(libc::EINVAL);
     let Some(queue) = call.queue else { return complete() };
     let (mode, mut series) = (call.layer.context.mode(), queue.series().lock());
-    if mode.checks && !series.iter().all(|work| queue.may_address(NAME, work)) {
+    if mode.checks
+        && series.iter().any(
+            |it| matches!(it.target, Target::Datagram { ah, .. } if !queue.may_use_ah(NAME, ah)),
+        )
+    {
         drop(series);
         // SAFETY: the series is this thread's.
         unsafe { wr_abort(qp) };
@@ -191,7 +190,9 @@ unsafe extern "C" fn wr_complete(qp: Live<ibv_qp_ex>) -> c_int {
         smallvec::SmallVec::<[_; 8]>::from_iter(series.iter().map(|it| (it.length, it.flags)));
     queue.count_sends(counted.iter().copied());
     let (start, state) = (mode.traces.then(now), || Some(call.layer.query(call.qp)?.0.qp_state));
-    let posting = mode.tracks.then(|| queue.post(NAME, false, series.drain(..), state));
+    let posting = mode.tracks.then(|| {
+        queue.post(NAME, false, series.drain(..).map(|it| move |work: &mut Work| *work = it), state)
+    });
     drop(series);
     let status = complete();
     if status != 0 {

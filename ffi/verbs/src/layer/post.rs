@@ -27,7 +27,12 @@ trait Request: Sized {
     where
         Self: 'a;
 
-    fn work(&self, queue: Queue<'_>) -> Work;
+    fn describe(&self, queue: Queue<'_>, work: &mut Work);
+
+    /// The address handle that it names on a UD QP, or 0.
+    fn ah(&self) -> u64 {
+        0
+    }
 }
 
 /// # Safety
@@ -65,7 +70,7 @@ impl Request for ibv_send_wr {
     }
 
     #[inline(always)]
-    fn work(&self, queue: Queue<'_>) -> Work {
+    fn describe(&self, queue: Queue<'_>, work: &mut Work) {
         // SAFETY: ibv_post_send(3) requires the SGEs, and the member of the union that the opcode and the QP's type call for.
         let (sges, target) = unsafe {
             let target = match self.opcode {
@@ -91,12 +96,14 @@ impl Request for ibv_send_wr {
                 target,
             )
         };
-        Work {
-            opcode: Some(self.opcode),
-            flags: self.send_flags,
-            target,
-            ..Work::with(self.wr_id, self.num_sge, sges)
-        }
+        (work.wr_id, work.opcode, work.flags, work.target) =
+            (self.wr_id, Some(self.opcode), self.send_flags, target);
+        work.set_sges(self.num_sge, sges);
+    }
+
+    fn ah(&self) -> u64 {
+        // SAFETY: a UD QP's requests have that member of the union.
+        unsafe { self.wr.ud.ah as u64 }
     }
 }
 
@@ -114,11 +121,10 @@ impl Request for ibv_recv_wr {
     }
 
     #[inline(always)]
-    fn work(&self, queue: Queue<'_>) -> Work {
+    fn describe(&self, queue: Queue<'_>, work: &mut Work) {
+        work.wr_id = self.wr_id;
         // SAFETY: ibv_post_recv(3) requires it.
-        Work::with(self.wr_id, self.num_sge, unsafe {
-            sges(self.sg_list, self.num_sge, queue.max_sges().1)
-        })
+        work.set_sges(self.num_sge, unsafe { sges(self.sg_list, self.num_sge, queue.max_sges().1) })
     }
 }
 
@@ -195,7 +201,7 @@ impl<'a, R: Request, B: FnOnce(*mut *mut R) -> c_int> Post<'a, R, B> {
             true => {
                 R::IS_RECEIVE
                     || !queue.is_datagram()
-                    || from(first).all(|it| queue.may_address(name, &it.work(queue)))
+                    || from(first).all(|it| queue.may_use_ah(name, it.ah()))
             }
             false => queue.is_usable(name),
         };
@@ -208,7 +214,12 @@ impl<'a, R: Request, B: FnOnce(*mut *mut R) -> c_int> Post<'a, R, B> {
         let start = layer.context.mode().traces.then(now);
         R::count(queue, from(first), true);
         let state = || Some(layer.query(qp?)?.0.qp_state);
-        let posting = queue.post(name, R::IS_RECEIVE, from(first).map(|it| it.work(queue)), state);
+        let posting = queue.post(
+            name,
+            R::IS_RECEIVE,
+            from(first).map(|it| move |work: &mut Work| it.describe(queue, work)),
+            state,
+        );
         let status = self.forward(|errno, refused| {
             R::count(queue, from(refused), false);
             queue.refused(name, posting, from(refused).count(), errno);

@@ -29,9 +29,14 @@ const PAIR_WITH_AN_INTERFACE: &str = r#"
 const RXM_CM_MICROSECONDS: &str = "3000000";
 
 #[rstest]
-fn fi_pingpong(#[values("msg", "rdm", "dgram")] endpoint: &str) {
+fn fi_pingpong(
+    #[values("msg", "rdm", "dgram")] endpoint: &str,
+    #[values("", "--check")] check: &str,
+) {
     let user = OrdinaryUser::new();
-    let pair = user.ibvrs_run("unshare").options("--map-current-user --keep-caps --net sh -ec");
+    let pair = user
+        .ibvrs_run_with(check, "unshare")
+        .options("--map-current-user --keep-caps --net sh -ec");
     let pair = pair.arg(PAIR_WITH_AN_INTERFACE).options("sh fi_pingpong -p verbs -c -I 20 -e");
     let pair = pair.env("FI_OFI_RXM_CM_PROGRESS_INTERVAL", RXM_CM_MICROSECONDS);
     let _cores = take_the_cores();
@@ -65,8 +70,8 @@ fn ucx_perftest(#[case] test: &str) {
     assert!(!report.contains("UCX  "), "{report}");
 }
 
-#[test]
-fn open_mpi_all_reduce() {
+#[rstest]
+fn open_mpi_all_reduce(#[values("", "--check")] check: &str) {
     const RANKS: u64 = 4;
     const BYTES: u64 = 8 << 20;
     let user = OrdinaryUser::new();
@@ -84,7 +89,7 @@ fn open_mpi_all_reduce() {
         "plm isolated",
         "oob_tcp_if_include lo",
     ];
-    let mpirun = user.ibvrs_run("mpirun").env("UCX_TLS", format!("{RC_VERBS},self"));
+    let mpirun = user.ibvrs_run_with(check, "mpirun").env("UCX_TLS", format!("{RC_VERBS},self"));
     let job = settings
         .iter()
         .fold(mpirun, |mpirun, setting| mpirun.arg("--mca").options(setting))
