@@ -301,8 +301,9 @@ impl Context {
     /// The newest region that has had this lkey.
     #[inline(always)]
     pub(crate) fn lkey(&self, lkey: u32) -> Option<(u32, &'static Key)> {
-        self.board
-            .find(lkey.into(), |it: &Key| it.context.get() == self.number && it.is_local.get() != 0)
+        self.find(&self.keys, lkey.into(), |it| {
+            it.context.get() == self.number && it.is_local.get() != 0
+        })
     }
 
     /// Records a region.

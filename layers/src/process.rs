@@ -24,7 +24,7 @@ pub struct Process {
     pub mode: Mode,
     pub generation: u32,
     pub pid: u32,
-    /// The watchdog's clock, from 1.
+    /// The watchdog's clock. A record's 0 is long ago.
     pub tick: AtomicU32,
     /// How many contexts have been opened.
     pub contexts: AtomicU32,
@@ -45,7 +45,7 @@ impl Process {
             let (contexts, in_flight, watches, sleepers, others) = Default::default();
             let board = Board::create().doing("map memory")?.into();
             let (mode, generation, pid, tick) =
-                (mode(), generation(), std::process::id(), 1.into());
+                (mode(), generation(), std::process::id(), (watchdog::PATIENCE + 1).into());
             let process = Self {
                 board,
                 mode,

@@ -150,7 +150,7 @@ impl Timeline {
         [&slot.qp, &slot.status].iter().for_each(|it| it.set(0_u32));
         fill(slot);
         slot.ordinal.0.store(ordinal, Release);
-        Span { kind, ordinal }
+        Span { is_data: matches!(kind, Kind::DataCall | Kind::Request), ordinal: ordinal as u32 }
     }
 }
 
@@ -183,24 +183,23 @@ fn add(kind: Kind, name: &str, fill: impl FnOnce(&Slot)) -> Span {
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Span {
-    kind: Kind,
-    ordinal: u64,
-}
-
-impl Default for Span {
-    fn default() -> Self {
-        Self::NONE
-    }
+    is_data: bool,
+    /// The low half of its ordinal, which is enough to tell it from those that take its slot.
+    ordinal: u32,
 }
 
 impl Span {
     /// One that is not recorded.
-    pub const NONE: Self = Self { kind: Kind::Call, ordinal: 0 };
+    pub const NONE: Self = Self { is_data: false, ordinal: 0 };
 
     fn slot(self) -> Option<&'static Slot> {
-        let slots = TIMELINE.as_ref().filter(|_| self.ordinal != 0)?.ring(self.kind).1;
+        let slots = TIMELINE
+            .as_ref()
+            .filter(|_| self.ordinal != 0)?
+            .ring(if self.is_data { Kind::Request } else { Kind::Call })
+            .1;
         Some(&slots[self.ordinal as usize % slots.len()])
-            .filter(|slot| slot.ordinal.get() == self.ordinal)
+            .filter(|slot| slot.ordinal.get() as u32 == self.ordinal)
     }
 
     /// Ends it, with an errno or the status of a completion.

@@ -137,7 +137,8 @@ class Rig:
     def own(self, command: str, figure: str) -> float:
         """One of the C programs beside this file, which print lines of a name and a number."""
         with started(f"{self.folder}/{command}", self.cpus, self.on_shm0()) as program:
-            return float(dict(map(str.split, output_of(program).splitlines()))[figure])
+            lines = (line for line in output_of(program).splitlines() if "ibvrs:" not in line)
+            return float(dict(map(str.split, lines))[figure])
 
     def floor(self, means: str, unit: Unit, size: int, count: int) -> float:
         figure = "latency_ns" if unit is Unit.NANOSECONDS else "MiB_per_s"

@@ -4,6 +4,7 @@
 //! owner holds a lock on the file through a mapping, so it costs no descriptor and ends with the process.
 //! Whoever finds a board without its lock removes it.
 
+mod held;
 mod records;
 mod table;
 
@@ -18,6 +19,7 @@ use std::{
 use ibvrs_core::{lock, log};
 use nix::unistd::geteuid;
 
+pub(crate) use self::held::Held;
 pub use self::{records::*, table::*};
 use crate::shared::{self, Area, Mapped, Text, U32, U64, records};
 

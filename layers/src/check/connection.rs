@@ -7,7 +7,7 @@ use ibvrs_abi::verbs::*;
 use super::{Moment, Target, Verdict, Work, found, memory::GRH};
 use crate::{
     Queue,
-    board::{AhRecord, Board, QueueRecord, Record},
+    board::{AhRecord, Board, Held, QueueRecord, Record},
     finding::keeping_errno,
 };
 
@@ -19,8 +19,7 @@ pub const FOR_EVER: u32 = 7;
 /// The way to another QP's record.
 #[derive(Clone)]
 pub struct Link {
-    board: Arc<Board>,
-    index: u32,
+    held: Held,
     ready_at: u64,
 }
 
@@ -28,21 +27,19 @@ pub struct Link {
 pub struct Peer<'a> {
     pub board: &'a Board,
     pub qp: &'a QueueRecord,
+    pub held: &'a Held,
 }
 
 impl Link {
-    fn to(board: &Arc<Board>, (index, qp): (u32, &QueueRecord)) -> Self {
-        Self { board: board.clone(), index, ready_at: qp.ready_at.get() }
+    fn to(board: &Arc<Board>, (index, qp): (u32, &QueueRecord)) -> Option<Self> {
+        Some(Self { held: Held::new(board, index)?, ready_at: qp.ready_at.get() })
     }
 
     /// The QP, unless it has been reset since. It may have failed, or been destroyed.
     #[inline(always)]
     pub fn peer(&self) -> Option<Peer<'_>> {
-        let qp = self
-            .board
-            .at::<QueueRecord>(self.index)
-            .filter(|it| it.ready_at.get() == self.ready_at)?;
-        Some(Peer { board: &self.board, qp })
+        let (held, qp) = (&self.held, self.held.qp());
+        (qp.ready_at.get() == self.ready_at).then(|| Peer { board: held.board(), qp, held })
     }
 }
 
@@ -105,7 +102,7 @@ impl Queue<'_> {
         };
         let number = own.peer()?.into();
         keeping_errno(|| {
-            self.context.process.search(|board| Some(Link::to(board, board.find(number, is_it)?)))
+            self.context.process.search(|board| Link::to(board, board.find(number, is_it)?))
         })
     }
 
@@ -131,10 +128,7 @@ impl Queue<'_> {
             it.kind() == self.record.kind() && it.is_ready() && it.has_address(destination)
         };
         let look = |board: &Arc<Board>| {
-            Some(Link::to(
-                board,
-                board.find(remote_qpn.into(), is_it).filter(|_| board.is_alive())?,
-            ))
+            Link::to(board, board.find(remote_qpn.into(), is_it).filter(|_| board.is_alive())?)
         };
         keeping_errno(|| self.context.process.search(look))
     }
@@ -149,7 +143,7 @@ impl Queue<'_> {
                 && !aims_at(own, it.1)
         };
         let look = |board: &Arc<Board>| {
-            Some(Link::to(board, board.live().find(is_waiting).filter(|_| board.is_alive())?))
+            Link::to(board, board.live().find(is_waiting).filter(|_| board.is_alive())?)
         };
         let found = own.peer().and_then(|_| self.context.process.search(look));
         match found.as_ref().and_then(Link::peer) {
@@ -167,10 +161,7 @@ impl Queue<'_> {
         let own = self.record;
         let number = own.peer()?.into();
         let look = |board: &Arc<Board>| {
-            Some(Link::to(
-                board,
-                board.find(number, |it| aims_at(own, it)).filter(|_| board.is_alive())?,
-            ))
+            Link::to(board, board.find(number, |it| aims_at(own, it)).filter(|_| board.is_alive())?)
         };
         let link = self.context.process.search(look)?;
         let peer = link.peer()?;

@@ -51,12 +51,21 @@ impl<'a> Queue<'a> {
         }
     }
 
+    /// The CQ, if that must count these completions.
+    #[inline(always)]
+    fn counted_cq(
+        self,
+        pending: &Pending,
+        is_receive: bool,
+        count: u32,
+    ) -> Option<CompletionQueue<'a>> {
+        if count == 0 || pending.has_many_cqs { None } else { self.cq(is_receive) }
+    }
+
     /// Counts completions that its CQ is to get, and checks that they fit.
     #[inline(always)]
     pub(super) fn expect(self, pending: &Pending, is_receive: bool, count: u32) -> Verdict {
-        let Some(cq) = self.cq(is_receive).filter(|_| count != 0 && !pending.has_many_cqs) else {
-            return Ok(());
-        };
+        let Some(cq) = self.counted_cq(pending, is_receive, count) else { return Ok(()) };
         let (expected, cqe) = (cq.record.expected.add(count), cq.record.cqe.get());
         let depth = if is_receive { &self.record.max_recv_wr } else { &self.record.max_send_wr };
         // What is beyond the queue's own depth is about to be refused.
@@ -77,7 +86,7 @@ impl<'a> Queue<'a> {
 
     #[inline(always)]
     pub(super) fn unexpect(self, pending: &Pending, is_receive: bool, count: u32) {
-        if let Some(cq) = self.cq(is_receive).filter(|_| count != 0 && !pending.has_many_cqs) {
+        if let Some(cq) = self.counted_cq(pending, is_receive, count) {
             cq.record.expected.add(count.wrapping_neg());
         }
     }

@@ -164,8 +164,7 @@ pub(super) fn remote(work: &Work, peer: &Peer<'_>, moment: Moment) -> Verdict {
     if peer.qp.kind() == IBV_QPT_XRC_RECV {
         return Ok(());
     }
-    let is_it = |it: &Key| it.context.get() == peer.qp.context.get() && it.is_remote.get() != 0;
-    let key = peer.board.find(rkey.into(), is_it).map(|(_, key)| key);
+    let key = peer.held.rkey(rkey);
     let is_sound = |key: &Key| {
         key.entry().is_live()
             && key.pd.get() == peer.qp.pd.get()

@@ -7,7 +7,7 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, SpinLock};
 
 use super::{
-    Moment, Target, Verdict, Work, budget,
+    Moment, Target, Verdict, Work,
     connection::{self, Link},
     found, memory,
     work::{Inspection, Pending, Posted},
@@ -132,7 +132,7 @@ impl Queue<'_> {
             }
             _ => {}
         }
-        let posted = pending.work.push_back_mut(Posted::default());
+        let posted = pending.work.push_back_mut(Posted::BLANK);
         describe(&mut posted.work);
         let work = &posted.work;
         if is_receive {
@@ -170,13 +170,13 @@ impl Queue<'_> {
                 self.record.state()
             ));
         }
-        let inspected =
-            budget::spend().map_or(Ok(()), |_spending| keeping_errno(|| self.inspect(pending)));
-        pending
-            .work
-            .back()
-            .map_or(Ok(()), |posted| self.check_work(pending, posted, Moment::Posting))
-            .and(inspected)
+        let inspected = match pending.sampler.spend() {
+            Some(_spending) => keeping_errno(|| self.inspect(pending)),
+            None => Ok(()),
+        };
+        let Some(posted) = pending.work.back() else { return inspected };
+        self.check_work(pending, posted, Moment::Posting)?;
+        inspected
     }
 
     /// The costly checks.

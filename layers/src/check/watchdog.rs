@@ -10,16 +10,14 @@ use crate::{Context, Queue, board::QueueRecord, finding::Finding, process::Proce
 
 const TICK: Duration = Duration::from_millis(250);
 /// After so many ticks, waiting is a hang. A stopped process counts none.
-const PATIENCE: u32 = 10;
+pub const PATIENCE: u32 = 10;
 
 pub fn start(process: &'static Process) {
     let mut context = Box::new(Context::stand_in(process));
     let watch = move || loop {
         sleep(TICK);
         let tick = process.tick.fetch_add(1, Relaxed) + 1;
-        for (index, record) in
-            process.board.live::<QueueRecord>().filter(|it| it.1.is_ready() && tick > PATIENCE)
-        {
+        for (index, record) in process.board.live::<QueueRecord>().filter(|it| it.1.is_ready()) {
             context.number = record.context.get();
             let queue = Queue { context: &context, index, record };
             let findings =

@@ -6,7 +6,7 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::SpinLock;
 use smallvec::SmallVec;
 
-use super::connection::Link;
+use super::{budget::Sampler, connection::Link};
 use crate::{finding::Site, trace::Span};
 
 /// Where a request goes.
@@ -125,7 +125,6 @@ impl fmt::Display for Work {
 }
 
 /// Work that has been posted.
-#[derive(Default)]
 pub struct Posted {
     pub work: Work,
     /// Its place among all of its queue's work.
@@ -153,6 +152,27 @@ pub struct Inspection {
 }
 
 impl Posted {
+    /// As a constant it is copied in one piece, and not built first.
+    pub const BLANK: Self = Self {
+        work: Work {
+            wr_id: 0,
+            opcode: None,
+            flags: ibv_send_flags(0),
+            num_sge: 0,
+            sges: SmallVec::new_const(),
+            length: 0,
+            target: Target::None,
+        },
+        serial: 0,
+        message: 0,
+        tick: 0,
+        losses: 0,
+        is_signalled: false,
+        is_reported: false,
+        span: Span::NONE,
+        inspection: None,
+    };
+
     pub fn site(&self) -> Option<&Site> {
         self.inspection.as_ref().map(|it| &it.site)
     }
@@ -170,6 +190,7 @@ pub struct Pending {
     pub is_stalled: bool,
     /// How many of the latest requests are not signalled.
     pub unsignalled: u32,
+    pub sampler: Sampler,
     /// The peer's QP, if it is on this machine.
     pub link: Option<Link>,
     /// How often that has been wanted since the QP came to RTR, other than for a request.

@@ -10,7 +10,7 @@ use rstest::rstest;
 use super::cluster::across_namespaces;
 
 /// Copies packages to where the user can read them, and returns the folder of their programs.
-fn install(user: &OrdinaryUser, packages: &[&str]) -> PathBuf {
+pub fn install(user: &OrdinaryUser, packages: &[&str]) -> PathBuf {
     for package in packages {
         let (from, to) = (Release::package(package), user.home().join("conda"));
         shell(&format!("mkdir -p '{1}'; cp -r '{0}'/* '{1}'", from.display(), to.display()));
@@ -26,7 +26,7 @@ fn ucx(#[case] link_layer: &str, #[case] transports: &str, #[case] test: &str) {
     let (user, port) = (OrdinaryUser::new(), free_port());
     let tool = install(&user, &["ucx"]).join("ucx_perftest");
     let [server, client] = ["server", "client"].map(|host| {
-        let options = format!("--host {host} --link-layer {link_layer} --require-traffic");
+        let options = format!("--host {host} --link-layer {link_layer} --require-traffic --check");
         let tool = user.ibvrs_run_with(&options, &tool).env("UCX_TLS", transports);
         tool.options(&format!("-t {test} -n 500 -w 10 -f -v -p {port}"))
     });

@@ -2,7 +2,7 @@
 
 mod cluster;
 mod cm;
-mod current;
+pub mod current;
 mod loading;
 mod middleware;
 mod sanitizers;

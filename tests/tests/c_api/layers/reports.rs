@@ -1,8 +1,9 @@
 //! How findings and explanations reach the user.
 
 use std::fs;
+use std::process::Command;
 
-use ibvrs_tests::{OrdinaryUser, Outcome};
+use ibvrs_tests::{OrdinaryUser, Outcome, ibvrs};
 use rstest::rstest;
 use serde_json::Value;
 
@@ -46,8 +47,6 @@ fn a_childs_error_fails_the_run_and_its_repeats_are_counted() {
 #[rstest]
 #[case::own_status("--check", "$0; exit 7", 7, 1)]
 #[case::suppressed("--check --suppress leak,SGE_outside_region", "$0", 0, 0)]
-#[case::unknown_id("--check --suppress sge", "$0", 2, 0)]
-#[case::unwritable("--check --findings /nonexistent/file", "$0", 125, 0)]
 #[case::without_the_flag("--top", "$0", 0, 0)]
 fn the_exit_status(
     #[case] options: &str,
@@ -75,4 +74,23 @@ fn explain_gives_the_cause_of_a_failed_completion(#[case] case: &str, #[case] pa
         "{outcome}"
     );
     assert!(found(&outcome.stderr, "error").is_empty(), "{outcome}");
+}
+
+#[rstest]
+#[case("--check --suppress sge", 2, "the ids are unknown-lkey, ")]
+#[case("--check --findings /nonexistent/file", 125, "cannot write /nonexistent/file")]
+#[case("--trace /nonexistent/file", 125, "cannot write /nonexistent/file")]
+fn a_wrong_option_keeps_the_program_from_starting(
+    #[case] options: &str,
+    #[case] status: i32,
+    #[case] message: &str,
+) {
+    let output = Command::new(ibvrs())
+        .arg("run")
+        .args(options.split(' '))
+        .args(["--", "echo", "started"])
+        .output()
+        .unwrap();
+    assert!(output.status.code() == Some(status) && output.stdout.is_empty(), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).contains(message), "{output:?}");
 }

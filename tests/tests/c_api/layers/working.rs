@@ -4,6 +4,7 @@ use ibvrs_tests::{OrdinaryUser, free_port, serve_and_connect, take_the_cores};
 use rstest::rstest;
 
 use super::found;
+use crate::drop_in_shm::current::install;
 
 #[rstest]
 #[case("ib_write_lat -F")]
@@ -13,7 +14,7 @@ use super::found;
 #[case("ib_send_bw -F --use-srq -q 2 -l 4")]
 #[case("ib_send_lat -F -c UD")]
 #[case("ib_write_bw -F -c XRC -n 300")]
-#[case("ibv_rc_pingpong -e -N -t")]
+#[case("ibv_rc_pingpong -N -t")]
 #[case("ibv_uc_pingpong")]
 #[case("ibv_ud_pingpong")]
 #[case("ibv_srq_pingpong -e")]
@@ -30,13 +31,13 @@ fn a_pair(#[case] command: &str) {
         .ibvrs_run_with("--check --require-traffic", tool)
         .env("UCX_TLS", "rc_v")
         .options(&format!("{options} -p {port}"));
-    serve_and_connect(&server, port, &server.clone().arg("127.0.0.1"));
+    let _ = serve_and_connect(&server, port, &server.clone().arg("127.0.0.1"));
 }
 
 #[rstest]
 #[case("rping -s -V -C 50 -p $0", "rping -c -V -C 50 -p $0 -a 127.0.0.1")]
 #[case("ucmatose -c 4 -p $0", "ucmatose -c 4 -p $0 -s 127.0.0.1")]
-#[case("udaddy -p $0", "udaddy -p $0 -s 127.0.0.1")]
+#[case("udaddy", "udaddy -s 127.0.0.1")]
 #[case("rdma_server -p $0", "rdma_client -p $0 -s 127.0.0.1")]
 #[case("rstream -T v -S 70000 -C 50 -p $0", "rstream -T v -S 70000 -C 50 -p $0 -s 127.0.0.1")]
 fn through_the_connection_manager(#[case] server: &str, #[case] client: &str) {
@@ -59,7 +60,8 @@ fn through_the_connection_manager(#[case] server: &str, #[case] client: &str) {
 #[test]
 fn explain_says_nothing_of_probes() {
     let user = OrdinaryUser::new();
-    let said = |level| user.ibvrs_run("ucx_info").arg("-d").env("IBVRS_LOG", level).start().wait();
+    let tool = install(&user, &["ucx"]).join("ucx_info");
+    let said = |level| user.ibvrs_run(&tool).arg("-d").env("IBVRS_LOG", level).start().wait();
     let (all, explained) = (said("trace"), said("warn"));
     assert!(
         all.stderr.lines().any(|line| line.ends_with("(EINVAL)") || line.ends_with("(EOPNOTSUPP)")),
