@@ -12,7 +12,10 @@ int main(int argc, char **argv)
 {
 	start(argc, argv);
 	b.events = true;
-	connect_pair();
+	// The end that is ready first has no peer to be compared with yet.
+	open_pair();
+	bring_up(&b, IBV_QPS_RTS);
+	bring_up(&a, IBV_QPS_RTS);
 	struct ibv_cq *cq;
 	void *unused;
 

@@ -85,7 +85,7 @@ impl Tracer {
             Kind::Request => {
                 let name = if qp == 0 { format!("SRQ {name}") } else { format!("QP {qp} {name}") };
                 let args = json!({"wr_id": format!("{value:#x}"), "bytes": bytes, "status": outcome(format!("{:?}", ibv_wc_status(status)))});
-                let edge = |phase: &str, ts: f64| json!({"ph": phase, "cat": "request", "name": name, "id": id, "pid": pid, "tid": thread, "ts": ts});
+                let edge = |phase: &str, ts: f64| json!({"ph": phase, "cat": "request", "name": name, "id2": {"local": format!("{id:#x}")}, "pid": pid, "tid": thread, "ts": ts});
                 let mut begin = edge("b", ts);
                 begin["args"] = args;
                 return vec![begin, edge("e", until)];

@@ -100,18 +100,18 @@ impl<'a> Queue<'a> {
         {
             return false;
         }
-        let link = self.pending(false).lock().link.clone().or_else(|| self.look_for_peer());
+        let link = self.link();
         link.as_ref().and_then(Link::peer).is_some_and(|peer| {
             peer.qp.is_ready() && peer.qp.messages.value.get() > own.received.value.get()
         })
     }
 
-    /// For a QP that came to RTR before its peer did, and has sent nothing. A peer on another machine is
+    /// A QP that came to RTR before its peer, and has sent nothing, has yet to find that. A peer on another machine is
     /// looked for ever more seldom.
-    fn look_for_peer(self) -> Option<Link> {
+    fn link(self) -> Option<Link> {
         let mut pending = self.pending(false).lock();
         pending.searches = pending.searches.saturating_add(1);
-        if pending.searches.is_power_of_two() {
+        if pending.link.is_none() && pending.searches.is_power_of_two() {
             pending.link = self.find_peer();
         }
         pending.link.clone()

@@ -17,7 +17,7 @@ use crate::drop_in_shm::current::install;
 #[case("ibv_rc_pingpong -N -t")]
 #[case("ibv_uc_pingpong")]
 #[case("ibv_ud_pingpong")]
-#[case("ibv_srq_pingpong -e")]
+#[case("ibv_srq_pingpong -e -q 1")]
 #[case("ibv_xsrq_pingpong")]
 #[case("ucx_perftest -t tag_bw -s 100000 -n 500 -w 10")]
 #[case("ucx_perftest -t tag_lat -I -E sleep -n 500 -w 10")]
