@@ -5,7 +5,7 @@
 //! ops table that tells it is in `ffi/verbs`. `docs/check-internals.md` describes the whole.
 //!
 //! - [`board`]: the records of a process's objects, which other processes read. `meter` counts in those.
-//! - `context`, `queue`: what is done with each call. `check` has the rules, and the work in flight.
+//! - `context`, `region`, `queue`: what is done with each call. `check` has the rules, and the work in flight.
 //! - [`objects`]: lifetimes. [`finding`]: what is said, and to whom. [`trace`]: the timeline.
 //!
 //! Internal to libibverbs-rs; nothing here is a stable interface.
@@ -20,15 +20,17 @@ pub mod objects;
 mod process;
 mod queue;
 mod refusal;
+mod region;
 mod shared;
 pub mod trace;
 
 pub use self::{
     check::{Posting, Target, Work},
-    context::{Context, Device, Port, QpShape, RegionShape},
+    context::{Context, Device, Port, QpShape},
     mode::{Mode, mode},
     process::at_exit,
     queue::{CompletionQueue, Queue},
     refusal::{hang, refused},
+    region::RegionShape,
     shared::now,
 };

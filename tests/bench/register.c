@@ -7,6 +7,8 @@
 #define _GNU_SOURCE
 #include <string.h>
 
+#include <sys/resource.h>
+
 #include "shm0.h"
 
 enum { BUFFERS = 16, ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE };
@@ -52,5 +54,7 @@ int main(int argc, char **argv) {
         CHECK(!ibv_dereg_mr(mr));
         spent += now() - start;
     }
-    printf("latency_ns %.1f\n", spent / rounds * 1e9);
+    struct rusage usage;
+    CHECK(!getrusage(RUSAGE_SELF, &usage));
+    printf("latency_ns %.1f\npeak_KiB %ld\n", spent / rounds * 1e9, usage.ru_maxrss);
 }

@@ -24,6 +24,7 @@ class Unit(Enum):
     NANOSECONDS = "{:,.0f} ns"
     MESSAGES = "{:.2f} M/s"
     MEBIBYTES = "{:,.0f} MiB/s"
+    KIBIBYTES = "{:,.0f} KiB"
 
 
 @contextmanager
@@ -150,8 +151,8 @@ class Rig:
     def hosts(self, count: int, figure: str) -> float:
         return self.own(f"all_to_all {count}", figure)
 
-    def register(self, size: int, count: int) -> float:
-        return self.own(f"register {size} {count // self.shorten_by}", "latency_ns")
+    def register(self, size: int, count: int, figure: str = "latency_ns") -> float:
+        return self.own(f"register {size} {count // self.shorten_by}", figure)
 
 
 @contextmanager

@@ -275,7 +275,7 @@ pub(super) fn fits_a_receive(
         false => message <= posted,
     };
     let (longest, length) = (longest(), work.length);
-    if needed <= longest || !(is_waiting || moment == Moment::Failure && posted != 0) {
+    if needed <= longest || !(is_waiting || moment != Moment::Posting && posted != 0) {
         Ok(())
     } else if length <= longest {
         Err(found!(

@@ -14,14 +14,23 @@ use crate::{
     shared::{blocks, is_readable, this_thread},
 };
 
-/// The threads that are in `ibv_get_cq_event`, each with its channel, the tick at which it began, and its call site.
+/// The threads that are in `ibv_get_cq_event`.
 #[derive(Default)]
-pub struct Sleepers(Mutex<FxHashMap<u64, (u64, u32, Option<Site>)>>);
+pub struct Sleepers(Mutex<FxHashMap<u64, Sleeper>>);
+
+struct Sleeper {
+    channel: u64,
+    since: u32,
+    site: Option<Site>,
+}
 
 impl Sleepers {
     /// The call site of a thread that has slept on this channel since that tick, if there is such a thread.
     pub(super) fn on(&self, channel: u64, since: u32) -> Option<Option<Site>> {
-        lock(&self.0).values().find(|it| it.0 == channel && it.1 <= since).map(|it| it.2.clone())
+        lock(&self.0)
+            .values()
+            .find(|it| it.channel == channel && it.since <= since)
+            .map(|it| it.site.clone())
     }
 }
 
@@ -242,7 +251,8 @@ impl Context {
             }
             keeping_errno(Site::here)
         });
-        lock(&self.process.sleepers.0).insert(this_thread(), (channel, self.process.now(), site));
+        lock(&self.process.sleepers.0)
+            .insert(this_thread(), Sleeper { channel, since: self.process.now(), site });
     }
 
     /// Records that it has returned.

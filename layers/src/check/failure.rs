@@ -59,10 +59,16 @@ fn likely_causes(status: ibv_wc_status, is_receive: bool) -> &'static str {
 
 impl Queue<'_> {
     /// Applies the rules again, to work that `queue` had. A mistake that only earns a warning is no cause.
-    fn diagnose(self, queue: Self, link: Option<&Link>, posted: &Posted) -> Verdict {
+    fn diagnose(
+        self,
+        queue: Self,
+        link: Option<&Link>,
+        posted: &Posted,
+        status: ibv_wc_status,
+    ) -> Verdict {
         let pending = Pending { link: link.cloned(), ..Pending::default() };
         queue
-            .check_work(&pending, posted, Moment::Failure)
+            .check_work(&pending, posted, Moment::Failure(status))
             .or_else(|it| if it.id().is_error() { Err(it) } else { Ok(()) })
     }
 
@@ -86,8 +92,10 @@ impl Queue<'_> {
         let verdict = match status {
             IBV_WC_WR_FLUSH_ERR if was_failed || is_receive => return,
             // rxe reports a request's own faults so.
-            IBV_WC_WR_FLUSH_ERR => match memory::local(queue, &posted.work, Moment::Failure) {
-                Err(finding) if finding.id() != Id::StaleLkey => Err(finding),
+            IBV_WC_WR_FLUSH_ERR => match memory::local(queue, &posted.work, Moment::Posting) {
+                Err(finding) if !matches!(finding.id(), Id::StaleLkey | Id::RegionUnmapped) => {
+                    Err(finding)
+                }
                 _ => return,
             },
             IBV_WC_RNR_RETRY_EXC_ERR => Err(self.no_receive(link.as_ref())),
@@ -99,7 +107,7 @@ impl Queue<'_> {
                     "the datagram and the {GRH} bytes of GRH in front are longer than the receive"
                 ),
             }),
-            _ => self.diagnose(queue, link.as_ref(), posted),
+            _ => self.diagnose(queue, link.as_ref(), posted, status),
         };
         let finding = verdict.err().unwrap_or_else(|| {
             let causes = likely_causes(status, is_receive);
@@ -153,9 +161,9 @@ impl Queue<'_> {
             Some(peer) if !peer.qp.is_ready() => {
                 Some(format!("{peer} is in {:?}", peer.qp.state()))
             }
-            Some(_) => self.diagnose(self, link, posted).map(|()| None)?,
+            Some(_) => self.diagnose(self, link, posted, IBV_WC_RETRY_EXC_ERR).map(|()| None)?,
             None => self
-                .diagnose(self, None, posted)
+                .diagnose(self, None, posted, IBV_WC_RETRY_EXC_ERR)
                 .and_then(|()| self.aims_at_its_peer())
                 .map(|()| self.describe_destination())?,
         };

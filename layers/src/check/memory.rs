@@ -77,7 +77,7 @@ fn unsound(
     let ibv_sge { addr, length, lkey } = work.sges[place];
     let sge = format_args!("sg_list[{place}]");
     let Some(key) = key else {
-        if moment == Moment::Posting && !queue.context.knows_all_keys() {
+        if moment != Moment::Failure(IBV_WC_LOC_PROT_ERR) && !queue.context.knows_all_keys() {
             return Ok(());
         }
         let elsewhere = queue.context.board.find(lkey.into(), |it: &Key| it.entry().is_live());
@@ -188,16 +188,17 @@ fn unsound_remote(
     key: Option<&Key>,
     moment: Moment,
 ) -> Verdict {
+    let is_refused = moment == Moment::Failure(IBV_WC_REM_ACCESS_ERR);
     // A key that is not recorded may be a window's, or a vendor's.
     let (has_windows, needed) = (peer.board.header().has_windows.get() != 0, work.remote_access());
     let Some(key) = key else {
-        return match moment == Moment::Failure && !has_windows {
+        return match is_refused && !has_windows {
             true => Err(found!(StaleRkey, "no region of the context of {peer} has that rkey")),
             false => Ok(()),
         };
     };
     let finding = if !key.entry().is_live() {
-        if has_windows && moment == Moment::Posting {
+        if has_windows && !is_refused {
             return Ok(());
         }
         found!(StaleRkey, "the rkey is stale: the process of {peer} has deregistered {key}")

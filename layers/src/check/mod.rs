@@ -17,6 +17,8 @@ mod posting;
 pub mod watchdog;
 mod work;
 
+use ibvrs_abi::verbs::ibv_wc_status;
+
 pub use self::{
     cq::Sleepers,
     posting::Posting,
@@ -32,8 +34,8 @@ type Verdict = Result<(), Box<Finding>>;
 enum Moment {
     /// Only what is certain counts.
     Posting,
-    /// The request has failed or stalled.
-    Failure,
+    /// The request has failed so. One that has stalled counts as having had no answer.
+    Failure(ibv_wc_status),
 }
 
 /// Ends a rule with a finding.

@@ -231,12 +231,12 @@ impl Queue<'_> {
             .link
             .as_ref()
             .and_then(Link::peer)
-            .filter(|it| moment == Moment::Failure || it.qp.is_ready());
+            .filter(|it| moment != Moment::Posting || it.qp.is_ready());
         if let Some(peer) = &peer {
             connection::same_psn(own, peer)?;
             memory::remote(work, peer, moment)?;
             connection::fits_a_receive(work, posted.message, peer, moment)?;
-            if moment == Moment::Failure && connection::needs_same_mtu(own, work, peer) {
+            if moment != Moment::Posting && connection::needs_same_mtu(own, work, peer) {
                 connection::same_mtu(own, peer)?;
             }
             if moment == Moment::Posting && posted.message != 0 {

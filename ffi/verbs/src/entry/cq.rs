@@ -54,8 +54,10 @@ pub extern "C" fn verbs_init_cq(
     channel: Handle<ibv_comp_channel>,
     user: *mut c_void,
 ) {
-    call!(verbs_init_cq(cq, context, channel))
-        .or_nothing(|| Ok(layer::adopt_cq(init(cq.get()?, context.get()?, &channel, user))));
+    call!(verbs_init_cq(cq, context, channel)).or_nothing(|| {
+        layer::adopt_cq(init(cq.get()?, context.get()?, &channel, user));
+        Ok(())
+    });
 }
 
 /// Sets the fields that are the library's, in a CQ that a provider has made.

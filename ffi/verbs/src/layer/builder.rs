@@ -159,7 +159,7 @@ functions! {
     fn wr_set_inline_data_list(count: usize, list: *const ibv_data_buf) |call| {
         call.set_inline(array(list, count).unwrap_or_default().iter().fold(0, |sum, it| it.length.wrapping_add(sum)))
     };
-    fn wr_set_xrc_srqn(number: u32) |call| ();
+    fn wr_set_xrc_srqn(number: u32) |call| call.set(|_| ());
     fn wr_set_ud_addr(ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32) |call| call.set(|work| {
         // EFA's reads and writes have an address too.
         if matches!(work.target, Target::None) {

@@ -3,7 +3,8 @@
 //! It is put over a context's table only if a layer is asked for, so otherwise it costs nothing. Objects stay the
 //! provider's own, which vendors' libraries rely on. They are known to the layers by their addresses and numbers.
 //!
-//! - `control`: making, changing and destroying. `post`, `builder`, `poll`: the data path.
+//! - `create`, `change`, `destroy`: the control verbs, with `call` around each.
+//! - `post`, `builder`, `poll`: the data path.
 //! - `quarantine`: keeping the memory of destroyed objects, so that a use of one can be told.
 //!
 //! # Safety
@@ -39,7 +40,10 @@ macro_rules! below {
 }
 
 mod builder;
-mod control;
+mod call;
+mod change;
+mod create;
+mod destroy;
 mod poll;
 mod post;
 pub mod quarantine;
@@ -55,7 +59,7 @@ use ibvrs_core::{Errno, Result, lock};
 use ibvrs_layers::{Context, Device, Port, mode, objects};
 use ibvrs_shm::Fabric;
 
-pub use self::control::adopt_cq;
+pub use self::create::adopt_cq;
 use crate::{
     args::Live,
     context::{InContext, Private},
@@ -115,7 +119,9 @@ impl Layer {
         if self.is_closed {
             ops.verbs = verbs_context_ops::default();
         }
-        control::wrap(&mut ops, below);
+        create::wrap(&mut ops, below);
+        change::wrap(&mut ops, below);
+        destroy::wrap(&mut ops, below);
         post::wrap(&mut ops.verbs, below);
         poll::wrap(&mut ops, below);
         // SAFETY: by this function's contract nothing else refers to the table.

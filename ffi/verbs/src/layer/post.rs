@@ -62,8 +62,8 @@ impl Request for ibv_send_wr {
 
     #[inline(always)]
     fn count<'a>(queue: Queue<'_>, list: impl Iterator<Item = &'a Self>, is_posted: bool) {
-        // SAFETY: ibv_post_send(3) requires it.
         let list = list.map(|it| {
+            // SAFETY: ibv_post_send(3) requires it.
             (length(unsafe { sges(it.sg_list, it.num_sge, queue.max_sges().0) }), it.send_flags)
         });
         if is_posted { queue.count_sends(list) } else { queue.uncount_sends(list) }

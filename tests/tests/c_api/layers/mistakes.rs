@@ -120,6 +120,9 @@ fn on_rxe(#[values(Library::Ours, Library::Hosted)] library: Library) {
 
     let (ibvrs, _) = (ibvrs(), (programs(), library.folder()));
     GUEST.run(|| {
+        // The kernel's manager chooses the attributes that the checker compares.
+        let rping = "rping -s -V -C 20 & until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done; rping -c -V -C 20 -a 192.0.2.1; wait $!";
+        Program::new(&ibvrs).options("run --check -- sh -ec").arg(rping).on(library).run();
         judge("rxe0 1 192.0.2.1", 10, 1, |case| {
             Program::new(&ibvrs).options("run --check --").arg(case).on(library)
         })
