@@ -17,8 +17,11 @@ use ibvrs_boundary::{
     call::already_explained,
 };
 use ibvrs_cm::{PrivateData, PublicId, Route, verbs::QueuePair};
-use ibvrs_core::{Errno, Result, lock};
-use ibvrs_layers::objects;
+use ibvrs_core::{Errno, Result, generation, lock};
+use ibvrs_layers::{
+    finding::{self, Finding},
+    objects,
+};
 
 use crate::verbs::{Qp, Verbs};
 
@@ -31,6 +34,8 @@ pub struct CId {
     /// What `route.path_rec` points to.
     paths: Mutex<Vec<ibv_sa_path_rec>>,
     pub endpoint: Mutex<EndpointDefaults>,
+    /// That of the process that made it.
+    generation: u32,
 }
 
 /// What `rdma_create_ep` leaves for later calls.
@@ -50,7 +55,7 @@ unsafe impl Sync for CId {}
 impl CId {
     pub fn new(context: *mut c_void, ps: rdma_port_space, qp_type: ibv_qp_type) -> Self {
         let c = rdma_cm_id { context, ps, qp_type, ..Default::default() }.into();
-        Self { c, paths: Mutex::default(), endpoint: Mutex::default() }
+        Self { c, paths: Mutex::default(), endpoint: Mutex::default(), generation: generation() }
     }
 
     /// The struct, for as long as `self` is borrowed.
@@ -124,6 +129,11 @@ pub unsafe trait Shared: Sized {
     /// The struct's name.
     const KIND: &str;
 
+    /// Whether a parent of this process made it.
+    fn is_inherited(_: &Self::Whole) -> bool {
+        false
+    }
+
     /// Gives C its reference.
     fn lend(whole: Arc<Self::Whole>) -> *mut Self {
         objects::made(Self::KIND, Arc::as_ptr(&whole) as u64, 0);
@@ -134,10 +144,18 @@ pub unsafe trait Shared: Sized {
     fn share(handle: &Handle<Self>) -> Result<Arc<Self::Whole>> {
         let whole = usable(handle)?.as_ptr().cast_const().cast::<Self::Whole>();
         // SAFETY: C's reference keeps it alive.
-        unsafe {
+        let shared = unsafe {
             Arc::increment_strong_count(whole);
-            Ok(Arc::from_raw(whole))
+            Arc::from_raw(whole)
+        };
+        if Self::is_inherited(&shared) {
+            let message = format_args!(
+                "a forked child uses the {} at {whole:p}, which was made before the fork",
+                Self::KIND
+            );
+            Finding::new(finding::Id::UseAfterFork, message).report();
         }
+        Ok(shared)
     }
 
     /// Takes C's reference back.
@@ -172,6 +190,10 @@ unsafe impl Shared for rdma_cm_id {
     type Whole = Id;
 
     const KIND: &str = "rdma_cm_id";
+
+    fn is_inherited(id: &Id) -> bool {
+        id.public_id().generation != generation()
+    }
 }
 
 // SAFETY: a `Channel` starts with the struct.

@@ -124,13 +124,18 @@ impl Queue<'_> {
     pub(super) fn find_addressee(self, work: &Work) -> Option<Link> {
         let Target::Datagram { ah, remote_qpn, .. } = work.target else { return None };
         let destination = self.context.board.find(ah, |_: &AhRecord| true)?.1.destination.get();
-        let is_it = |it: &QueueRecord| {
-            it.kind() == self.record.kind() && it.is_ready() && it.has_address(destination)
-        };
+        let is_it =
+            |it: &QueueRecord| it.kind() == self.record.kind() && it.has_address(destination);
         let look = |board: &Arc<Board>| {
             Link::to(board, board.find(remote_qpn.into(), is_it).filter(|_| board.is_alive())?)
         };
-        keeping_errno(|| self.context.process.search(look))
+        // Another process may have the number of a destroyed QP by now.
+        let search = |is_live| {
+            self.context
+                .process
+                .search(|board| look(board).filter(|it| it.held.qp().entry().is_live() == is_live))
+        };
+        keeping_errno(|| search(true).or_else(|| search(false)))
     }
 
     /// For a QP that gets no answer: checks whether another QP than its destination is waiting for it.
@@ -316,6 +321,19 @@ pub(super) fn fits_the_port(own: &QueueRecord, work: &Work) -> Verdict {
             bytes_of(mtu)
         )),
         false => Ok(()),
+    }
+}
+
+/// Checks that the QP which a datagram goes to is there to take it.
+pub(super) fn takes_datagrams(peer: &Peer<'_>) -> Verdict {
+    match peer.qp.entry().is_live() {
+        _ if peer.qp.is_ready() => Ok(()),
+        true => Err(found!(
+            DatagramDropped,
+            "{peer}, which remote_qpn names, is in {:?}",
+            peer.qp.state()
+        )),
+        false => Err(found!(DatagramDropped, "{peer}, which remote_qpn names, has been destroyed")),
     }
 }
 

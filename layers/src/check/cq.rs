@@ -235,6 +235,25 @@ impl<'a> CompletionQueue<'a> {
 }
 
 impl Context {
+    /// Looks for a thread that has slept `since` that tick on a channel with work in flight, and no CQ that is armed.
+    pub(super) fn unarmed_channel(&self, since: u32) -> Option<Box<Finding>> {
+        let asleep = Vec::from_iter(
+            lock(&self.process.sleepers.0)
+                .values()
+                .filter(|it| it.since <= since)
+                .map(|it| (it.channel, it.site.clone())),
+        );
+        asleep.into_iter().find_map(|(channel, site)| {
+            let cqs = || self.board.live::<CqRecord>().filter(move |it| it.1.channel.get() == channel);
+            let is_idle = |it: &CqRecord| it.arms.get() == 0 && it.touched_at.get() <= since && it.is_reported.get() == 0;
+            let (index, record) = cqs().find(|it| it.1.expected.get() != 0).filter(|_| cqs().all(|it| is_idle(it.1)))?;
+            record.is_reported.set(true);
+            let cq = CompletionQueue { context: self, index, record };
+            let finding = found!(CqNotArmed, "ibv_get_cq_event has waited for seconds, but {cq} is not armed, so its work will raise no event");
+            Some(cq.about(finding.with_site("it waits at", site.as_ref())))
+        })
+    }
+
     /// Records that this thread is about to wait in `ibv_get_cq_event`, and checks the channel's CQs.
     pub fn sleeping(&self, channel: u64, fd: i32) {
         if !self.mode.explains || !keeping_errno(|| blocks(fd)) {

@@ -234,7 +234,7 @@ pub(super) fn room_for_grh(queue: Queue<'_>, work: &Work) -> Verdict {
 }
 
 /// Checks the newest receive against those that are posted before it.
-pub(super) fn overlap(work: &Work, pending: &Pending) -> Verdict {
+pub(super) fn overlap(context: &Context, work: &Work, pending: &Pending) -> Verdict {
     // Programs send the GRHs of all their receives to one place.
     let data = |work: &'_ Work| {
         let buffers = work.buffers().filter(|&(place, sge)| {
@@ -242,10 +242,16 @@ pub(super) fn overlap(work: &Work, pending: &Pending) -> Verdict {
         });
         buffers.map(|(_, sge)| *sge).collect::<smallvec::SmallVec<[_; 2]>>()
     };
+    // Two regions may have the same addresses for different memory.
+    let is_plain = |sge: &ibv_sge| {
+        context
+            .lkey(sge.lkey)
+            .is_some_and(|(_, key)| key.start.get() == key.iova.get() && key.start.get() != 0)
+    };
     let meet = |a: &ibv_sge, b: &ibv_sge| {
-        a.lkey == b.lkey
-            && (a.addr.wrapping_sub(b.addr) < b.length.into()
-                || b.addr.wrapping_sub(a.addr) < a.length.into())
+        (a.addr.wrapping_sub(b.addr) < b.length.into()
+            || b.addr.wrapping_sub(a.addr) < a.length.into())
+            && (a.lkey == b.lkey || is_plain(a) && is_plain(b))
     };
     let own = data(work);
     let overlaps = |earlier: &&Posted| {

@@ -49,7 +49,8 @@ impl Queue<'_> {
         !is_gone || objects::is_usable(call, ah)
     }
 
-    /// Records the work that `call` is about to post, and checks it. Each of the `list` fills in a blank. `query` asks the device for the QP's state.
+    /// Records the work that `call` is about to post, and checks it. Each of the `list` fills in a blank.
+    /// `query` asks the device for the QP's state.
     #[inline(always)]
     pub fn post(
         self,
@@ -188,9 +189,10 @@ impl Queue<'_> {
         posted.inspection = Some(Inspection { site: Site::here(), digest, answers }.into());
         let work = &pending.work[pending.work.len() - 1].work;
         match work.target {
-            _ if work.opcode.is_none() => memory::overlap(work, pending),
+            _ if work.opcode.is_none() => memory::overlap(self.context, work, pending),
             Target::Datagram { .. } => {
                 self.find_addressee(work).as_ref().and_then(Link::peer).map_or(Ok(()), |peer| {
+                    connection::takes_datagrams(&peer)?;
                     connection::same_qkey(self.record, work, &peer)?;
                     connection::fits_a_receive(work, 0, &peer, Moment::Posting)
                 })

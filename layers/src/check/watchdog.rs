@@ -24,6 +24,10 @@ pub fn start(process: &'static Process) {
                 [queue.watch_sends(tick - PATIENCE), queue.watch_receives(tick - PATIENCE)];
             findings.into_iter().flatten().for_each(|finding| finding.found_later().explain());
         }
+        context
+            .unarmed_channel(tick - PATIENCE)
+            .into_iter()
+            .for_each(|it| it.found_later().explain());
     };
     if let Err(error) = spawn("ibvrs-watchdog", watch) {
         log::say(format_args!("hangs will not be noticed: {error}"));

@@ -54,6 +54,7 @@ ids! {
     PsnMismatch "psn-mismatch" error "set each end's rq_psn to the other's sq_psn"
     QpnMismatch "qpn-mismatch" error "set dest_qp_num to the qp_num of the peer's present QP"
     QkeyMismatch "qkey-mismatch" error "set remote_qkey to the qkey of the receiving QP"
+    DatagramDropped "datagram-dropped" warning "send to the qp_num of the peer's present QP, once that is in IBV_QPS_RTR"
     DatagramTooLong "datagram-too-long" error "keep a datagram within the port's active_mtu"
     NoReadResources "no-read-resources" error "set it to 1 or more, which for rdma_connect is initiator_depth here and responder_resources there"
     ReadDepthMismatch "read-depth-mismatch" warning "keep max_rd_atomic within the peer's max_dest_rd_atomic"

@@ -13,6 +13,16 @@ use crate::{
 };
 
 pub(super) fn wrap(table: &mut verbs_context_ops, below: &verbs_context_ops) {
+    match ibvrs_layers::mode().tracks {
+        true => wrap_as::<true>(table, below),
+        false => wrap_as::<false>(table, below),
+    }
+}
+
+/// Counting alone has functions of its own, which stay short.
+fn wrap_as<const TRACKS: bool>(table: &mut verbs_context_ops, below: &verbs_context_ops) {
+    let (post_send, post_recv, post_srq_recv) =
+        (post_send::<TRACKS>, post_recv::<TRACKS>, post_srq_recv::<TRACKS>);
     wrap!(table, below: post_send post_recv post_srq_recv);
 }
 
@@ -154,7 +164,7 @@ impl<'a, R: Request, B: FnOnce(*mut *mut R) -> c_int> Post<'a, R, B> {
     ///
     /// As the module requires.
     #[inline(always)]
-    unsafe fn run(
+    unsafe fn run<const TRACKS: bool>(
         self,
         context: Live<ibv_context>,
         find: impl FnOnce() -> Option<Queue<'a>>,
@@ -164,11 +174,12 @@ impl<'a, R: Request, B: FnOnce(*mut *mut R) -> c_int> Post<'a, R, B> {
         // SAFETY: the list is the program's, and it leaves that alone during the call.
         unsafe {
             match queue {
-                Some(queue) if queue.is_live() && !self.layer.context.mode().tracks => {
+                _ if TRACKS => self.follow(admission, queue),
+                Some(queue) if queue.is_live() => {
                     R::count(queue, list(self.first), true);
                     self.forward(|_, refused| R::count(queue, list(refused), false))
                 }
-                _ => self.follow(admission, queue),
+                _ => self.forward(|_, _| ()),
             }
         }
     }
@@ -192,7 +203,7 @@ impl<'a, R: Request, B: FnOnce(*mut *mut R) -> c_int> Post<'a, R, B> {
     /// # Safety
     ///
     /// As for [`run`](Self::run).
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn follow(mut self, admission: Admission, queue: Option<Queue<'a>>) -> c_int {
         let Self { name, layer, qp, first, .. } = self;
         // SAFETY: the list is the program's, and it leaves that alone during the call.
@@ -238,12 +249,12 @@ impl<'a, R: Request, B: FnOnce(*mut *mut R) -> c_int> Post<'a, R, B> {
 
 macro_rules! posts {
     ($($name:ident: fn $op:ident($queue:ident: $type:ty, $request:ty) = $qp:expr, |$layer:ident| $find:expr;)*) => {$(
-        unsafe extern "C" fn $op($queue: Live<$type>, first: *mut $request, bad: Out<'_, *mut $request>) -> c_int {
+        unsafe extern "C" fn $op<const TRACKS: bool>($queue: Live<$type>, first: *mut $request, bad: Out<'_, *mut $request>) -> c_int {
             let $layer = Layer::of($queue);
             // SAFETY: as the module requires.
             unsafe {
                 let below = |refused| below!($layer.below.verbs, $op($queue, first, refused) -> c_int);
-                Post { name: stringify!($name), layer: $layer, qp: $qp, first, bad, below }.run($queue.context(), || $find)
+                Post { name: stringify!($name), layer: $layer, qp: $qp, first, bad, below }.run::<TRACKS>($queue.context(), || $find)
             }
         }
     )*};
