@@ -4,13 +4,14 @@
 //! |---|---|---|
 //! | [`Buffer`] | reads or writes it | [`QueuePair::post`](crate::QueuePair::post) |
 //! | `&[u8]`, `&[u8; N]` | copies it during the post, up to the QP's [inline limit](crate::QueuePair::max_inline) | the same, or a scope |
-//! | [`Slice`], or an array of them | reads it | [`Scope::post`](crate::Scope::post) |
-//! | [`SliceMut`], or an array of them | reads or writes it | the same |
+//! | [`Slice`], or an array, a `Vec` or a `&[]` of them | reads it | [`Scope::post`](crate::Scope::post) |
+//! | [`SliceMut`], or an array or a `Vec` of them | reads or writes it | the same |
 //! | `&[`[`Sge`]`]` | reads or writes it | [`QueuePair::post_raw`](crate::QueuePair::post_raw) |
 
 use arrayvec::ArrayVec;
 use ibvrs_abi::verbs::ibv_sge;
 use ibvrs_core::WorkError;
+use smallvec::SmallVec;
 
 use self::sealed::Data;
 use crate::{Buffer, Slice, SliceMut, domain::DomainId, memory::slice::Span, raw::Sge};
@@ -73,10 +74,10 @@ fn piece(address: u64, length: usize, lkey: u32) -> Result<ibv_sge, WorkError> {
 }
 
 #[inline(always)]
-fn gather<const N: usize>(
-    spans: [Span; N],
+fn gather<List: FromIterator<ibv_sge>>(
+    spans: impl IntoIterator<Item = Span>,
     domain: DomainId,
-) -> Result<ArrayVec<ibv_sge, N>, WorkError> {
+) -> Result<List, WorkError> {
     let spans = spans.into_iter().filter(|span| span.length != 0);
     let own = |span: Span| Some(span).filter(|span| span.domain == domain).ok_or(FOREIGN);
     spans.map(|span| own(span).and_then(|it| piece(it.address, it.length, it.key))).collect()
@@ -117,22 +118,33 @@ macro_rules! inline {
 
 inline!([] [u8], [const N: usize] [u8; N]);
 
+/// A list that is on the stack if it is as short as most are.
+type AnyLength = SmallVec<[ibv_sge; 8]>;
+
 macro_rules! lent {
     ($($slice:ident),*) => {$(
         impl Data for $slice<'_> {
             #[inline(always)]
             fn pieces(&self, domain: DomainId) -> Result<impl AsRef<[ibv_sge]>, WorkError> {
-                gather([self.0], domain)
+                gather::<ArrayVec<_, 1>>([self.0], domain)
             }
         }
 
         impl<const N: usize> Data for [$slice<'_>; N] {
             #[inline(always)]
             fn pieces(&self, domain: DomainId) -> Result<impl AsRef<[ibv_sge]>, WorkError> {
-                gather(self.each_ref().map(|slice| slice.0), domain)
+                gather::<ArrayVec<_, N>>(self.each_ref().map(|slice| slice.0), domain)
             }
         }
 
+        impl Data for Vec<$slice<'_>> {
+            fn pieces(&self, domain: DomainId) -> Result<impl AsRef<[ibv_sge]>, WorkError> {
+                gather::<AnyLength>(self.iter().map(|slice| slice.0), domain)
+            }
+        }
+
+        impl Source for Vec<$slice<'_>> {}
+        impl<'env> Lent<'env> for Vec<$slice<'env>> {}
         impl Source for $slice<'_> {}
         impl<const N: usize> Source for [$slice<'_>; N] {}
         impl<'env> Lent<'env> for $slice<'env> {}
@@ -144,6 +156,17 @@ lent!(Slice, SliceMut);
 
 impl Sink for SliceMut<'_> {}
 impl<const N: usize> Sink for [SliceMut<'_>; N] {}
+impl Sink for Vec<SliceMut<'_>> {}
+
+// The list is read during the post. Only the memory that it names must outlast the scope.
+impl Data for &[Slice<'_>] {
+    fn pieces(&self, domain: DomainId) -> Result<impl AsRef<[ibv_sge]>, WorkError> {
+        gather::<AnyLength>(self.iter().map(|slice| slice.0), domain)
+    }
+}
+
+impl Source for &[Slice<'_>] {}
+impl<'env> Lent<'env> for &[Slice<'env>] {}
 
 impl Data for &[Sge] {
     #[inline(always)]

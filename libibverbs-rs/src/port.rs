@@ -79,6 +79,24 @@ impl Port {
         128 << self.attr.active_mtu.0.min(IBV_MTU_4096.0)
     }
 
+    /// The nominal rate of its link in bits per second, over all lanes. `None` if the device gives none that is known.
+    #[doc(alias("active_speed", "active_width", "ibv_query_port_speed"))]
+    pub fn speed(&self) -> Option<u64> {
+        /// By the bit of `active_speed`, from SDR to XDR.
+        const LANE_MEGABITS: [u64; 9] =
+            [2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000];
+        /// By the bit of `active_width`.
+        const LANES: [u64; 5] = [1, 4, 8, 12, 2];
+
+        let ibv_port_attr { active_speed, active_speed_ex, active_width, .. } = self.attr;
+        let speed = if active_speed_ex == 0 { active_speed.into() } else { active_speed_ex };
+        let (lane, lanes) = (
+            LANE_MEGABITS.get(speed.checked_ilog2()? as usize)?,
+            LANES.get(active_width.checked_ilog2()? as usize)?,
+        );
+        Some(lane * lanes * 1_000_000)
+    }
+
     /// Its GIDs in the order of their indices. Holes in the table are left out, as is an
     /// InfiniBand subnet prefix without a GUID.
     #[doc(alias("ibv_query_gid", "ibv_query_gid_ex", "ibv_query_gid_table"))]

@@ -5,6 +5,7 @@
 
 mod limits;
 mod path;
+mod rnr;
 mod transition;
 
-pub use self::{limits::*, path::*, transition::*};
+pub use self::{limits::*, path::*, rnr::rnr_wait, transition::*};

@@ -76,6 +76,21 @@ impl CompletionQueue {
         &'env mut self,
         body: impl FnOnce(&mut Scope<'env>) -> Result<R>,
     ) -> Result<R> {
+        self.try_scope(body)
+    }
+
+    /// As [`scope`](Self::scope), for a body that fails with an error of the caller's own.
+    ///
+    /// ```
+    /// # let mut cq = libibverbs_rs::shm::Fabric::private()?.open()?.create_cq(64)?;
+    /// let outcome: Result<u32, Box<dyn std::error::Error>> = cq.try_scope(|_scope| Ok("many".parse()?));
+    /// assert!(outcome.unwrap_err().is::<std::num::ParseIntError>());
+    /// # Ok::<(), libibverbs_rs::Error>(())
+    /// ```
+    pub fn try_scope<'env, R, E: From<Error>>(
+        &'env mut self,
+        body: impl FnOnce(&mut Scope<'env>) -> Result<R, E>,
+    ) -> Result<R, E> {
         let (pending_qps, registrations, invariant) = Default::default();
         let mut scope = Scope { cq: self, pending_qps, registrations, invariant };
         let value = body(&mut scope)?;

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Errno, rules::at_most};
+use ibvrs_core::{
+    Errno,
+    rules::{at_most, rnr_wait},
+};
 
 use super::Endpoint;
 use crate::{Context, Error, Gid, GidEntry, GidFilter, LinkLayer, PKey, Result, Transport};
@@ -33,6 +36,9 @@ pub struct PathOptions {
     timeout: Option<Duration>,
     retries: Option<u8>,
     rnr_retries: Option<u8>,
+    rnr_timer: Option<Duration>,
+    mtu: Option<u32>,
+    read_depth: Option<u8>,
 }
 
 impl PathOptions {
@@ -92,7 +98,28 @@ impl PathOptions {
         Self { rnr_retries: Some(retries), ..self }
     }
 
-    /// `attr`, with the timers and the classes that have been set.
+    /// How long a peer whose send finds no receive here is to wait before it tries again, rounded up to one of
+    /// InfiniBand's 32 steps from 10 µs to 655 ms. The default is 0.64 ms.
+    #[doc(alias = "min_rnr_timer")]
+    pub fn rnr_timer(self, time: Duration) -> Self {
+        Self { rnr_timer: Some(time), ..self }
+    }
+
+    /// The most bytes in a packet: 256, 512, 1024, 2048 or 4096. A connection has the least of its two ends' and
+    /// their ports'. The connection manager agrees the MTU itself, so one that is less than its choice is an error.
+    #[doc(alias = "path_mtu")]
+    pub fn mtu(self, bytes: u32) -> Self {
+        Self { mtu: Some(bytes), ..self }
+    }
+
+    /// The most reads and atomics that this end has in flight, from 1. More wait in its queue. The default is as many
+    /// as its device and the peer allow.
+    #[doc(alias("max_rd_atomic", "initiator_depth"))]
+    pub fn read_depth(self, requests: u8) -> Self {
+        Self { read_depth: Some(requests), ..self }
+    }
+
+    /// `attr`, with the timers, the classes and the depth that have been set.
     pub(crate) fn over(&self, mut attr: ibv_qp_attr) -> ibv_qp_attr {
         let (sl, traffic_class) = (&mut attr.ah_attr.sl, &mut attr.ah_attr.grh.traffic_class);
         *sl = self.service_level.unwrap_or(*sl);
@@ -100,10 +127,12 @@ impl PathOptions {
         attr.timeout = self.timeout.map_or(attr.timeout, timeout_code);
         attr.retry_cnt = self.retries.unwrap_or(attr.retry_cnt);
         attr.rnr_retry = self.rnr_retries.unwrap_or(attr.rnr_retry);
+        attr.min_rnr_timer = self.rnr_timer.map_or(attr.min_rnr_timer, rnr_code);
+        attr.max_rd_atomic = attr.max_rd_atomic.min(self.read_depth.unwrap_or(u8::MAX));
         attr
     }
 
-    /// Checks that the port, the partition and the GID that the connection manager has put in `attr`
+    /// Checks that the port, the MTU, the partition and the GID that the connection manager has put in `attr`
     /// are those that have been set.
     pub(crate) fn admit(
         &self,
@@ -119,6 +148,10 @@ impl PathOptions {
             self.port.filter(|&it| mask.contains(IBV_QP_PORT) && it != attr.port_num)
         {
             return conflict(format!("port {port}"), format!("port {}", attr.port_num));
+        }
+        let chosen = 128 << attr.path_mtu.0.min(IBV_MTU_4096.0);
+        if let Some(mtu) = self.mtu.filter(|&it| mask.contains(IBV_QP_PATH_MTU) && it < chosen) {
+            return conflict(format!("an MTU of {mtu}"), format!("one of {chosen}"));
         }
         if let Some(key) = self.partition.filter(|_| mask.contains(IBV_QP_PORT | IBV_QP_PKEY_INDEX))
         {
@@ -150,6 +183,18 @@ impl PathOptions {
             .and(at_most("retries", self.retries.unwrap_or(0), 7))
             .and(at_most("rnr_retries", self.rnr_retries.unwrap_or(0), 6));
         within.map_err(Error::of(call))?;
+        let mtu = self.mtu.unwrap_or(4096);
+        if !mtu.is_power_of_two() || !(256..=4096).contains(&mtu) {
+            return Err(Error::invalid(
+                call,
+                format!("the MTU is {mtu}, not 256, 512, 1024, 2048 or 4096"),
+            ));
+        } else if self.read_depth == Some(0) {
+            return Err(Error::invalid(
+                call,
+                "a read depth of 0 would hold up the first read for ever",
+            ));
+        }
         let port = match self.port {
             Some(number) => context.port(number)?,
             None => context.active_port()?.map_or_else(|| context.port(1), Ok)?,
@@ -180,7 +225,7 @@ impl PathOptions {
             pkey_index,
             qkey: self.qkey.unwrap_or(MANAGER_QKEY),
             sq_psn: fastrand::u32(..1 << 24),
-            path_mtu: port.attr().active_mtu,
+            path_mtu: ibv_mtu(port.attr().active_mtu.0.min((mtu / 128).ilog2())),
             max_dest_rd_atomic: depth(limits.max_qp_rd_atom),
             max_rd_atomic: depth(limits.max_qp_init_rd_atom),
             min_rnr_timer: RNR_TIMER,
@@ -203,6 +248,11 @@ impl PathOptions {
 /// The power of two by which 4.096 µs is at least `timeout`. It is never 0, which stands for none.
 fn timeout_code(timeout: Duration) -> u8 {
     timeout.as_nanos().div_ceil(4096).clamp(2, 1 << 31).next_power_of_two().ilog2() as u8
+}
+
+/// The code of the shortest wait that is at least `time`. The longest has the code 0.
+fn rnr_code(time: Duration) -> u8 {
+    (1..32).find(|&code| rnr_wait(code.into()) >= time).unwrap_or(0)
 }
 
 /// This end of a path.
@@ -262,6 +312,24 @@ impl Path {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_rnr_timer_is_rounded_up() {
+        let codes = [0, 10, 11, 640, 641, 491_520, 491_521, 9_000_000]
+            .map(|it| rnr_code(Duration::from_micros(it)));
+        assert_eq!(codes, [1, 1, 2, 12, 13, 31, 0, 0]);
+    }
+
+    #[test]
+    fn a_read_depth_never_exceeds_what_the_peer_allows() {
+        let depth = |set, agreed| {
+            PathOptions::new()
+                .read_depth(set)
+                .over(ibv_qp_attr { max_rd_atomic: agreed, ..Default::default() })
+                .max_rd_atomic
+        };
+        assert_eq!([depth(2, 16), depth(64, 16)], [2, 16]);
+    }
 
     #[test]
     fn only_what_is_set_replaces_the_managers_choice() {

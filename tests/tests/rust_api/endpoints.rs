@@ -56,6 +56,8 @@ fn a_path_that_cannot_be_had_is_named() {
     assert_says(with(path().gid(GidFilter::new().netdev("absent0"))), "no GID that matches");
     assert_says(with(path().partition(0x1234)), "has no P_Key 0x1234");
     assert_says(with(path().retries(8)), "retries");
+    assert_says(with(path().mtu(1500)), "the MTU is 1500");
+    assert_says(with(path().read_depth(0)), "read depth");
     let datagrams = pd.create_qp::<Ud>(&cq).unwrap();
     assert_says(qp.connect(&datagrams.endpoint()), "the peer is an IBV_QPT_UD");
     assert_eq!(
@@ -71,6 +73,39 @@ fn a_send_gives_up_after_its_rnr_retries() {
     let [a, b] = contexts().map(impatient);
     let (mut a, _b) = a.connected(b);
     assert_eq!(a.execute(Request::send(b"unwanted")).failure(), Some(Failure::RnrRetryExceeded));
+}
+
+#[test]
+fn one_ends_mtu_and_read_depth_serve_the_connection() {
+    let ([a, b], narrow) = (contexts(), PathOptions::new().mtu(256).read_depth(1));
+    let (mut a, b) = End::<Rc>::with(&a, |it| it.path(narrow)).connected(End::new(&b));
+    assert_eq!(a.qp.endpoint().to_bytes()[2], 1, "the code of 256 bytes");
+    // Ends that disagreed would fail a message of several packets.
+    let (theirs, mut ours) = (b.expose(4096, Access::READ), a.pd.allocate(4096).unwrap());
+    theirs.write(0, &[7; 4096]);
+    let (front, rest) = ours.slice_mut(..).split_at(2048);
+    let read = |into| Request::read(into, theirs.remote().get(..2048).unwrap());
+    a.cq.scope(|scope| {
+        [front, rest].into_iter().try_for_each(|it| Ok(scope.post(&mut a.qp, read(it))?))
+    })
+    .unwrap();
+    assert_eq!(ours[..], [7; 4096]);
+}
+
+#[test]
+fn a_send_waits_as_long_as_the_receivers_rnr_timer() {
+    let ([a, b], timer) = (contexts(), std::time::Duration::from_millis(100));
+    let a = End::<Rc>::with(&a, |it| it.path(PathOptions::new().rnr_retries(2)));
+    let (mut a, _b) = a.connected(End::with(&b, |it| it.path(PathOptions::new().rnr_timer(timer))));
+    let start = std::time::Instant::now();
+    assert_eq!(a.execute(Request::send(b"unwanted")).failure(), Some(Failure::RnrRetryExceeded));
+    assert!(start.elapsed() >= timer);
+}
+
+#[test]
+fn a_port_has_the_speed_of_its_lanes() {
+    let context = shm::Fabric::private().unwrap().open().unwrap();
+    assert_eq!(context.port(1).unwrap().speed(), Some(100_000_000_000));
 }
 
 #[test]

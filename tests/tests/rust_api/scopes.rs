@@ -53,6 +53,39 @@ fn pieces_are_gathered_and_scattered() {
 }
 
 #[test]
+fn a_list_may_have_any_length_that_the_qp_takes() {
+    let [context] = contexts();
+    let End { mut qp, mut cq, pd, .. } = End::<Rc>::with(&context, |it| it.pieces(3));
+    qp.connect(&qp.endpoint()).unwrap();
+    let (text, mut inbox) = (pd.register(*b"abcdefgh").unwrap(), pd.allocate(6).unwrap());
+    let lend = cq.scope(|scope| {
+        let pairs =
+            |count| Vec::from_iter((0..count).rev().map(|at| text.slice(2 * at..2 * at + 2)));
+        assert_says(
+            scope.post(&mut qp, Request::send(&pairs(4).repeat(20)[..])).map_err(Error::from),
+            "SGE",
+        );
+        let (front, rest) = inbox.slice_mut(..).split_at(1);
+        scope.receive(&mut qp, 1, vec![rest, front])?;
+        Ok(scope.post(&mut qp, Request::send(pairs(3)))?)
+    });
+    lend.unwrap();
+    assert_eq!(&inbox[..], b"befcda");
+}
+
+#[test]
+fn the_callers_own_error_cancels_what_is_outstanding() {
+    let ((mut a, _b), mut inbox) = (pair(), [0; 4]);
+    let lend: Result<(), Box<dyn std::error::Error>> = a.cq.try_scope(|scope| {
+        let into = scope.register_mut(&a.pd, &mut inbox)?;
+        scope.receive(&mut a.qp, 0, into).map_err(Error::from)?;
+        Err(std::fmt::Error.into())
+    });
+    assert!(lend.unwrap_err().is::<std::fmt::Error>());
+    assert_eq!(a.qp.state().unwrap(), QpState::Error);
+}
+
+#[test]
 fn other_completions_are_kept_in_order() {
     let (mut a, b) = pair();
     let (table, mut into) = (b.expose(8, everything()), a.pd.allocate(8).unwrap());

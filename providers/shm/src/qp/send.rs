@@ -7,14 +7,14 @@ use std::{
 };
 
 use ibvrs_abi::verbs::*;
-use ibvrs_core::{Result, log};
+use ibvrs_core::{Result, log, rules::rnr_wait};
 
 use super::{
     Qp,
     flight::Flight,
     pending::{Aim, Pending, Request},
     requester::Requester,
-    route::{FOR_EVER, rnr_wait},
+    route::FOR_EVER,
 };
 use crate::{
     context::Context,
