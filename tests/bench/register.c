@@ -7,8 +7,6 @@
 #define _GNU_SOURCE
 #include <string.h>
 
-#include <sys/resource.h>
-
 #include "shm0.h"
 
 enum { BUFFERS = 16, ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE };
@@ -54,7 +52,9 @@ int main(int argc, char **argv) {
         CHECK(!ibv_dereg_mr(mr));
         spent += now() - start;
     }
-    struct rusage usage;
-    CHECK(!getrusage(RUSAGE_SELF, &usage));
-    printf("latency_ns %.1f\npeak_KiB %ld\n", spent / rounds * 1e9, usage.ru_maxrss);
+    // getrusage would count the process that started this one too.
+    FILE *status = fopen("/proc/self/status", "r");
+    long peak = 0;
+    for (char line[256]; !peak && fgets(line, sizeof line, status);) sscanf(line, "VmHWM: %ld", &peak);
+    printf("latency_ns %.1f\npeak_KiB %ld\n", spent / rounds * 1e9, peak);
 }
