@@ -17,7 +17,7 @@ use nix::unistd::gettid;
 use zerocopy::TryFromBytes;
 
 use crate::{
-    Mode, mode,
+    Mode,
     mode::setting,
     now,
     shared::{self, Mapped, Text, U32, U64, records},
@@ -164,7 +164,7 @@ fn add(kind: Kind, name: &str, fill: impl FnOnce(&Slot)) -> Span {
     static PID: PerProcess<u32> = PerProcess::new();
     thread_local!(static THREAD: Cell<(u32, u32)> = const { Cell::new((0, 0)) });
 
-    let Some(timeline) = mode().traces.then(|| TIMELINE.as_ref()).flatten() else {
+    let Some(timeline) = TIMELINE.as_ref() else {
         return Span::NONE;
     };
     let introduce = || {
@@ -240,7 +240,8 @@ thread_local! {
 pub fn begin(name: &'static str) -> Span {
     let is_control =
         name.starts_with("rdma_") || name.starts_with("ibv_") && !name.contains("_cq_event");
-    match mode().traces {
+    // A provider's constructor makes calls, and must not fix the mode before `main` has set the environment.
+    match TIMELINE.is_some() {
         true if !name.starts_with("ibv_cmd_") && name != CURRENT.get() => {
             add(if is_control { Kind::Call } else { Kind::DataCall }, name, |_| ())
         }

@@ -3,6 +3,7 @@
 #include "fixture/shm.h"
 #include "fixture/work.h"
 
+#include <ftw.h>
 #include <sys/mman.h>
 
 /* Only the middle of each buffer is registered. */
@@ -98,9 +99,23 @@ static void post_some(struct end *from, uint32_t longest)
 	}
 }
 
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+	(void)status, (void)kind, (void)place;
+	remove(path);
+	return 0;
+}
+
+/* The last round's peer may still be dying, and would keep its spoiled fabric in use. */
+static struct end *pair_on_a_new_fabric(void)
+{
+	nftw(fabric, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+	return connected_pair((struct shape){ .size = SIZE });
+}
+
 static void one_round(void)
 {
-	struct end *a = connected_pair((struct shape){ .size = SIZE }), *ends[] = { a, a->peer };
+	struct end *a = pair_on_a_new_fabric(), *ends[] = { a, a->peer };
 	uint32_t longest = a->type == IBV_QPT_UD ? 1024 : 30000;
 	struct ibv_mr *middles[2];
 
