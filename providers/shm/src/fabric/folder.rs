@@ -236,7 +236,11 @@ pub fn declare_version(fabric: &Fabric, version: u64) -> Result<PrivateFd> {
     let doing = format_args!("lock {}", path.display());
     let mut file = Err(Errno::ENOENT);
     for _ in 0..ROUNDS {
-        if matches!(file, Err(Errno::ENOENT)) && prepare(fabric)? {
+        // Its maker, under a strict umask, may not have given it its mode yet.
+        if matches!(file, Err(Errno::EACCES)) {
+            let _ = fs::set_permissions(&path, Permissions::from_mode(0o600));
+        }
+        if matches!(file, Err(Errno::ENOENT | Errno::EACCES)) && prepare(fabric)? {
             file = os::open(&path, OFlag::O_RDWR | OFlag::O_CREAT);
         }
     }
