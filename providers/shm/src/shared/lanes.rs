@@ -121,6 +121,8 @@ impl Lanes {
         os::fence_after_exchange();
         let lane = &self.lanes[usize::from(*usual)];
         lane.process.store(u64::from(poster.process()) << 32 | thread, Relaxed);
+        // See `has_not_begun`.
+        std::sync::atomic::compiler_fence(SeqCst);
         Some(Access { guard: Guard::new(&lane.word, poster), lane, index: *usual, taken })
     }
 
@@ -185,10 +187,22 @@ impl Lane {
         while found.is_active() && found.turn() == turn && matters(found) {
             if backoff.is_overdue() {
                 self.evict_if_stopped(found);
+                if found.0 & UNGUARDED != 0 && self.has_not_begun(found.thread()) {
+                    return;
+                }
             }
             backoff.pause();
             found = self.load();
         }
+    }
+
+    /// Whether the thread was off its processor, and had still not put its name here afterwards. A holder does
+    /// that before it reads anything, so it is yet to see what the caller has published. This also passes over a
+    /// damaged word that names a stranger, who could be neither evicted nor waited out.
+    #[cold]
+    fn has_not_begun(&self, thread: u32) -> bool {
+        let is_named = || self.process.load(SeqCst) as u32 == thread;
+        !is_named() && os::thread_state(None, thread) != ThreadState::Running && !is_named()
     }
 
     /// An evicted lane stays its holder's, whose guard and system call still look at it.
