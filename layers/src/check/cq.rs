@@ -160,19 +160,21 @@ impl<'a> CompletionQueue<'a> {
     /// Records that a poll has failed, or that the CQ has had `IBV_EVENT_CQ_ERR`, which `is_certain`.
     #[cold]
     pub fn failed(self, is_certain: bool) {
-        if (is_certain || self.record.was_oversubscribed.get() != 0)
-            && self.record.has_overrun.0.swap(1, Relaxed) == 0
-        {
-            self.overrun().explain();
+        if is_certain || self.record.was_oversubscribed.get() != 0 {
+            self.overrun().into_iter().for_each(Finding::explain);
         }
     }
 
-    pub(super) fn overrun(self) -> Box<Finding> {
+    /// The finding that it has overrun, unless that has been given before.
+    pub(super) fn overrun(self) -> Option<Box<Finding>> {
+        if self.record.has_overrun.0.swap(1, Relaxed) != 0 {
+            return None;
+        }
         let (cqe, expected) = (self.record.cqe.get(), self.record.expected.get());
-        self.about(found!(
+        Some(self.about(found!(
             CqOverrun,
             "{self} has overrun: its cqe is {cqe}, and {expected} completions have not been polled"
-        ))
+        )))
     }
 
     /// Records `ibv_req_notify_cq`. It raises no event for what has completed already.

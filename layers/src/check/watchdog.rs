@@ -61,9 +61,7 @@ impl Queue<'_> {
             has_signalled && cq.is_some_and(|cq| cq.record.empty_at.get() > since + PATIENCE / 2);
         let finding = match (cq, suspects.last()?) {
             _ if is_explained => None,
-            (Some(cq), _) if is_awaited && cq.record.was_oversubscribed.get() != 0 => {
-                (cq.record.has_overrun.0.swap(1, Relaxed) == 0).then(|| cq.overrun())
-            }
+            (Some(cq), _) if is_awaited && cq.record.was_oversubscribed.get() != 0 => cq.overrun(),
             (_, last) => {
                 let posted = if is_awaited {
                     last
@@ -100,7 +98,7 @@ impl Queue<'_> {
             false => {
                 let is_lost = cq.record.was_oversubscribed.get() != 0
                     && cq.record.empty_at.get() > since + PATIENCE / 2;
-                (is_lost && cq.record.has_overrun.0.swap(1, Relaxed) == 0).then(|| cq.overrun())
+                is_lost.then(|| cq.overrun())?
             }
         }
     }
