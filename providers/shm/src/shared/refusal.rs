@@ -1,6 +1,9 @@
 //! Why an endpoint has refused a request. The requester's thread finds that out, so it leaves a note for the owner's log.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::{
+    fmt,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::*},
+};
 
 use ibvrs_abi::verbs::ibv_wr_opcode;
 use ibvrs_core::log;
@@ -49,17 +52,22 @@ impl Refusal {
         {
             return;
         }
+        log::warn(format_args!("QP {qp} has refused {self}"));
+    }
+}
+
+/// It allocates, so it is left to a log that wants it.
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let why = self.why.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes());
         let why =
             String::from_iter(why.take_while(|byte| (b' '..=b'~').contains(byte)).map(char::from));
         let [from, opcode, rkey, length] =
             [&self.from, &self.opcode, &self.rkey, &self.length].map(|it| it.load(Relaxed));
-        let (opcode, address) = (ibv_wr_opcode(opcode), self.address.load(Relaxed));
-        let place =
-            if rkey == 0 { String::new() } else { format!(" at {address:#x} with rkey {rkey:#x}") };
-        let why = why.replace("the peer", "this end");
-        log::warn(format_args!(
-            "QP {qp} has refused an {opcode:?} of {length} bytes{place} from QP {from}: {why}"
-        ));
+        write!(f, "an {:?} of {length} bytes", ibv_wr_opcode(opcode))?;
+        if rkey != 0 {
+            write!(f, " at {:#x} with rkey {rkey:#x}", self.address.load(Relaxed))?;
+        }
+        write!(f, " from QP {from}: {}", why.replace("the peer", "this end"))
     }
 }
