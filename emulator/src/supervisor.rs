@@ -31,6 +31,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// A sweep that finds nothing to do and is shorter than this is never put off.
 const CHEAP_SWEEP: Duration = Duration::from_millis(1);
+/// With no more contexts than this, one that has been closed is gone before the next command.
+const FEW_CONTEXTS: usize = 8;
 
 struct Supervisor<A: Adapter> {
     device: Device<A>,
@@ -42,6 +44,8 @@ struct Supervisor<A: Adapter> {
     last_activity: Instant,
     /// With many QPs, sweeps that find nothing may take only a part of the time.
     next_sweep: Instant,
+    /// So may the search for closed contexts, which costs a system call for each.
+    next_search: Instant,
 }
 
 pub fn run<A: Adapter>(adapter: A, listener: &Listener, mut program: Option<OwnedFd>) {
@@ -54,6 +58,7 @@ pub fn run<A: Adapter>(adapter: A, listener: &Listener, mut program: Option<Owne
         memories: HashMap::new(),
         last_activity: Instant::now(),
         next_sweep: Instant::now(),
+        next_search: Instant::now(),
     };
     loop {
         let files = [listener.as_fd()].into_iter().chain(program.as_ref().map(AsFd::as_fd));
@@ -92,7 +97,10 @@ impl<A: Adapter> Supervisor<A> {
         if start < self.next_sweep {
             return;
         }
-        self.contexts.retain(|_, context| context.is_open());
+        if self.contexts.len() <= FEW_CONTEXTS || start >= self.next_search {
+            self.contexts.retain(|_, context| context.is_open());
+            self.next_search = Instant::now() + 16 * start.elapsed();
+        }
         if A::work(&self.device) {
             // A request may have failed a QP that had had its turn, and that one has work to flush.
             A::work(&self.device);

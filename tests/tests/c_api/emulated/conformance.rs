@@ -65,7 +65,9 @@ fn conforms(#[case] adapter: &str, #[case] driver: Driver, #[case] nth: usize) {
     let (address, lacking) = match adapter {
         "mlx5" => ("--address 127.0.0.1", ""),
         // Its GIDs are not made from IP addresses.
-        "mlx5-roce" => ("--address 127.0.0.1", "--exclude cm_resolve.@(address|route)/*"),
+        "mlx5-roce" => {
+            ("--address 127.0.0.1 --gid-index 0", "--exclude cm_resolve.@(address|route)/*")
+        }
         _ => ("", "--exclude @(cm|rsocket)_*"),
     };
     let cases =
