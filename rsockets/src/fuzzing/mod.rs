@@ -168,6 +168,19 @@ mod tests {
     }
 
     #[test]
+    fn on_iwarp_the_end_that_accepts_says_nothing_unasked() {
+        let (device, mut options) = (Mock::new(IBV_TRANSPORT_IWARP), Options::configured());
+        let mut stream = Connection::new(&device, &mut options).unwrap();
+        let conn_data = stream.open().unwrap();
+        stream.accept(conn_data);
+        assert_eq!(read(&mut stream).unwrap(), None);
+        assert_eq!(device.queued().posted, 0);
+        deliver(&device, Message::Data(5).encode());
+        assert_eq!(read(&mut stream).unwrap(), Some(5));
+        assert!(device.queued().posted > 0);
+    }
+
+    #[test]
     fn a_failed_link_is_an_error_after_the_data_that_came() {
         let (device, mut stream, _) = stream();
         complete_a_send(&device, IBV_WC_RETRY_EXC_ERR);

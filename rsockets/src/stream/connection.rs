@@ -54,6 +54,8 @@ pub struct Connection<D: DataPath> {
     receives: u32,
     iwarp: bool,
     is_kernels: bool,
+    /// It [has accepted](Self::accept) on iWARP, and neither end has sent anything yet.
+    holds_back: bool,
     /// More data may come.
     reads: bool,
     /// The application has not shut down sending.
@@ -120,6 +122,7 @@ impl<D: DataPath> Connection<D> {
             receives,
             iwarp,
             is_kernels: device.attributes().is_kernels,
+            holds_back: false,
             reads: true,
             writes: true,
             pending_shutdown: None,
@@ -137,6 +140,13 @@ impl<D: DataPath> Connection<D> {
 
     pub fn set_peer(&mut self, peer: ConnData) {
         (self.outbound, self.peer) = (Outbound::new(&peer), peer);
+    }
+
+    /// siw fails a connection if data arrives together with the reply. So on iWARP, the end that accepts offers
+    /// the rest of its ring only once there is other traffic.
+    pub fn accept(&mut self, peer: ConnData) {
+        self.set_peer(peer);
+        self.holds_back = self.iwarp;
     }
 
     fn word(&self, index: u32) -> usize {
@@ -203,6 +213,7 @@ impl<D: DataPath> Connection<D> {
             (false, true, 4) => self.memory.get(self.word(index)),
             _ => return Err("it sent something that is no message"),
         };
+        self.holds_back = false;
         match Message::parse(word)? {
             Message::Data(length) => {
                 self.inbound.arrive(length)?;
@@ -248,6 +259,7 @@ impl<D: DataPath> Connection<D> {
         while self.can_post() && self.sender.has_room_for_control() {
             let sent = match self.pending_shutdown.take() {
                 Some(message) => self.sender.write_control(&[], self.peer.slots, Some(message)),
+                None if self.holds_back => return,
                 None if (self.reads || self.writes) && self.inbound.owes() => self.grant(),
                 None => return,
             };
@@ -329,6 +341,7 @@ impl<D: DataPath> Connection<D> {
 
     /// Tells the peer of new mappings, which must come before any later data. Returns whether it could.
     fn prepare_to_write(&mut self) -> Result<bool> {
+        self.holds_back = false;
         if !self.writes {
             return Err(Error::new(Errno::EPIPE, "the rsocket has been shut down for sending"));
         } else if !self.can_post() {

@@ -225,7 +225,7 @@ impl<D: DataPath> State<D> {
     fn accept(&mut self, event: &Event<D>, listener: Weak<Stream<D>>) -> Result<()> {
         let (params, peer) = conn_data(event, self.preamble())?;
         let (connection, private_data) = self.create_queues(0)?;
-        connection.set_peer(peer);
+        connection.accept(peer);
         self.phase = Phase::Accepting(listener);
         self.id.accept(Some(Params { private_data, ..params.clone() }))
     }
