@@ -52,15 +52,22 @@ impl Ends {
     }
 
     /// `rping -V`, whose client compares what it sent with what the server read and wrote back.
+    ///
+    /// It destroys its channel without stopping the thread that reads it, which now and then comes back to it
+    /// too late, on rdma-core too. Such a run is repeated.
     #[track_caller]
     pub fn rping(&self) {
         const PINGS: usize = 50;
-        let port = free_port();
-        let tool = format!("rping -V -v -C {PINGS} -a {} -p {port}", self.address);
-        let (server, client) = (format!("{tool} -s"), format!("{tool} -c"));
-        for report in self.run(&server, Port::Cm(port), &client, Until::BothExit) {
-            assert_eq!(report.matches("ping data: rdma-ping-").count(), PINGS, "{report}");
-        }
+        let pair = || {
+            let port = free_port();
+            let tool = format!("rping -V -v -C {PINGS} -a {} -p {port}", self.address);
+            let (server, client) = (format!("{tool} -s"), format!("{tool} -c"));
+            for report in self.run(&server, Port::Cm(port), &client, Until::BothExit) {
+                assert_eq!(report.matches("ping data: rdma-ping-").count(), PINGS, "{report}");
+            }
+        };
+        let has_finished = |report: &str| report.matches("ping data: ").count() == 2 * PINGS;
+        despite_race(|report| has_finished(report) && report.contains("rdma_get_cm_event: "), pair);
     }
 
     /// `ucmatose` with several connections, which it moves to another event channel.

@@ -64,7 +64,7 @@ pub use lab::{
     RXE_ADDRESS, SIW_ADDRESS, add_siw0, compile_c, compile_c_with, forky_tree, lab_file, modules,
 };
 pub use library::{EXAMPLES, Library, built_tools, examples, ibvrs};
-pub use pair::{free_port, serve_and_connect, take_the_cores};
+pub use pair::{despite_race, free_port, serve_and_connect, take_the_cores};
 pub use perftest::perftest;
 pub use pingpong::pingpong;
 pub use prepared::prepared;

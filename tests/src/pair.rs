@@ -81,7 +81,7 @@ pub(crate) fn meet(
 /// Gives `pair` two more attempts if one of its sides fails and `is_known_race` says so of what
 /// both printed. Any other panic, such as over wrong data or a wrong library, ends it at once.
 #[track_caller]
-pub(crate) fn despite_race(is_known_race: impl Fn(&str) -> bool, pair: impl Fn()) {
+pub fn despite_race(is_known_race: impl Fn(&str) -> bool, pair: impl Fn()) {
     for _ in 0..2 {
         let Err(failure) = panic::catch_unwind(AssertUnwindSafe(&pair)) else { return };
         let report = failure.downcast_ref::<String>().filter(|text| text.starts_with("server "));

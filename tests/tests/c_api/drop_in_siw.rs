@@ -1,6 +1,6 @@
 //! Debian's unmodified programs on siw0, where every connection goes through librdmacm.
 
-use ibvrs_tests::{Ends, Guest, Kernel, Library, Program, SIW_ADDRESS};
+use ibvrs_tests::{Ends, Guest, Kernel, Library, Program, SIW_ADDRESS, despite_race};
 use rstest::rstest;
 
 /// Runs `body` in a guest whose only device is siw0, so that no traffic can take another way.
@@ -15,11 +15,17 @@ fn on_siw(body: impl FnOnce()) {
     });
 }
 
-fn between(server: Library, client: Library, tool: impl FnOnce(&Ends)) {
-    on_siw(|| tool(&Ends::between(server, client, SIW_ADDRESS)));
+/// siw fails a connection if data arrives together with the reply. ucmatose's server sends at once, and so do
+/// rdma-core's rsockets. Such a run is repeated.
+fn between(server: Library, client: Library, tool: impl Fn(&Ends)) {
+    let spoke_too_soon = |report: &str| {
+        report.contains("RDMA_CM_EVENT_CONNECT_ERROR, error: -22")
+            || server == Library::RdmaCore && report.contains("rconnect: Invalid argument")
+    };
+    on_siw(|| despite_race(spoke_too_soon, || tool(&Ends::between(server, client, SIW_ADDRESS))));
 }
 
-fn at_both_ends(tool: impl FnOnce(&Ends)) {
+fn at_both_ends(tool: impl Fn(&Ends)) {
     between(Library::under_test(), Library::under_test(), tool);
 }
 
