@@ -6,6 +6,10 @@ use zerocopy::FromBytes;
 
 use crate::Address;
 
+/// The selector that says "exactly", and the bits beside it.
+const EXACTLY: u8 = 2;
+const VALUE: u8 = 0x3f;
+
 /// What binding and resolving have found out so far.
 #[derive(Clone, Debug, Default)]
 pub struct Route {
@@ -26,11 +30,15 @@ pub struct Route {
 }
 
 impl Route {
+    /// The primary path with this MTU, if its own is larger.
+    pub fn narrowed(&self, mtu: ibv_mtu) -> Option<ibv_path_data> {
+        let mut path = *self.paths.first().filter(|path| mtu_of(path).0 > mtu.0)?;
+        path.path.mtu = EXACTLY << 6 | mtu.0 as u8;
+        Some(path)
+    }
+
     /// The paths with their fields apart.
     pub fn records(&self) -> impl Iterator<Item = ibv_sa_path_rec> {
-        /// The selector that says "exactly", and the bits beside it.
-        const EXACTLY: u8 = 2;
-        const VALUE: u8 = 0x3f;
         self.paths.iter().map(|ibv_path_data { flags, path, .. }| {
             let flow_and_hops = u32::from_be(path.flowlabel_hoplimit);
             convert!(path => ibv_sa_path_rec {
@@ -51,6 +59,11 @@ impl Route {
             })
         })
     }
+}
+
+/// A path's MTU, or the nearest that there is.
+pub fn mtu_of(path: &ibv_path_data) -> ibv_mtu {
+    ibv_mtu(u32::from(path.path.mtu & VALUE).clamp(IBV_MTU_256.0, IBV_MTU_4096.0))
 }
 
 /// Reads an array of `struct ibv_path_data`.

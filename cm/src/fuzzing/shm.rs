@@ -18,7 +18,8 @@ pub fn shm(bytes: &[u8]) -> bool {
     let (datagram, is_active) = (input.take::<u8>() % 4 == 3, input.take::<u8>() % 2 == 0);
     let (params, end) = (Params::default(), Address::Ip(([127, 0, 0, 1], 7).into()));
     let (active_id, request) =
-        Connection::request(&params, Ece::default(), datagram, [end; 2]).expect("a valid request");
+        Connection::request(&params, Ece::default(), datagram, [end; 2], None)
+            .expect("a valid request");
     let mut connection = if is_active {
         active_id
     } else {

@@ -215,7 +215,7 @@ impl Manager {
             flowlabel_hoplimit: u32::from(self.route().grh.hop_limit).to_be(),
             reversible_numpath: 0x81,
             pkey: PKEY,
-            mtu: EXACTLY | IBV_MTU_4096.0 as u8,
+            mtu: EXACTLY | id.mtu.unwrap_or(IBV_MTU_4096.0 as u8),
             rate: EXACTLY | 16,
             packetlifetime: EXACTLY | 18,
             ..Default::default()

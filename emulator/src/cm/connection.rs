@@ -126,6 +126,7 @@ impl Manager {
                 peer: number,
                 agreed: request,
                 traffic_class: id.traffic_class,
+                mtu: id.mtu,
                 ..Default::default()
             },
         );
@@ -295,7 +296,7 @@ impl Manager {
             port_num: 1,
             qkey: RDMA_UDP_QKEY,
             ah_attr,
-            path_mtu: IBV_MTU_4096.0,
+            path_mtu: id.mtu.map_or(IBV_MTU_4096.0, u32::from),
             dest_qp_num: agreed.qp_num,
             rq_psn,
             sq_psn,

@@ -68,6 +68,8 @@ struct Id {
     is_v6_only: bool,
     timeout: Option<u8>,
     traffic_class: u8,
+    /// That of a path which its program, or its peer's, has given.
+    mtu: Option<u8>,
     reported: u32,
     peer: u32,
     /// What its QP is to have, as far as the two ends have said.
@@ -317,8 +319,12 @@ impl Manager {
             (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS..=RDMA_OPTION_ID_ACK_TIMEOUT, _) => {
                 return Err(Errno::EINVAL);
             }
-            // There is only one path.
-            (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, _) => return self.resolve_route(command, number),
+            // There is only one path, but it can be narrowed.
+            (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, _) => {
+                let given = command.memory.get::<ibv_path_data>(optval).ok_or(Errno::EFAULT)?;
+                self.resolve_route(command, number)?;
+                self.id(command, number)?.mtu = Some(given.path.mtu & 0x3f);
+            }
             _ => return Err(Errno::ENOSYS),
         }
         Ok(())

@@ -80,6 +80,7 @@ impl Connection {
         ece: Ece,
         datagram: bool,
         ends: [Address; 2],
+        mtu: Option<ibv_mtu>,
     ) -> Result<(Self, Message)> {
         let [source, destination] = ends;
         MessageKind::Request.check(
@@ -87,7 +88,7 @@ impl Connection {
             datagram,
             matches!(destination, Address::Ip(_)),
         )?;
-        let info = offer(params, ece);
+        let info = ConnInfo { mtu, ..offer(params, ece) };
         let connection = Self {
             state: CmState::ReqSent,
             address: Default::default(),
@@ -262,7 +263,7 @@ impl Connection {
         let theirs = theirs.ok_or(Error::invalid("the peer has not answered, or has given up"))?;
         Ok(ibv_qp_attr {
             ah_attr: address_from_kernel(&self.address),
-            path_mtu: IBV_MTU_4096,
+            path_mtu: self.ours.mtu.or(theirs.mtu).unwrap_or(IBV_MTU_4096),
             dest_qp_num: theirs.params.qp_num,
             rq_psn: theirs.psn,
             sq_psn: self.ours.psn,
@@ -321,7 +322,7 @@ fn offer(params: &Params, ece: Ece) -> ConnInfo {
         srq: params.srq.min(1),
         ..params.clone()
     };
-    ConnInfo { params, psn: fastrand::u32(..=MAX_24_BIT), ece }
+    ConnInfo { params, psn: fastrand::u32(..=MAX_24_BIT), ece, mtu: None }
 }
 
 /// What the peer may start, this end must serve, and the other way round.

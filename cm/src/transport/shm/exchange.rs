@@ -52,8 +52,9 @@ impl IdTable {
         else {
             return Err(Error::invalid("the id has no route, or has connected already"));
         };
+        let mtu = active_id.given_path.map(|path| crate::route::mtu_of(&path));
         let (connection, request) =
-            Connection::request(params, ece, active_id.datagram, [from, to])?;
+            Connection::request(params, ece, active_id.datagram, [from, to], mtu)?;
         let space = match to {
             Address::Ib(ib) => rdma_port_space((u64::from_be(ib.sib_sid) >> 16) as u32),
             Address::Ip(_) => active_id.space,

@@ -3,7 +3,7 @@
 //! They stand for the REQ, REP, RTU and REJ of the InfiniBand specification (volume 1, chapter 12). Its
 //! DREQ and DREP are each end's last packet, which has no message. A process that dies has sent both.
 
-use ibvrs_abi::kernel::ucma::rdma_ucm_conn_param;
+use ibvrs_abi::{kernel::ucma::rdma_ucm_conn_param, verbs::*};
 use ibvrs_shm::VERSION;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -21,6 +21,8 @@ pub struct ConnInfo {
     /// Its starting PSN.
     pub psn: u32,
     pub ece: Ece,
+    /// That of a path which the program has given to the end that connects.
+    pub mtu: Option<ibv_mtu>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,7 +39,8 @@ pub struct Wire {
     version: u64,
     kind: u8,
     datagram: u8,
-    reason: u16,
+    reason: u8,
+    mtu: u8,
     psn: u32,
     ece: Ece,
     source: [u64; 6],
@@ -47,9 +50,10 @@ pub struct Wire {
 
 impl Message {
     pub fn encode(&self) -> Wire {
-        let wire = |kind, ConnInfo { params, psn, ece }: &ConnInfo| Wire {
+        let wire = |kind, ConnInfo { params, psn, ece, mtu }: &ConnInfo| Wire {
             version: VERSION,
             kind,
+            mtu: mtu.map_or(0, |mtu| mtu.0 as u8),
             psn: *psn,
             ece: *ece,
             params: params.to_kernel(),
@@ -68,7 +72,7 @@ impl Message {
             Self::Rejection(reason, data) => {
                 let params = Params { private_data: data.clone(), ..Default::default() };
                 Wire {
-                    reason: *reason as u16,
+                    reason: *reason as u8,
                     ..wire(4, &ConnInfo { params, ..Default::default() })
                 }
             }
@@ -84,11 +88,13 @@ impl Message {
         }
         if (wire.psn | params.qp_num) > MAX_24_BIT
             || (params.retry_count | params.rnr_retry_count) > MAX_RETRIES
+            || u32::from(wire.mtu) > IBV_MTU_4096.0
         {
             return Err("a number in it is out of range");
         }
+        let mtu = (wire.mtu != 0).then_some(ibv_mtu(wire.mtu.into()));
         let (length, info) =
-            (params.private_data.len(), ConnInfo { params, psn: wire.psn, ece: wire.ece });
+            (params.private_data.len(), ConnInfo { params, psn: wire.psn, ece: wire.ece, mtu });
         let (message, room) = match wire.kind {
             1 => {
                 let [source, destination] =
@@ -106,7 +112,7 @@ impl Message {
                 let mut reasons =
                     [Reject::NoListener, Reject::Consumer, Reject::VendorOption].into_iter();
                 let reason = reasons
-                    .find(|&reason| reason as u16 == wire.reason)
+                    .find(|&reason| reason as u8 == wire.reason)
                     .ok_or("its reason is unknown")?;
                 let room = MessageKind::Rejection.capacity(to_datagram, false);
                 (Self::Rejection(reason, info.params.private_data), room)
