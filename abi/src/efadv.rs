@@ -138,3 +138,6 @@ macro_rules! with_efadv {
         }
     };
 }
+
+/// An EFA's `vendor_id`, which is Amazon's number among PCI vendors.
+pub const EFA_VENDOR: u32 = 0x1d0f;

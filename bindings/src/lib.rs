@@ -15,6 +15,8 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(feature = "calls")]
+mod efadv;
 mod functions;
 #[cfg(feature = "calls")]
 mod inline;
@@ -27,6 +29,7 @@ mod object;
 
 #[cfg(feature = "calls")]
 pub use self::{
+    efadv::Efadv,
     inline::{DataOps, Post, extended_slots, offered},
     loaded::Symbols,
     object::{DeviceList, Owned, done, made},

@@ -34,7 +34,7 @@ impl<R: Runtime> Acceptor<R> {
             let id = Id::new(options.devices()?, RDMA_PS_TCP, IBV_QPT_RC)?;
             id.raw.bind(&Address::Ip(address))?;
             id.raw.listen(BACKLOG)?;
-            let (watch, turn) = (R::watch(id.as_fd())?, R::Turn::default());
+            let (watch, turn) = (id.watch::<R>()?, R::Turn::default());
             Ok(Self { watch, turn, id, options: options.clone(), removed: false.into() })
         };
         listen().map_err(Error::of("bind"))

@@ -71,8 +71,16 @@ impl Id {
     pub fn prepare(&self, qp: &QueuePair<Rc>) -> ibvrs_core::Result<()> {
         let control = qp.control();
         // On iWARP it is an option of the socket, which the manager has yet to open.
-        control.traffic_class().map_or(Ok(()), |class| self.raw.set(Setting::Tos(class)))?;
+        self.set_traffic_class(control.traffic_class())?;
         self.raw.prepare_qp(&self.raw.public_id().adopt(control))
+    }
+
+    pub fn set_traffic_class(&self, class: Option<u8>) -> ibvrs_core::Result<()> {
+        class.map_or(Ok(()), |class| self.raw.set(Setting::Tos(class)))
+    }
+
+    pub fn watch<R: Runtime>(&self) -> ibvrs_core::Result<R::Watch> {
+        R::watch(self.channel.clone())
     }
 
     pub fn try_event(&self) -> ibvrs_core::Result<Option<RawEvent>> {
@@ -90,7 +98,7 @@ impl Id {
         deadline: Deadline,
     ) -> Result<RawEvent> {
         let failed = Error::of(call);
-        let watch = R::watch(self.as_fd()).map_err(&failed)?;
+        let watch = self.watch::<R>().map_err(&failed)?;
         loop {
             let Some(event) = self.try_event().map_err(&failed)? else {
                 R::readable((self.as_fd(), &watch), None, deadline).await.map_err(&failed)?;
@@ -127,10 +135,18 @@ impl Id {
         self.expect::<R>(RDMA_CM_EVENT_ADDR_RESOLVED, CALL, deadline).await.map(drop)
     }
 
-    /// Finds the path from that device.
-    pub async fn resolve_route<R: Runtime>(&self, deadline: Deadline) -> Result<()> {
+    /// Finds the path from that device, or takes the given one.
+    pub async fn resolve_route<R: Runtime>(
+        &self,
+        given: Option<ibv_path_data>,
+        deadline: Deadline,
+    ) -> Result<()> {
         const CALL: &str = "resolve route";
-        self.raw.resolve_route(milliseconds(deadline)).map_err(Error::of(CALL))?;
+        let started = match given {
+            Some(path) => self.raw.set(Setting::Path(&[path])),
+            None => self.raw.resolve_route(milliseconds(deadline)),
+        };
+        started.map_err(Error::of(CALL))?;
         self.expect::<R>(RDMA_CM_EVENT_ROUTE_RESOLVED, CALL, deadline).await.map(drop)
     }
 }

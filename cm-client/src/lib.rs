@@ -9,6 +9,7 @@
 //! | do so in async code | `AsyncListener` and `AsyncConnection`, with the feature `tokio` |
 //! | see a request before answering it | [`Listener::next_request`] |
 //! | connect a QP of your own, such as one with a shared CQ or an SRQ | [`Route`] or [`ConnectRequest::accept_qp`], and [`Link`] |
+//! | do so in async code, for thousands of clients | `AsyncRoute` and `AsyncLink` |
 //! | join a multicast group | [`Group`] |
 //!
 //! ```
@@ -82,7 +83,7 @@ mod route;
 mod runtime;
 
 #[cfg(feature = "tokio")]
-pub use self::asynchronous::{AsyncConnection, AsyncListener};
+pub use self::asynchronous::{AsyncConnection, AsyncLink, AsyncListener, AsyncRoute};
 pub use self::{
     connection::{Connection, Message},
     error::{Error, Result},

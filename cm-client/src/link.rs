@@ -22,9 +22,9 @@ use crate::{
 ///
 /// Its descriptor ([`AsFd`]) is readable while there is an [event](Self::try_next_event). The QP
 /// learns that the peer has gone only when that event is read, so wait for this descriptor together
-/// with the CQ's.
+/// with the CQ's. With the feature `tokio`, an `AsyncLink` does that.
 ///
-/// The QP has the timeout, the retries, the service level and the traffic class that its
+/// The QP has the timers, the retries, the read depth, the service level and the traffic class that its
 /// [`PathOptions`](libibverbs_rs::PathOptions) set, for what it sends. The manager chooses the rest, and
 /// by default a send that finds no receive is repeated for ever. iWARP has only the traffic class, and
 /// only at the end that connects.
@@ -59,7 +59,7 @@ use crate::{
 /// ```
 #[doc(alias("rdma_cm_id", "rdma_destroy_id"))]
 pub struct Link {
-    id: Id,
+    pub(crate) id: Id,
     /// Held while an event is read and acted on, so that events take effect in their order.
     state: Mutex<State>,
     private_data: Box<[u8]>,
@@ -124,16 +124,20 @@ impl Link {
     /// [`NotConnected`](std::io::ErrorKind::NotConnected).
     #[doc(alias("rdma_get_cm_event", "rdma_ack_cm_event"))]
     pub fn next_event(&mut self) -> Result<Event> {
+        block_on(self.wait::<Blocking>(&()))
+    }
+
+    /// It has one caller at a time.
+    pub(crate) async fn wait<R: Runtime>(&self, watch: &R::Watch) -> Result<Event> {
         let failed = Error::of("read event");
         loop {
             if let Some(event) = self.try_next_event()? {
                 return Ok(event);
             }
-            if matches!(self.stage(), Stage::Ended | Stage::Removed) {
+            if self.has_ended() {
                 return Err(failed(ibvrs_core::Error::new(Errno::ENOTCONN, "the link has ended")));
             }
-            block_on(Blocking::readable((self.as_fd(), &()), None, Deadline::NEVER))
-                .map_err(&failed)?;
+            R::readable((self.as_fd(), watch), None, Deadline::NEVER).await.map_err(&failed)?;
         }
     }
 
@@ -193,6 +197,11 @@ impl Link {
 
     pub(crate) fn stage(&self) -> Stage {
         lock(&self.state).stage
+    }
+
+    /// Whether its last event has been read.
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(self.stage(), Stage::Ended | Stage::Removed)
     }
 
     /// Whether the QP has been stopped, by either end.

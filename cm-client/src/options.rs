@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use libibverbs_rs::{Context, ProtectionDomain};
+use libibverbs_rs::{Context, PathOptions, ProtectionDomain};
 
 use crate::{devices::Devices, runtime::Deadline};
 
@@ -31,6 +31,7 @@ pub struct Options {
     context: Option<Context>,
     pub(crate) pd: Option<ProtectionDomain>,
     pub(crate) source: Option<SocketAddr>,
+    pub(crate) path: PathOptions,
     pub(crate) send_depth: u32,
     pub(crate) receive_depth: u32,
     pub(crate) message_size: u32,
@@ -44,6 +45,7 @@ impl Options {
             context: None,
             pd: None,
             source: None,
+            path: PathOptions::new(),
             send_depth: 16,
             receive_depth: 16,
             message_size: 4096,
@@ -69,6 +71,22 @@ impl Options {
     /// table chooses.
     pub fn source(mut self, address: impl Into<IpAddr>) -> Self {
         self.source = Some((address.into(), 0).into());
+        self
+    }
+
+    /// The timers, the retries, the read depth and the classes of a connection's QP, for what it sends.
+    ///
+    /// At the end that connects, the MTU and the traffic class also go into the route, and so hold for both
+    /// directions. That is all that a [`Route`](crate::Route) takes from here.
+    ///
+    /// ```
+    /// use libibverbs_rs::PathOptions;
+    ///
+    /// let options = cm_client::Options::new().path(PathOptions::new().traffic_class(106).mtu(1024));
+    /// ```
+    #[doc(alias = "rdma_set_option")]
+    pub fn path(mut self, path: PathOptions) -> Self {
+        self.path = path;
         self
     }
 

@@ -5,7 +5,10 @@ use std::{
     net::{SocketAddr, ToSocketAddrs},
 };
 
-use ibvrs_abi::{rdmacm::*, verbs::IBV_QPT_RC};
+use ibvrs_abi::{
+    rdmacm::*,
+    verbs::{IBV_QPT_RC, ibv_mtu},
+};
 use ibvrs_core::block_on;
 use libibverbs_rs::{Context, QueuePair, Rc};
 
@@ -23,9 +26,9 @@ use crate::{
 /// Nothing has been sent to the listener yet, so there need not be one.
 #[doc(alias = "rdma_route")]
 pub struct Route {
-    id: Id,
+    pub(crate) id: Id,
     device: Device,
-    options: Options,
+    pub(crate) options: Options,
 }
 
 impl Route {
@@ -35,7 +38,7 @@ impl Route {
         Self::resolve_with(address, &Options::new())
     }
 
-    /// As [`resolve`](Self::resolve), with the device, the source and the timeout of `options`. The
+    /// As [`resolve`](Self::resolve), with the device, the source, the path and the timeout of `options`. The
     /// timeout starts again for [`connect`](Self::connect).
     #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn resolve_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
@@ -50,10 +53,21 @@ impl Route {
         deadline: Deadline,
     ) -> Result<Self> {
         let failed = Error::of("resolve address");
-        let id = options.devices().and_then(|devices| Id::new(devices, RDMA_PS_TCP, IBV_QPT_RC));
-        let id = id.map_err(&failed)?;
-        id.resolve_address::<R>(options.source, address, deadline).await?;
-        id.resolve_route::<R>(deadline).await?;
+        let start = async || {
+            let id =
+                options.devices().and_then(|devices| Id::new(devices, RDMA_PS_TCP, IBV_QPT_RC));
+            let id = id.map_err(&failed)?;
+            id.set_traffic_class(options.path.get_traffic_class()).map_err(&failed)?;
+            id.resolve_address::<R>(options.source, address, deadline).await.map(|()| id)
+        };
+        let mut id = start().await?;
+        id.resolve_route::<R>(None, deadline).await?;
+        // An id takes a path only in place of finding one.
+        let mtu = options.path.get_mtu().map(|bytes| ibv_mtu((bytes / 128).max(2).ilog2()));
+        if let Some(path) = mtu.and_then(|mtu| id.raw.route().narrowed(mtu)) {
+            id = start().await?;
+            id.resolve_route::<R>(Some(path), deadline).await?;
+        }
         Ok(Self { device: id.device().map_err(failed)?, id, options: options.clone() })
     }
 

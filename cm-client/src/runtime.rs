@@ -4,11 +4,12 @@
 //! `poll`, so its futures finish at their first.
 
 use std::{
-    os::fd::BorrowedFd,
+    os::fd::{AsFd, BorrowedFd},
     time::{Duration, Instant},
 };
 
 use ibvrs_core::{Errno, Error, Result, readiness};
+use parking_lot::{Condvar, Mutex};
 
 /// When a wait ends at the latest.
 #[derive(Clone, Copy)]
@@ -42,10 +43,14 @@ pub(crate) trait Runtime {
     /// other is about to sleep for.
     type Turn: Default;
 
+    /// Wakes those that wait for something that another caller does.
+    type Bell: Default;
+
     /// How long to poll a CQ before waiting for its event.
     const SPIN: Duration;
 
-    fn watch(fd: BorrowedFd<'_>) -> Result<Self::Watch>;
+    /// A descriptor can have one watch at a time.
+    fn watch(owner: impl AsFd + Send + Sync + 'static) -> Result<Self::Watch>;
 
     /// Waits until either source may have become readable. The caller has just found both empty.
     async fn readable(
@@ -56,6 +61,11 @@ pub(crate) trait Runtime {
 
     /// Waits for the turn, which lasts until the result is dropped.
     async fn take(turn: &Self::Turn, deadline: Deadline) -> Result<impl Sized>;
+
+    /// Waits until `is_due`. Whoever makes that true [rings](Self::ring) afterwards.
+    async fn park(bell: &Self::Bell, is_due: impl Fn() -> bool, deadline: Deadline) -> Result<()>;
+
+    fn ring(bell: &Self::Bell);
 }
 
 /// Waits by putting the thread to sleep. Its futures are run with [`ibvrs_core::block_on`].
@@ -63,12 +73,13 @@ pub(crate) struct Blocking;
 
 impl Runtime for Blocking {
     type Watch = ();
-    type Turn = parking_lot::Mutex<()>;
+    type Turn = Mutex<()>;
+    type Bell = (Mutex<()>, Condvar);
 
     /// About what it costs to sleep and be woken.
     const SPIN: Duration = Duration::from_micros(20);
 
-    fn watch(_: BorrowedFd<'_>) -> Result<()> {
+    fn watch(_: impl AsFd) -> Result<()> {
         Ok(())
     }
 
@@ -89,5 +100,22 @@ impl Runtime for Blocking {
             Some((end, _)) => turn.try_lock_until(end).ok_or_else(|| deadline.missed()),
             None => Ok(turn.lock()),
         }
+    }
+
+    async fn park(bell: &Self::Bell, is_due: impl Fn() -> bool, deadline: Deadline) -> Result<()> {
+        let (mut guard, is_early) = (bell.0.lock(), |(): &mut ()| !is_due());
+        match deadline.0 {
+            Some((end, _)) if bell.1.wait_while_until(&mut guard, is_early, end).timed_out() => {
+                return Err(deadline.missed());
+            }
+            Some(_) => {}
+            None => bell.1.wait_while(&mut guard, is_early),
+        }
+        Ok(())
+    }
+
+    fn ring(bell: &Self::Bell) {
+        drop(bell.0.lock());
+        bell.1.notify_all();
     }
 }

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::{mem::MaybeUninit, sync::Arc};
 
 use ibvrs_abi::verbs::*;
 use nix::{sys::time::TimeValLike, time::ClockId};
@@ -18,9 +18,6 @@ pub trait Extended: Provider {
     type Builder<'a>: SendBuilder<Self::Ah>;
     /// A completion where it lies, which is there until the poll goes on or ends.
     type Cqe: Cqe;
-
-    /// Whether a CQ can note the time of each completion.
-    const STAMPS: bool = false;
 
     /// Whether a post is so short that a loop over its list would be a large part of it. A request that
     /// comes alone then gets a copy of the code without one. That requires that no commit fails, and that
@@ -120,11 +117,36 @@ pub trait SendBuilder<Ah>: Batch {
 pub trait Cqe: Copy {
     /// The completion. This is inlined into a function for each field, which reads only that.
     unsafe fn read(self) -> ibv_wc;
-    /// Its time, if the CQ [notes that](Extended::STAMPS).
+    /// Its time, if the CQ [notes that](Provider::STAMPS).
     #[inline(always)]
     unsafe fn timestamp(self) -> u64 {
         0
     }
+}
+
+/// [`Provider::poll_stamped`], by an extended poll.
+pub fn poll_stamped<P: Extended>(
+    provider: &P,
+    cq: &P::Cq,
+    out: &mut [MaybeUninit<ibv_wc>],
+    stamps: &mut [u64],
+) -> Result<usize, WorkError> {
+    let room = out.len().min(stamps.len());
+    let mut current = if room == 0 { None } else { provider.start_poll(cq)? };
+    let mut count = 0;
+    // SAFETY: each entry is read while it is the current one, and a poll that has started is ended once.
+    unsafe {
+        while let Some(entry) = current {
+            (out[count], stamps[count]) = (MaybeUninit::new(entry.read()), entry.timestamp());
+            count += 1;
+            // What has been taken must not be lost. The next poll meets an error again.
+            current = if count < room { provider.next_poll(cq).unwrap_or(None) } else { None };
+        }
+        if count != 0 {
+            provider.end_poll(cq);
+        }
+    }
+    Ok(count)
 }
 
 /// Checks that a request of this opcode can carry `buffers` inline, and returns their total length.

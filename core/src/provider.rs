@@ -56,7 +56,7 @@ pub struct CqSpec<'a, Channel> {
 pub struct CqOptions<'a> {
     pub ignore_overrun: bool,
     /// Whether it is to note the time of each completion. Only asked of a provider that
-    /// [can](crate::Extended::STAMPS).
+    /// [can](Provider::STAMPS).
     pub timestamps: bool,
     /// Whether the program has promised that no two threads use it at once.
     pub single_threaded: bool,
@@ -133,6 +133,9 @@ pub trait Provider: Send + Sync + 'static {
     type Sends<'a>: SendBatch<Self::Ah>;
     /// Receives on their way into a QP or an SRQ.
     type Recvs<'a>: RecvBatch;
+
+    /// Whether a CQ can be asked to note the time of each completion.
+    const STAMPS: bool = false;
 
     /// The device's queries and events.
     fn device(&self) -> &impl Device;
@@ -212,6 +215,24 @@ pub trait Provider: Send + Sync + 'static {
     fn arm_cq(&self, cq: &Self::Cq, solicited_only: bool) -> Result<(), WorkError>;
     /// `ibv_poll_cq`: fills the start of `out`, and returns how much of it.
     fn poll_cq(&self, cq: &Self::Cq, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError>;
+    /// The same, for a caller that takes many at a time. [`poll_cq`](Self::poll_cq) is tuned for taking one.
+    #[inline(always)]
+    fn poll_many(
+        &self,
+        cq: &Self::Cq,
+        out: &mut [MaybeUninit<ibv_wc>],
+    ) -> Result<usize, WorkError> {
+        self.poll_cq(cq, out)
+    }
+    /// The same, of a CQ that [notes times](CqOptions::timestamps), which go into `stamps`.
+    fn poll_stamped(
+        &self,
+        cq: &Self::Cq,
+        out: &mut [MaybeUninit<ibv_wc>],
+        stamps: &mut [u64],
+    ) -> Result<usize, WorkError> {
+        Err(WorkError::Kernel(crate::Errno::EOPNOTSUPP))
+    }
     /// `ibv_destroy_cq`.
     fn destroy_cq(&self, cq: &Self::Cq) -> Result<EventCounts>;
 

@@ -35,33 +35,55 @@ pub fn wait<const N: usize>(fds: [BorrowedFd<'_>; N], time: Option<Duration>) ->
 
 #[cfg(feature = "tokio")]
 mod watch {
-    use std::os::fd::{AsFd, OwnedFd};
+    use std::{
+        fmt,
+        os::fd::{AsFd, AsRawFd, RawFd},
+    };
 
     use tokio::io::{Interest, unix::AsyncFd};
 
     use crate::{Doing, Result};
 
-    /// A descriptor in tokio's reactor. It is a duplicate, so that one source can have several.
-    #[derive(Debug)]
-    pub struct Watch(AsyncFd<OwnedFd>);
+    const DOING: &str = "watch a descriptor";
+
+    /// A descriptor in tokio's reactor.
+    pub struct Watch {
+        /// Before its owner, so that it leaves the reactor while it is open.
+        registered: AsyncFd<RawFd>,
+        _owner: Box<dyn Send + Sync>,
+    }
+
+    impl fmt::Debug for Watch {
+        fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.debug_tuple("Watch").field(self.registered.get_ref()).finish()
+        }
+    }
 
     impl Watch {
         /// The files of a device that has been removed signal only an error.
         const INTEREST: Interest = Interest::READABLE.add(Interest::ERROR);
 
-        /// Registers a duplicate of `source`.
+        /// Registers the descriptor of `owner`, which has the same one for as long as it lives. A descriptor
+        /// can have one watch at a time.
         #[allow(unsafe_code)]
-        pub fn new(source: impl AsFd) -> Result<Self> {
-            // SAFETY: the descriptor is owned, and is never handed out.
-            let register = |fd| Ok(unsafe { AsyncFd::register_with_interest(fd, Self::INTEREST) }?);
-            let watch = source.as_fd().try_clone_to_owned().and_then(register);
-            watch.map(Self).doing("watch a descriptor")
+        pub fn new(owner: impl AsFd + Send + Sync + 'static) -> Result<Self> {
+            let fd = owner.as_fd().as_raw_fd();
+            // SAFETY: the owner keeps the descriptor open until it has left the reactor.
+            let registered = unsafe { AsyncFd::register_with_interest(fd, Self::INTEREST) };
+            let registered = registered.map_err(std::io::Error::from).doing(DOING)?;
+            Ok(Self { registered, _owner: Box::new(owner) })
+        }
+
+        /// Registers a duplicate, so that `source` can have any number of watches.
+        pub fn of_duplicate(source: impl AsFd) -> Result<Self> {
+            Self::new(source.as_fd().try_clone_to_owned().doing(DOING)?)
         }
 
         /// Returns once there may be an event that came after the last return. The caller looks
         /// afterwards, so it misses none.
         pub async fn changed(&self) -> Result<()> {
-            let ready = self.0.ready(Self::INTEREST).await.map(|mut ready| ready.clear_ready());
+            let ready =
+                self.registered.ready(Self::INTEREST).await.map(|mut ready| ready.clear_ready());
             ready.doing("wait for an event")
         }
     }

@@ -35,6 +35,8 @@ pub enum Target<'a, Ah> {
     Datagram { ah: &'a Ah, qpn: u32, qkey: u32 },
     /// The peer's memory, to read or write.
     Memory { address: u64, rkey: u32 },
+    /// That of any SRD QP's owner. Only a [`SendBatch`] takes it: a builder has a setter for the QP.
+    MemoryAt { ah: &'a Ah, qpn: u32, qkey: u32, address: u64, rkey: u32 },
     /// Eight bytes of the peer's memory.
     Atomic { address: u64, rkey: u32, compare_add: u64, swap: u64 },
     /// Eight bytes of the peer's memory, to overwrite at once.

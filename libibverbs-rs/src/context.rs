@@ -7,7 +7,10 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use ibvrs_abi::verbs::ibv_device_attr;
+use ibvrs_abi::{
+    efadv::EFA_VENDOR,
+    verbs::{ibv_device_attr, ibv_device_attr_ex},
+};
 use ibvrs_core::readiness;
 use ibvrs_devices::Tables;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -27,7 +30,7 @@ struct Shared {
     abandoned_cqs: Abandoned,
     device: Device,
     backend: Box<dyn Backend>,
-    attr: ibv_device_attr,
+    attr: ibv_device_attr_ex,
     /// The tables of the ports that no event has outdated.
     ports: Mutex<BTreeMap<u8, Arc<Tables>>>,
 }
@@ -36,7 +39,7 @@ impl Context {
     pub(crate) fn open(device: &Device) -> Result<Self> {
         let backend = device.binding.open().map_err(Error::of("open device"))?;
         readiness::never_block(backend.device().async_fd()).map_err(Error::of("open device"))?;
-        let attr = backend.device().query_device().map_err(Error::of("query device"))?.orig_attr;
+        let attr = backend.device().query_device().map_err(Error::of("query device"))?;
         Ok(Self(Arc::new(Shared {
             abandoned_cqs: Abandoned::default(),
             device: device.clone(),
@@ -59,7 +62,18 @@ impl Context {
     }
 
     pub(crate) fn attr(&self) -> &ibv_device_attr {
-        &self.0.attr
+        &self.0.attr.orig_attr
+    }
+
+    // These go by the vendor, since only netlink tells the driver.
+    pub(crate) fn is_efa(&self) -> bool {
+        self.attr().vendor_id == EFA_VENDOR
+    }
+
+    pub(crate) fn is_mellanox(&self) -> bool {
+        const OUI: u32 = 0x02c9;
+        const AMONG_PCI_VENDORS: u32 = 0x15b3;
+        matches!(self.attr().vendor_id, OUI | AMONG_PCI_VENDORS)
     }
 
     /// The device that this is.
@@ -70,13 +84,20 @@ impl Context {
     /// How many ports there are. They are numbered from 1.
     #[doc(alias = "phys_port_cnt")]
     pub fn port_count(&self) -> u8 {
-        self.0.attr.phys_port_cnt
+        self.attr().phys_port_cnt
     }
 
     /// The most that the device offers.
     #[doc(alias("ibv_query_device", "ibv_query_device_ex"))]
     pub fn limits(&self) -> Limits {
-        Limits::new(self)
+        Limits::new(&self.0.attr, self.provider().completion_vectors())
+    }
+
+    /// The present time on the clock that [stamps completions](crate::Completion::timestamp), which has
+    /// [its own rate](Limits::clock_khz).
+    #[doc(alias = "ibv_query_rt_values_ex")]
+    pub fn clock(&self) -> Result<u64> {
+        self.provider().clock().map_err(Error::of("read clock"))
     }
 
     /// The first port that is active, if one is.

@@ -43,6 +43,11 @@ impl Error {
         move |cause| Self::new(call, cause)
     }
 
+    /// The same cause, as that of a call which the failed one was a step of.
+    pub(crate) fn in_call(self, call: &'static str) -> Self {
+        Self { call, ..self }
+    }
+
     pub(crate) fn invalid(call: &'static str, cause: impl fmt::Display) -> Self {
         Self::new(call, ibvrs_core::Error::invalid(cause.to_string()))
     }
@@ -99,7 +104,7 @@ impl From<Error> for io::Error {
 }
 
 /// The error of a call that took something, which is given back here. With `?` it becomes an
-/// [`Error`] or an [`io::Error`], and that something is dropped.
+/// [`Error`], an [`io::Error`], a `Box<dyn Error>` or `anyhow`'s, and that something is dropped with it.
 #[derive(thiserror::Error)]
 #[error("{error}")]
 pub struct Refused<T> {

@@ -22,12 +22,12 @@
 //! | to | see |
 //! |---|---|
 //! | find and open a device | [`Discovery`], [`Context`], [`Port`], [`Event`] |
-//! | get memory | [`ProtectionDomain`], [`Buffer`], [`Pool`], [`Region`] |
+//! | get memory | [`ProtectionDomain`], [`Buffer`], [`Pool`], [`Region`], [`SharedRegion`], [`DmaBufRegion`] |
 //! | let a peer reach it | [`ExposedRegion`], [`Window`], [`Remote`] |
 //! | make queues | [`QueuePair`], [`service`], [`SharedReceiveQueue`], [`XrcDomain`] |
 //! | post buffers that the queue then owns | [`QueuePair::post`], [`Request`], [`data`] |
 //! | post borrowed memory | [`CompletionQueue::scope`] |
-//! | manage lifetimes yourself | [`raw`] |
+//! | manage lifetimes yourself, or lend an object to C | [`raw`] |
 //! | connect with a manager of your own | [`QpControl`], [`ProtectionDomain::create_destination`] |
 //! | wait | [`CompletionQueue`], [`CompletionChannel`] |
 //! | test on any machine, in parallel, with faults | [`shm::Fabric`] |
@@ -40,7 +40,7 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | `tokio` | `AsyncCompletions` and `AsyncEvents` |
+//! | `tokio` | `Dispatcher` and `AsyncQueuePair`, with a future for each request; `AsyncCompletions` and `AsyncEvents` |
 //! | `serde` | `Serialize` and `Deserialize` for [`Endpoint`] and [`Remote`] |
 
 #![warn(missing_debug_implementations)]
@@ -59,6 +59,7 @@ mod domain;
 mod error;
 mod event;
 mod gid;
+mod handles;
 #[allow(unsafe_code)]
 mod in_flight;
 mod limits;
@@ -82,9 +83,9 @@ pub mod sys {
 pub use ibvrs_devices::{PKey, Unusable};
 
 #[cfg(feature = "tokio")]
-pub use self::asynchronous::{AsyncCompletions, AsyncEvents};
+pub use self::asynchronous::{AsyncCompletions, AsyncEvents, AsyncQueuePair, Dispatcher};
 #[doc(no_inline)]
-pub use self::service::{Rc, Uc, Ud, Xrc};
+pub use self::service::{Rc, Srd, Uc, Ud, Xrc};
 pub use self::{
     context::Context,
     cq::{Completion, CompletionChannel, CompletionQueue, CqOptions, Failure, Operation, Scope},
@@ -95,7 +96,10 @@ pub use self::{
     event::{Event, QueueId},
     gid::{Gid, GidEntry, GidFilter, GidKind},
     limits::Limits,
-    memory::{Access, Buffer, ExposedRegion, Pool, Region, Remote, Slice, SliceMut},
+    memory::{
+        Access, Buffer, DmaBufRegion, ExposedRegion, Pool, Region, Remote, SharedRegion, Slice,
+        SliceMut,
+    },
     port::{LinkLayer, Port, PortState},
     qp::{
         Destination, Endpoint, PathOptions, QpBuilder, QpControl, QpState, QueuePair, ReceiveQueue,

@@ -2,8 +2,6 @@
 
 use ibvrs_abi::verbs::*;
 
-use crate::Context;
-
 /// The most that a device offers. A request for more is refused with an error that names the limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -50,11 +48,17 @@ pub struct Limits {
     pub atomics: bool,
     /// Whether it has XRC.
     pub xrc: bool,
+    /// Whether it has [on-demand paging](crate::Access::ON_DEMAND).
+    #[doc(alias = "odp_caps")]
+    pub on_demand_paging: bool,
+    /// The ticks of [its clock](crate::Context::clock) in a millisecond; 0 if it has none.
+    #[doc(alias = "hca_core_clock")]
+    pub clock_khz: u64,
 }
 
 impl Limits {
-    pub(crate) fn new(context: &Context) -> Self {
-        let (attr, count) = (context.attr(), |limit: i32| limit.max(0).cast_unsigned());
+    pub(crate) fn new(extended: &ibv_device_attr_ex, vectors: u32) -> Self {
+        let (attr, count) = (&extended.orig_attr, |limit: i32| limit.max(0).cast_unsigned());
         Self {
             qps: count(attr.max_qp),
             queue_depth: count(attr.max_qp_wr),
@@ -62,7 +66,7 @@ impl Limits {
             initiator_depth: count(attr.max_qp_init_rd_atom),
             responder_resources: count(attr.max_qp_rd_atom),
             cq_entries: count(attr.max_cqe),
-            vectors: context.provider().completion_vectors(),
+            vectors,
             srq_depth: count(attr.max_srq_wr),
             regions: count(attr.max_mr),
             region_size: attr.max_mr_size,
@@ -70,6 +74,8 @@ impl Limits {
             multicast_groups: count(attr.max_mcast_grp),
             atomics: attr.atomic_cap != IBV_ATOMIC_NONE,
             xrc: attr.device_cap_flags.contains(IBV_DEVICE_XRC),
+            on_demand_paging: extended.odp_caps.general_caps & u64::from(IBV_ODP_SUPPORT.0) != 0,
+            clock_khz: extended.hca_core_clock,
         }
     }
 }

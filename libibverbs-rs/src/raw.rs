@@ -22,6 +22,21 @@
 //! assert_eq!(&memory[1], b"ping");
 //! # Ok::<(), libibverbs_rs::Error>(())
 //! ```
+//!
+//! # Handles for C
+//!
+//! Where a `libibverbs.so.1` drives the device, a context, a domain, a CQ, a QP, an SRQ and each kind of region
+//! have a C object, which their `as_raw` lends, such as for `mlx5dv_*`. That is so by default on any real
+//! adapter, and with `IBVRS_PROVIDERS=hosted` on rxe and siw. Elsewhere there is no such object, and it gives
+//! `None`.
+//!
+//! The pointer is valid while its owner lives. C code may query the object, and make objects of its own from
+//! a context or a domain, which it destroys before those go. It must not:
+//!
+//! - destroy the object, register it again, or change its `*_context` field;
+//! - post to the QP or the SRQ, reset the QP, poll the CQ, or have a queue of its own complete there: each
+//!   `wr_id` there is a pointer of this crate's;
+//! - have a queue of its own raise an asynchronous event while the program reads the context's.
 
 use std::{fmt, ops::RangeBounds, ptr::NonNull};
 
@@ -54,7 +69,7 @@ impl Sge {
 
     #[inline]
     #[track_caller]
-    fn of(span: Span) -> Self {
+    fn of(span: Span<'_>) -> Self {
         Self::new(span.address, span.length.try_into().expect("less than 4 GiB"), span.key)
     }
 
@@ -81,11 +96,11 @@ impl From<SliceMut<'_>> for Sge {
     }
 }
 
-/// The registration of memory that it does not own, such as a GPU's. Dropping it deregisters.
+/// The registration of memory that it does not own. Dropping it deregisters.
 #[doc(alias = "ibv_mr")]
 pub struct RawRegion {
-    span: Span,
-    registration: Registration,
+    span: Span<'static>,
+    pub(crate) registration: Registration,
 }
 
 impl ProtectionDomain {
@@ -102,13 +117,13 @@ impl ProtectionDomain {
     pub unsafe fn register_raw(&self, memory: NonNull<[u8]>, access: Access) -> Result<RawRegion> {
         // SAFETY: the caller keeps the memory mapped, and unreferenced where a peer may write it.
         let register = |access| unsafe { Registration::new(self, memory, access) };
-        let only_reads = IBV_ACCESS_REMOTE_READ.contains(access.0);
+        let only_reads = IBV_ACCESS_REMOTE_READ.contains(access.rights().0);
         let made = match register(access.0 | IBV_ACCESS_LOCAL_WRITE) {
             Err(error) if only_reads && error.errno() == Errno::EFAULT => register(access.0),
             made => made,
         };
         let registration = made.map_err(Error::of("register memory"))?;
-        Ok(RawRegion { span: Span::new(memory, &registration), registration })
+        Ok(RawRegion { span: Span::new(memory, &registration).in_one_domain(), registration })
     }
 }
 

@@ -6,9 +6,9 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::Target;
 
 use crate::{
-    Destination, Remote, Ud, Xrc, backend,
+    Destination, Remote, Srd, Xrc, backend,
     data::{Sink, Source},
-    service::{Connected, Reliable, Service},
+    service::{Connected, Datagram, Reliable, Service},
 };
 
 /// Something for a [`QueuePair<T>`](crate::QueuePair) to do with [data](crate::data) of type `D`.
@@ -219,15 +219,38 @@ impl<T: Service, D: Source> Request<T, D> {
     }
 }
 
-impl<D: Source> Request<Ud, D> {
+impl<T: Datagram, D: Source> Request<T, D> {
     /// Sends a datagram.
     #[inline]
     #[doc(alias = "ibv_wr_set_ud_addr")]
     pub fn send_to(data: D, to: &Destination) -> Self {
-        Self {
-            destination: Some(to.clone()),
-            ..Self::new(IBV_WR_SEND, data, Target::None, u64::MAX)
-        }
+        Self::new(IBV_WR_SEND, data, Target::None, u64::MAX).at(to)
+    }
+
+    #[inline(always)]
+    fn at(self, peer: &Destination) -> Self {
+        Self { destination: Some(peer.clone()), ..self }
+    }
+}
+
+impl<D: Source> Request<Srd, D> {
+    /// Writes the data to the start of `to`, which is `peer`'s. The peer must have a
+    /// [destination](crate::QueuePair::destination) for this QP too.
+    #[inline]
+    #[doc(alias = "ibv_wr_rdma_write")]
+    pub fn write_to(data: D, peer: &Destination, to: Remote) -> Self {
+        Self::on_memory(IBV_WR_RDMA_WRITE, data, to).at(peer)
+    }
+
+    /// Fills `into`, to its length, from the start of `from`, which is `peer`'s. The peer must have a
+    /// [destination](crate::QueuePair::destination) for this QP too.
+    #[inline]
+    #[doc(alias = "ibv_wr_rdma_read")]
+    pub fn read_from(into: D, peer: &Destination, from: Remote) -> Self
+    where
+        D: Sink,
+    {
+        Self::on_memory(IBV_WR_RDMA_READ, into, from).at(peer)
     }
 }
 

@@ -17,6 +17,12 @@ pub enum Uc {}
 #[doc(alias = "IBV_QPT_UD")]
 pub enum Ud {}
 
+/// EFA's scalable reliable datagrams: sends, reads and writes to any SRD QP. Each arrives once or fails, but
+/// they arrive and complete in any order. Every request is signalled.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias("IBV_QPT_DRIVER", "EFADV_QP_DRIVER_TYPE_SRD", "efadv_create_qp_ex"))]
+pub enum Srd {}
+
 /// The sending end of an extended reliable connection, whose requests each
 /// [name an SRQ](crate::Request::via) of an [`XrcDomain`](crate::XrcDomain).
 #[derive(Clone, Copy, Debug)]
@@ -29,11 +35,17 @@ impl Ud {
     pub const HEADER: u32 = 40;
 }
 
+/// Whether each request of such a QP names its destination.
+pub(crate) const fn is_datagram(kind: ibv_qp_type) -> bool {
+    matches!(kind, IBV_QPT_UD | IBV_QPT_DRIVER)
+}
+
 pub(crate) mod sealed {
     pub trait Kind: Send + Sync + 'static {
         const KIND: ibvrs_abi::verbs::ibv_qp_type;
         /// The bytes before a received message.
         const HEADER: u32 = 0;
+        const IS_DATAGRAM: bool = super::is_datagram(Self::KIND);
     }
 }
 
@@ -50,17 +62,31 @@ impl sealed::Kind for Ud {
     const HEADER: u32 = Self::HEADER;
 }
 
+impl sealed::Kind for Srd {
+    const KIND: ibv_qp_type = IBV_QPT_DRIVER;
+}
+
 impl sealed::Kind for Xrc {
     const KIND: ibv_qp_type = IBV_QPT_XRC_SEND;
 }
 
-/// [`Rc`], [`Uc`], [`Ud`] or [`Xrc`].
+/// [`Rc`], [`Uc`], [`Ud`], [`Srd`] or [`Xrc`].
 #[doc(alias = "ibv_qp_type")]
 pub trait Service: sealed::Kind {}
 impl Service for Rc {}
 impl Service for Uc {}
 impl Service for Ud {}
+impl Service for Srd {}
 impl Service for Xrc {}
+
+/// A service whose requests each name their [`Destination`](crate::Destination).
+#[diagnostic::on_unimplemented(
+    message = "a `{Self}` queue pair has one peer",
+    note = "its messages are posted with `Request::send`"
+)]
+pub trait Datagram: Receives {}
+impl Datagram for Ud {}
+impl Datagram for Srd {}
 
 /// A service with one peer, which can be sent and written to.
 #[diagnostic::on_unimplemented(
@@ -84,3 +110,4 @@ pub trait Receives: Service {}
 impl Receives for Rc {}
 impl Receives for Uc {}
 impl Receives for Ud {}
+impl Receives for Srd {}

@@ -32,6 +32,11 @@
 //! Whatever goes wrong is a panic that shows the command and its output, so each function fails
 //! the calling test.
 
+/// The tutorial's programs.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+struct Tutorial;
+
 mod checkout;
 mod emulated;
 mod ends;

@@ -66,7 +66,7 @@ pub fn ibvrs() -> PathBuf {
 }
 
 /// The programs in `examples/`.
-pub const EXAMPLES: [&str; 4] = ["pingpong", "kv_store", "tokio_echo", "multicast"];
+pub const EXAMPLES: [&str; 5] = ["pingpong", "kv_store", "kv_cache", "tokio_echo", "multicast"];
 
 /// The folder of those. `tests/run` has built them beside the tools.
 #[must_use]

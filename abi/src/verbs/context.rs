@@ -93,7 +93,7 @@ c_struct! {
         destroy_wq: ErrnoFn,
         modify_wq: ErrnoFn,
         create_wq: ObjectFn,
-        query_rt_values: ErrnoFn,
+        query_rt_values: Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_values_ex) -> c_int>,
         create_cq_ex: Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex>,
         private as "priv": *mut c_void,
         query_device_ex: Option<unsafe extern "C" fn(*mut ibv_context, *const ibv_query_device_ex_input, *mut ibv_device_attr_ex, usize) -> c_int>,

@@ -14,7 +14,7 @@ use crate::{
 /// A [`Connection`](crate::Connection) for tokio, with the same
 /// [flow control](crate::Connection#flow-control). The two kinds connect to each other.
 ///
-/// Each method says what cancelling it means: none loses a message or a buffer.
+/// Each method says what cancelling it means: none loses a message.
 ///
 /// **Dropping it disconnects at once**, so call [`shutdown`](Self::shutdown) after the last message.
 ///
@@ -112,8 +112,17 @@ impl AsyncConnection {
 
     /// [Posts](crate::Connection::post) a request, which never waits.
     #[doc(alias("rdma_post_read", "rdma_post_write"))]
-    pub fn post<D: Owned>(&self, request: Request<Rc, D>) -> Result<(), Refused<D>> {
+    pub fn post<D: Owned>(&self, request: Request<Rc, D>) -> Result<(), Refused<D::Returned>> {
         self.0.post(request)
+    }
+
+    /// [Posts a request and waits for its own completion](crate::Connection::execute), so that any number of
+    /// tasks can each have requests in flight.
+    ///
+    /// If it is cancelled, a request that has been posted goes on, and its buffer is then dropped.
+    #[doc(alias("rdma_post_read", "rdma_post_write"))]
+    pub async fn execute<D: Owned>(&self, request: Request<Rc, D>) -> Result<Completion> {
+        self.0.execute(request, Deadline::NEVER).await
     }
 
     /// Waits for [the completion](crate::Connection::next_completion) of such a request.

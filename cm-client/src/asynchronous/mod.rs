@@ -1,7 +1,12 @@
-//! Listeners and connections for tokio.
+//! Listeners, connections and links for tokio.
 
 mod connection;
+mod link;
 mod listener;
 mod runtime;
 
-pub use self::{connection::AsyncConnection, listener::AsyncListener};
+pub use self::{
+    connection::AsyncConnection,
+    link::{AsyncLink, AsyncRoute},
+    listener::AsyncListener,
+};

@@ -1,9 +1,12 @@
 //! Waiting with tokio.
 
-use std::{os::fd::BorrowedFd, time::Duration};
+use std::{os::fd::AsFd, time::Duration};
 
 use ibvrs_core::{Result, readiness::Watch};
-use tokio::{sync::Mutex, time::timeout};
+use tokio::{
+    sync::{Mutex, Notify},
+    time::timeout,
+};
 
 use crate::runtime::{Deadline, Runtime, Source};
 
@@ -12,11 +15,12 @@ pub(crate) struct Tokio;
 impl Runtime for Tokio {
     type Watch = Watch;
     type Turn = Mutex<()>;
+    type Bell = Notify;
 
     const SPIN: Duration = Duration::ZERO;
 
-    fn watch(fd: BorrowedFd<'_>) -> Result<Self::Watch> {
-        Watch::new(fd)
+    fn watch(owner: impl AsFd + Send + Sync + 'static) -> Result<Self::Watch> {
+        Watch::new(owner)
     }
 
     async fn readable(
@@ -36,6 +40,20 @@ impl Runtime for Tokio {
     /// The lock also makes a task yield now and then, though it never has to wait.
     async fn take(turn: &Self::Turn, deadline: Deadline) -> Result<impl Sized> {
         until(deadline, turn.lock()).await
+    }
+
+    async fn park(bell: &Self::Bell, is_due: impl Fn() -> bool, deadline: Deadline) -> Result<()> {
+        loop {
+            let rung = bell.notified();
+            if is_due() {
+                return Ok(());
+            }
+            until(deadline, rung).await?;
+        }
+    }
+
+    fn ring(bell: &Self::Bell) {
+        bell.notify_waiters();
     }
 }
 

@@ -150,8 +150,18 @@ impl Connection {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[doc(alias("rdma_post_read", "rdma_post_write"))]
-    pub fn post<D: Owned>(&self, request: Request<Rc, D>) -> Result<(), Refused<D>> {
+    pub fn post<D: Owned>(&self, request: Request<Rc, D>) -> Result<(), Refused<D::Returned>> {
         self.engine.post(request)
+    }
+
+    /// Waits for room, posts a request, and waits for its own completion, so that any number of threads can
+    /// each have requests in flight. It fails if the request is refused or fails.
+    ///
+    /// After an error the request's buffer is dropped, once the device is done with it. A request that has
+    /// been posted goes on after a timeout.
+    #[doc(alias("rdma_post_read", "rdma_post_write"))]
+    pub fn execute<D: Owned>(&self, request: Request<Rc, D>) -> Result<Completion> {
+        block_on(self.engine.execute(request, Deadline::after(self.write_timeout)))
     }
 
     /// Waits for the completion of a request that was [posted](Self::post). Returns `None` if there

@@ -2,8 +2,8 @@
 //!
 //! A future changes nothing before its last poll, which is what makes cancelling it safe.
 //!
-//! The two halves wait for their own CQ and for the link. Whichever reads the link's last event
-//! flushes the QP, and that wakes the other. Nothing else would, so until the link is established
+//! Callers wait for their half's CQ and for the link. Whichever reads the link's last event
+//! flushes the QP, and that wakes the others. Nothing else would, so until the link is established
 //! only one caller waits for it.
 //!
 //! Locks are taken in the order receiver, sender, link, and none is held while waiting.
@@ -17,12 +17,13 @@ use std::{
 
 use ibvrs_core::{Errno, lock};
 use libibverbs_rs::{
-    Completion, CompletionChannel, CompletionQueue, Failure, ProtectionDomain, Rc, Refused,
-    Request, Transport, data::Owned,
+    Completion, CompletionQueue, Failure, ProtectionDomain, Rc, Refused, Request, Transport,
+    data::Owned,
 };
 
 use super::{
     Message,
+    alarm::{Alarm, Wakeups},
     queues::{Queues, Receiver, Sender},
 };
 use crate::{
@@ -35,6 +36,7 @@ use crate::{
 
 pub(crate) struct Engine<R: Runtime> {
     watch: R::Watch,
+    alarm: Alarm<R>,
     handshake: R::Turn,
     /// Before the queues, so that dropping tells the peer first.
     pub link: Link,
@@ -47,9 +49,9 @@ pub(crate) struct Engine<R: Runtime> {
 }
 
 struct Half<R: Runtime, Q> {
-    watch: R::Watch,
     turn: R::Turn,
-    channel: CompletionChannel,
+    /// When its CQ was last armed.
+    armed: Mutex<Option<Wakeups>>,
     queue: Mutex<Q>,
     cq: fn(&mut Q) -> &mut CompletionQueue,
 }
@@ -71,15 +73,14 @@ impl<R: Runtime> Engine<R> {
     }
 
     pub fn new(link: Link, queues: Queues) -> Result<Self> {
-        let Queues { sender, receiver, channels: [sent, received], message_size } = queues;
-        let failed = Error::of("create queues");
-        let pd = sender.qp.pd().clone();
-        let sending = Half::new(sender, |sender| &mut sender.cq, sent).map_err(&failed)?;
-        let receiving =
-            Half::new(receiver, |receiver| &mut receiver.cq, received).map_err(&failed)?;
-        let watch = R::watch(link.as_fd()).map_err(failed)?;
+        let Queues { sender, receiver, channel, message_size } = queues;
+        let (pd, failed) = (sender.qp.pd().clone(), Error::of("create queues"));
+        let sending = Half::new(sender, |sender| &mut sender.cq);
+        let receiving = Half::new(receiver, |receiver| &mut receiver.cq);
+        let alarm = Alarm::new(channel).map_err(&failed)?;
+        let watch = link.id.watch::<R>().map_err(failed)?;
         let (handshake, failure) = Default::default();
-        Ok(Self { watch, handshake, link, sending, receiving, pd, message_size, failure })
+        Ok(Self { watch, alarm, handshake, link, sending, receiving, pd, message_size, failure })
     }
 
     pub async fn recv(&self, deadline: Deadline) -> Result<Option<Message<'_>>> {
@@ -137,8 +138,34 @@ impl<R: Runtime> Engine<R> {
         .await
     }
 
-    pub fn post<D: Owned>(&self, request: Request<Rc, D>) -> Result<(), Refused<D>> {
+    pub fn post<D: Owned>(&self, request: Request<Rc, D>) -> Result<(), Refused<D::Returned>> {
         lock(&self.sending.queue).post(request)
+    }
+
+    /// Unlike the others, this future changes something before its last poll.
+    pub async fn execute<D: Owned>(
+        &self,
+        request: Request<Rc, D>,
+        deadline: Deadline,
+    ) -> Result<Completion> {
+        const CALL: &str = "execute";
+        let mut request = Some(request);
+        let post = |sender: &mut Sender| match request.take_if(|_| sender.has_room_for_request()) {
+            _ if self.link.is_over() => Err(self.broken(CALL, "the connection has ended")),
+            Some(request) => Ok(Some(sender.post_claimed(request)?)),
+            None => Ok(None),
+        };
+        let claim = Claim(&self.sending.queue, self.with_sender(CALL, deadline, post).await?);
+        // Without the turn, which another may have for as long as the peer has no receive.
+        let finished = self.attempt(CALL, &self.sending, deadline, |sender| {
+            self.reap(sender);
+            sender
+                .redeem(claim.1)
+                .map_or_else(|| self.check_device(CALL).map(|()| None), |it| Ok(Some(it)))
+        });
+        let completion = finished.await?;
+        completion.check()?;
+        Ok(completion)
     }
 
     pub async fn next_completion(&self, deadline: Deadline) -> Result<Option<Completion>> {
@@ -175,7 +202,7 @@ impl<R: Runtime> Engine<R> {
         &self,
         call: &'static str,
         deadline: Deadline,
-        attempt: impl Fn(&mut Sender) -> Result<Option<T>>,
+        mut attempt: impl FnMut(&mut Sender) -> Result<Option<T>>,
     ) -> Result<T> {
         self.wait(call, &self.sending, deadline, |sender| {
             self.reap(sender);
@@ -184,17 +211,28 @@ impl<R: Runtime> Engine<R> {
         .await
     }
 
-    /// Repeats `attempt`, which polls the half's CQ, until it has a result.
+    /// Makes its attempts in the half's turn, so that callers are served in their order.
     async fn wait<Q, T>(
         &self,
         call: &'static str,
         half: &Half<R, Q>,
         deadline: Deadline,
-        attempt: impl Fn(&mut Q) -> Result<Option<T>>,
+        attempt: impl FnMut(&mut Q) -> Result<Option<T>>,
     ) -> Result<T> {
         self.established(call, deadline).await?;
         let _turn = R::take(&half.turn, deadline).await.map_err(Error::of(call))?;
-        let mut start = None;
+        self.attempt(call, half, deadline, attempt).await
+    }
+
+    /// Repeats `attempt`, which polls the half's CQ, until it has a result.
+    async fn attempt<Q, T>(
+        &self,
+        call: &'static str,
+        half: &Half<R, Q>,
+        deadline: Deadline,
+        mut attempt: impl FnMut(&mut Q) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let (mut start, mut woken) = (None, Ok(()));
         loop {
             if let Some(outcome) = attempt(&mut lock(&half.queue))? {
                 return Ok(outcome);
@@ -202,16 +240,16 @@ impl<R: Runtime> Engine<R> {
             if start.get_or_insert_with(Instant::now).elapsed() < R::SPIN {
                 continue;
             }
-            let armed = half.arm();
+            let seen = self.alarm.wakeups();
+            let armed = woken.and_then(|()| half.arm(seen));
             self.process_events()?;
             // What has arrived before the arming raises no event.
             if let Some(outcome) = attempt(&mut lock(&half.queue))? {
                 return Ok(outcome);
             }
             armed?;
-            let (cq, link) =
-                ((half.channel.as_fd(), &half.watch), (self.link.as_fd(), &self.watch));
-            R::readable(cq, Some(link), deadline).await.map_err(Error::of(call))?;
+            let link = (self.link.as_fd(), &self.watch);
+            woken = self.alarm.wait(seen, link, deadline).await.map_err(Error::of(call))?;
         }
     }
 
@@ -290,18 +328,28 @@ impl<R: Runtime> Engine<R> {
 }
 
 impl<R: Runtime, Q> Half<R, Q> {
-    fn new(
-        queue: Q,
-        cq: fn(&mut Q) -> &mut CompletionQueue,
-        channel: CompletionChannel,
-    ) -> ibvrs_core::Result<Self> {
-        let (watch, turn) = (R::watch(channel.as_fd())?, R::Turn::default());
-        Ok(Self { watch, turn, channel, queue: Mutex::new(queue), cq })
+    fn new(queue: Q, cq: fn(&mut Q) -> &mut CompletionQueue) -> Self {
+        Self { turn: R::Turn::default(), armed: Mutex::default(), queue: Mutex::new(queue), cq }
     }
 
-    /// Makes the channel readable at the next completion, and not before.
-    fn arm(&self) -> libibverbs_rs::Result<()> {
-        while self.channel.try_next_event()?.is_some() {}
-        (self.cq)(&mut lock(&self.queue)).arm()
+    /// Has the next completion cause a wakeup after `seen`. Once for each wakeup is enough, and keeps events
+    /// from piling up for a caller that never has to sleep.
+    fn arm(&self, seen: Wakeups) -> libibverbs_rs::Result<()> {
+        let mut armed = lock(&self.armed);
+        if *armed != Some(seen) {
+            (self.cq)(&mut lock(&self.queue)).arm()?;
+            *armed = Some(seen);
+        }
+        Ok(())
+    }
+}
+
+/// A request whose completion is for one caller, and else for nobody.
+struct Claim<'a>(&'a Mutex<Sender>, u64);
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let unwanted = lock(self.0).renounce(self.1);
+        drop(unwanted);
     }
 }

@@ -1,5 +1,6 @@
 //! Connections that have their own QP and buffers.
 
+mod alarm;
 mod blocking;
 mod engine;
 mod message;

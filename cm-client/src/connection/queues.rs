@@ -1,24 +1,25 @@
 //! A connection's QP, as two halves that never wait.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use ibvrs_core::Errno;
 use libibverbs_rs::{
     Buffer, Completion, CompletionChannel, CompletionQueue, Context, CqOptions, QueuePair, Rc,
-    ReceiveQueue, Refused, Request, data::Owned,
+    ReceiveQueue, Refused, Request,
+    data::{Owned, Source},
 };
 
 use crate::{Error, Options, Result};
 
-/// The id of each message's request.
+/// The id of each message's request. Each other has its ticket in place of its own.
 const MESSAGE: u64 = u64::MAX;
 
-/// Each half has a CQ of its own, so that one thread can wait for each.
+/// Each half has a CQ of its own, so that one thread can poll each.
 pub(crate) struct Queues {
     pub sender: Sender,
     pub receiver: Receiver,
-    /// Of their CQs, in that order, to wait for while they are unlocked.
-    pub channels: [CompletionChannel; 2],
+    /// Of both CQs, to wait for while they are unlocked.
+    pub channel: CompletionChannel,
     pub message_size: u32,
 }
 
@@ -39,10 +40,11 @@ impl Queues {
             return Err(Error::of("create queues")(ibvrs_core::Error::invalid(cause)));
         }
         let pd = options.pd.clone().map_or_else(|| context.create_pd(), Ok)?;
-        let channels = [context.create_channel()?, context.create_channel()?];
-        let sent = context.create_cq(CqOptions::new(2 * send_depth).channel(&channels[0]))?;
-        let received = context.create_cq(CqOptions::new(receive_depth).channel(&channels[1]))?;
-        let builder = pd.qp_builder::<Rc>(&sent).send_depth(2 * send_depth);
+        let channel = context.create_channel()?;
+        let sent = context.create_cq(CqOptions::new(2 * send_depth).channel(&channel))?;
+        let received = context.create_cq(CqOptions::new(receive_depth).channel(&channel))?;
+        let builder =
+            pd.qp_builder::<Rc>(&sent).send_depth(2 * send_depth).path(options.path.clone());
         let mut qp = builder.receive_cq(&received).receive_depth(receive_depth).build()?;
 
         let queue = qp.split_receives().expect("a new QP has its receive queue");
@@ -53,9 +55,20 @@ impl Queues {
         let depth = send_depth as usize;
         let (pool, finished) = (pd.pool(depth, message_size)?, VecDeque::with_capacity(depth));
         let spare = Vec::from_iter((0..depth).map_while(|_| pool.take()));
-        let sender =
-            Sender { qp, cq: sent, spare, depth, messages: 0, requests: 0, finished, lost: false };
-        Ok(Self { sender, receiver, channels, message_size })
+        let sender = Sender {
+            qp,
+            cq: sent,
+            spare,
+            depth,
+            messages: 0,
+            requests: HashMap::with_capacity(2 * depth),
+            last_ticket: 0,
+            unclaimed: 0,
+            finished,
+            claims: HashMap::new(),
+            lost: false,
+        };
+        Ok(Self { sender, receiver, channel, message_size })
     }
 }
 
@@ -67,13 +80,24 @@ pub(crate) struct Sender {
     /// need not be cleared as a pool's are.
     spare: Vec<Buffer>,
     depth: usize,
-    /// How many of each the device has.
+    /// How many the device has.
     messages: usize,
-    requests: usize,
+    /// Those that it has, by their tickets.
+    requests: HashMap<u64, Posted>,
+    last_ticket: u64,
+    /// How many of them are for `finished`.
+    unclaimed: usize,
     /// The completions of requests, until the application takes them.
     pub finished: VecDeque<Completion>,
+    /// By their tickets, the requests that a caller waits for, and their completions once those have come.
+    claims: HashMap<u64, Option<Completion>>,
     /// A message has failed.
     pub lost: bool,
+}
+
+struct Posted {
+    id: u64,
+    is_claimed: bool,
 }
 
 impl Sender {
@@ -81,12 +105,17 @@ impl Sender {
         self.messages < self.depth
     }
 
+    pub fn has_room_for_request(&self) -> bool {
+        self.requests.len() < self.depth
+    }
+
+    /// Whether any is to come to `finished`.
     pub fn has_requests(&self) -> bool {
-        self.requests > 0
+        self.unclaimed > 0
     }
 
     pub fn is_idle(&self) -> bool {
-        self.messages == 0 && self.requests == 0
+        self.messages == 0 && self.requests.is_empty()
     }
 
     /// The caller has seen to it that there is room, and that the message fits.
@@ -106,19 +135,50 @@ impl Sender {
         Ok(())
     }
 
-    pub fn post<D: Owned>(&mut self, request: Request<Rc, D>) -> Result<(), Refused<D>> {
+    pub fn post<D: Owned>(&mut self, request: Request<Rc, D>) -> Result<(), Refused<D::Returned>> {
         let refuse = |errno: Errno, reason: &str, request: Request<Rc, D>| {
             let error = libibverbs_rs::Error::custom("post", errno as i32, reason);
-            Err(Refused::new(error, request.into_data()))
+            Err(Refused::new(error, Source::returned(request.into_data())))
         };
         if request.get_id() == MESSAGE {
             return refuse(Errno::EINVAL, "the id u64::MAX is that of messages", request);
         }
-        if self.requests + self.finished.len() == self.depth {
+        if self.requests.len() + self.finished.len() >= self.depth {
             let reason = format!("the completions of {} requests have yet to be taken", self.depth);
             return refuse(Errno::EAGAIN, &reason, request);
         }
-        self.qp.post(request.signalled()).map(|()| self.requests += 1)
+        self.enter(request, false).map(|_| self.unclaimed += 1)
+    }
+
+    /// Posts a request for which there is room, and returns the ticket by which to [redeem](Self::redeem) it.
+    pub fn post_claimed<D: Owned>(
+        &mut self,
+        request: Request<Rc, D>,
+    ) -> libibverbs_rs::Result<u64> {
+        let ticket = self.enter(request, true)?;
+        self.claims.insert(ticket, None);
+        Ok(ticket)
+    }
+
+    fn enter<D: Owned>(
+        &mut self,
+        request: Request<Rc, D>,
+        is_claimed: bool,
+    ) -> Result<u64, Refused<D::Returned>> {
+        let (ticket, id) = (self.last_ticket + 1, request.get_id());
+        self.qp.post(request.signalled().id(ticket))?;
+        self.requests.insert(ticket, Posted { id, is_claimed });
+        self.last_ticket = ticket;
+        Ok(ticket)
+    }
+
+    pub fn redeem(&mut self, ticket: u64) -> Option<Completion> {
+        self.claims.get_mut(&ticket)?.take()
+    }
+
+    /// Ends a claim. If the request has yet to finish, its completion is dropped then.
+    pub fn renounce(&mut self, ticket: u64) -> Option<Completion> {
+        self.claims.remove(&ticket).flatten()
     }
 
     /// Takes all completions, and returns the first failure among them.
@@ -130,9 +190,14 @@ impl Sender {
                 self.messages -= 1;
                 self.spare.extend(completion.take_buffer());
                 self.lost |= completion.failure().is_some();
-            } else {
-                self.requests -= 1;
-                self.finished.push_back(completion);
+            } else if let Some((ticket, posted)) = self.requests.remove_entry(&completion.id()) {
+                let completion = completion.with_id(posted.id);
+                if !posted.is_claimed {
+                    self.unclaimed -= 1;
+                    self.finished.push_back(completion);
+                } else if let Some(claim) = self.claims.get_mut(&ticket) {
+                    *claim = Some(completion);
+                }
             }
         }
         outcome

@@ -2,9 +2,13 @@
 
 use std::{io::ErrorKind::*, sync::Arc};
 
-use cm_client::{AsyncConnection, AsyncListener};
-use libibverbs_rs::{Access, Request};
-use tokio::{join, select, spawn, task::yield_now, time::timeout};
+use cm_client::{AsyncConnection, AsyncLink, AsyncListener, AsyncRoute, Event};
+use libibverbs_rs::{Access, QpState, Rc, Request};
+use tokio::{
+    join, select, spawn,
+    task::{JoinSet, yield_now},
+    time::timeout,
+};
 
 use crate::{MOMENT, Options, PATIENCE, assert_fails, nth, private};
 
@@ -152,4 +156,83 @@ async fn the_peers_end_wakes_both_halves() {
     tokio::time::sleep(MOMENT).await;
     drop(server);
     assert_eq!((in_time(sender).await.unwrap(), receiver.await.unwrap()), (BrokenPipe, None));
+}
+
+/// There are more tasks than the connection has room for, and messages flow both ways meanwhile.
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn each_task_gets_the_completion_of_its_own_request() {
+    let (client, server) = pair(&private().send_depth(4)).await;
+    let table = server.pd().register_shared(Vec::from_iter(0..=u8::MAX), Access::READ).unwrap();
+    let client = Arc::new(client);
+    let tasks = JoinSet::from_iter((0..24).map(|task| {
+        let (client, remote) = (client.clone(), table.part(task..).remote().unwrap());
+        async move {
+            let mut buffer = client.pd().buffer(1).unwrap();
+            for id in 0..50 {
+                let done = client.execute(Request::read(buffer, remote).id(id)).await.unwrap();
+                assert_eq!(done.id(), id);
+                buffer = done.into_buffer().unwrap();
+                assert_eq!(std::mem::take(&mut buffer[0]), task as u8);
+            }
+        }
+    }));
+    for n in 0..300 {
+        let (heard, ()) = join!(next(&client), async {
+            client.send(&nth(n)).await.unwrap();
+            server.send(&next(&server).await.unwrap()).await.unwrap();
+        });
+        assert_eq!(heard, Some(nth(n)));
+    }
+    in_time(tasks.join_all()).await;
+    assert!(client.next_completion().await.unwrap().is_none());
+}
+
+#[tokio::test]
+async fn a_cancelled_request_goes_on_and_is_nobodys() {
+    let (client, server) = pair(&private().receive_depth(1)).await;
+    let pool = client.pd().pool(1, 4).unwrap();
+    client.send(b"fills the one receive").await.unwrap();
+    cancel(client.execute(Request::send(pool.take().unwrap()))).await;
+    assert!(client.next_completion().await.unwrap().is_none() && pool.available() == 0);
+    assert!(next(&server).await.is_some() && next(&server).await == Some(vec![0; 4]));
+    in_time(client.flush()).await.unwrap();
+    assert_eq!(pool.available(), 1);
+}
+
+#[tokio::test]
+async fn a_request_that_waits_learns_of_the_end() {
+    let (client, server) = pair(&private().receive_depth(1)).await;
+    client.send(b"fills the one receive").await.unwrap();
+    let leaving = async { (tokio::time::sleep(MOMENT).await, drop(server)) };
+    let (outcome, _) =
+        in_time(async { join!(client.execute(Request::send(b"waits")), leaving) }).await;
+    assert!(outcome.is_err());
+    assert_fails(client.execute(Request::send(b"late")).await, BrokenPipe, "has ended");
+}
+
+#[tokio::test]
+async fn a_link_connects_and_ends_without_blocking() {
+    let fabric = libibverbs_rs::shm::Fabric::private().unwrap();
+    let (options, pd) = (crate::on(&fabric), fabric.open().unwrap().create_pd().unwrap());
+    let cq = pd.context().create_cq(256).unwrap();
+    let [abandoned, client, server] = [(); 3].map(|()| pd.create_qp::<Rc>(&cq).unwrap());
+    let listener = AsyncListener::bind_with("127.0.0.1:0", &options).await.unwrap();
+    let resolve = || AsyncRoute::resolve_with(listener.local_addr(), &options);
+
+    cancel(resolve().await.unwrap().connect(&abandoned, b"")).await;
+    drop(listener.next_request().await.unwrap());
+
+    let accepting =
+        async { AsyncLink::new(listener.next_request().await?.accept_qp(&server, b"yes")?) };
+    let connecting = resolve().await.unwrap().connect(&client, b"please");
+    let (mut ours, mut theirs) =
+        in_time(async { tokio::try_join!(connecting, accepting) }).await.unwrap();
+    assert!(ours.private_data().starts_with(b"yes") && theirs.peer_addr() == ours.local_addr());
+    assert_eq!(in_time(theirs.next_event()).await.unwrap(), Event::Established);
+
+    cancel(theirs.ended()).await;
+    ours.disconnect().unwrap();
+    in_time(async { tokio::try_join!(theirs.ended(), ours.ended()) }).await.unwrap();
+    assert_eq!(server.state().unwrap(), QpState::Error);
+    assert_fails(theirs.next_event().await, NotConnected, "has ended");
 }

@@ -63,3 +63,47 @@ fn a_failed_request_ends_the_connection_and_says_why() {
     }
     assert!(client.next_completion().unwrap().is_none());
 }
+
+#[test]
+fn threads_share_a_connection_beside_one_that_waits_for_a_message() {
+    let (client, server) = pair(|options| options.send_depth(2));
+    let counter = server.pd().allocate(8).unwrap().expose(Access::ATOMIC).unwrap();
+    let add = || {
+        let request = || Request::fetch_add(client.pd().buffer(8).unwrap(), counter.remote(), 1);
+        (0..50).for_each(|_| drop(client.execute(request()).unwrap()));
+    };
+    let (heard, ()) = crate::both(
+        || crate::next(&client),
+        || {
+            crate::both(|| crate::both(add, add), add);
+            server.send(b"done").unwrap();
+        },
+    );
+    assert_eq!((heard.unwrap(), counter.revoke().unwrap()[0]), (b"done".to_vec(), 150));
+}
+
+/// Ends that differ in their MTUs fail on a message of several packets.
+#[test]
+fn the_path_of_the_end_that_connects_narrows_the_mtu_of_both() {
+    use libibverbs_rs::{PathOptions, shm::Fabric};
+
+    let fabric = Fabric::private().unwrap();
+    let narrow = || crate::on(&fabric).path(PathOptions::new().mtu(512).traffic_class(106));
+    for listening in [crate::on(&fabric), narrow()] {
+        let (client, server) = crate::pair_of(&narrow(), &listening);
+        client.send(&[1; 3000]).and_then(|()| server.send(&[2; 3000])).unwrap();
+        assert_eq!(
+            [crate::next(&server), crate::next(&client)],
+            [1, 2].map(|it| Some(vec![it; 3000]))
+        );
+    }
+}
+
+#[test]
+fn a_connection_has_the_retries_of_its_path() {
+    let impatient = libibverbs_rs::PathOptions::new().rnr_retries(1);
+    let (client, _server) = pair(|options| options.receive_depth(1).path(impatient.clone()));
+    client.execute(Request::send(b"fills the one receive")).unwrap().check().unwrap();
+    let error = client.execute(Request::send(b"finds none")).unwrap_err();
+    assert!(error.to_string().contains("RNR retries"), "{error}");
+}

@@ -2,8 +2,7 @@
 
 use std::{
     any::Any,
-    mem::MaybeUninit,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::Arc,
 };
 
@@ -15,7 +14,8 @@ use ibvrs_core::{
 use ibvrs_devices::Opener;
 
 use super::{
-    Address, BATCH, Backend, Channel, Cq, Destroy, ErasedQpSpec, Pd, Qp, Srq, Xrcd, post::Shared,
+    Address, Backend, Batch, Channel, Cq, Destroy, ErasedQpSpec, Mr, Object, Pd, Qp, Srq, Xrcd,
+    post::Shared,
 };
 
 /// Makes a [`Backend`] of an open device.
@@ -57,7 +57,17 @@ impl<P: Provider, T> Bound<P, T> {
     }
 }
 
+impl<P: Provider, T: Any + Send + Sync> Object for Bound<P, T> {
+    fn inner(&self) -> &dyn Any {
+        &self.object
+    }
+}
+
 impl<P: Provider> Backend for Bound<P, ()> {
+    fn provider(&self) -> &dyn Any {
+        &*self.provider
+    }
+
     fn device(&self) -> &dyn Device {
         self.provider.device()
     }
@@ -74,12 +84,15 @@ impl<P: Provider> Backend for Bound<P, ()> {
         Ok(Box::new(self.bind(self.provider.create_channel()?)))
     }
 
-    fn create_cq(&self, spec: &CqSpec<'_, Box<dyn Channel>>) -> Result<(Box<dyn Cq>, u32)> {
+    fn create_cq(&self, spec: &CqSpec<'_, Box<dyn Channel>>) -> Result<(Arc<dyn Cq>, u32)> {
         let CqSpec { entries, channel, vector, options, cookie } = *spec;
         let channel = channel.map(|channel| self.own("channel", &**channel)).transpose()?;
         let spec = CqSpec { entries, channel, vector, options, cookie };
+        if options.timestamps && !P::STAMPS {
+            return Err(Error::unsupported("completion timestamps"));
+        }
         let made = self.provider.create_cq(&spec)?;
-        Ok((Box::new(self.bind(made.object)), made.granted))
+        Ok((Arc::new(self.bind(made.object)), made.granted))
     }
 
     fn create_qp(&self, spec: &ErasedQpSpec<'_>) -> Result<(Arc<dyn Qp>, QpGrant)> {
@@ -122,11 +135,24 @@ impl<P: Provider> Backend for Bound<P, ()> {
 }
 
 impl<P: Provider> Pd for Bound<P, P::Pd> {
-    unsafe fn reg_mr(&self, region: &Region) -> Result<(Destroy, Keys)> {
+    unsafe fn reg_mr(&self, region: &Region) -> Result<(Box<dyn Mr>, Keys)> {
         // SAFETY: this method has the contract of the provider's.
         let (mr, keys) = unsafe { self.provider.reg_mr(&self.object, region) }?;
-        let provider = self.provider.clone();
-        Ok((Box::new(move || provider.dereg_mr(&mr)), keys))
+        Ok((Box::new(self.bind(mr)), keys))
+    }
+
+    fn reg_dmabuf_mr(
+        &self,
+        dmabuf: BorrowedFd<'_>,
+        region: &Region,
+    ) -> Result<(Box<dyn Mr>, Keys)> {
+        let (mr, keys) = self.provider.reg_dmabuf_mr(&self.object, dmabuf.as_raw_fd(), region)?;
+        Ok((Box::new(self.bind(mr)), keys))
+    }
+
+    fn prefetch(&self, piece: ibv_sge) -> Result<()> {
+        let (advice, flags) = (IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, IBV_ADVISE_MR_FLAG_FLUSH);
+        self.provider.advise_mr(&self.object, advice, flags, &[piece])
     }
 
     fn alloc_mw(&self, kind: ibv_mw_type) -> Result<(Destroy, Keys)> {
@@ -141,6 +167,12 @@ impl<P: Provider> Pd for Bound<P, P::Pd> {
 
     fn destroy(&self) -> Result<()> {
         self.provider.dealloc_pd(&self.object)
+    }
+}
+
+impl<P: Provider> Mr for Bound<P, P::Mr> {
+    fn destroy(&self) -> Result<()> {
+        self.provider.dereg_mr(&self.object)
     }
 }
 
@@ -161,8 +193,15 @@ impl<P: Provider> Channel for Bound<P, P::Channel> {
 }
 
 impl<P: Provider> Cq for Bound<P, P::Cq> {
-    fn poll(&self, out: &mut [MaybeUninit<ibv_wc>; BATCH]) -> Result<usize, WorkError> {
-        self.provider.poll_cq(&self.object, out)
+    fn poll(&self, into: &mut Batch) -> usize {
+        let polled = self.provider.poll_many(&self.object, &mut into.completions);
+        into.count(polled)
+    }
+
+    fn poll_stamped(&self, into: &mut Batch) -> usize {
+        let polled =
+            self.provider.poll_stamped(&self.object, &mut into.completions, &mut into.stamps);
+        into.count(polled)
     }
 
     fn arm(&self, solicited_only: bool) -> Result<(), WorkError> {

@@ -7,7 +7,7 @@ use ibvrs_core::{
     Batch, Provider, RecvBatch, Rejected, Result, SendBatch, SendRequest, Target, WorkError,
 };
 
-use super::{Job, Push, Qp, Receives, Srq, adapter::Bound};
+use super::{Address, Job, Object, Piece, Push, Qp, Receives, Srq, Why, adapter::Bound};
 
 /// An SRQ. For all that the compiler knows, a provider's SRQs and QPs are of one type.
 pub struct Shared<P: Provider>(pub Bound<P, P::Srq>);
@@ -26,6 +26,8 @@ fn aimed<'a, Ah>(job: &Job<'a>, target: Target<'a, Ah>) -> SendRequest<'a, Ah> {
 impl<P: Provider> Bound<P, P::Qp> {
     #[inline(always)]
     fn target<'a>(&self, job: &Job<'a>) -> Result<Target<'a, P::Ah>, WorkError> {
+        let foreign = WorkError::Invalid(&"the destination belongs to another context");
+        let own = |ah: &'a dyn Address| self.sibling(ah).ok_or(foreign);
         Ok(match job.target {
             Target::None => Target::None,
             Target::Memory { address, rkey } => Target::Memory { address, rkey },
@@ -35,9 +37,9 @@ impl<P: Provider> Bound<P, P::Qp> {
             Target::Window { kind, rkey, new_rkey, lkey, address, length, access } => {
                 Target::Window { kind, rkey, new_rkey, lkey, address, length, access }
             }
-            Target::Datagram { ah, qpn, qkey } => {
-                let foreign = WorkError::Invalid(&"the destination belongs to another context");
-                Target::Datagram { ah: self.sibling(&**ah).ok_or(foreign)?, qpn, qkey }
+            Target::Datagram { ah, qpn, qkey } => Target::Datagram { ah: own(&**ah)?, qpn, qkey },
+            Target::MemoryAt { ah, qpn, qkey, address, rkey } => {
+                Target::MemoryAt { ah: own(&**ah)?, qpn, qkey, address, rkey }
             }
             Target::AtomicWrite { .. } | Target::Flush { .. } => {
                 return Err(WorkError::Opcode(job.opcode));
@@ -57,6 +59,21 @@ impl<P: Provider> Bound<P, P::Qp> {
         unsafe { batch.push(request) }.map_err(refused)?;
         batch.commit()
     }
+
+    /// # Safety
+    ///
+    /// As for [`SendBatch::push`].
+    #[inline(always)]
+    unsafe fn send_plain(
+        &self,
+        id: u64,
+        piece: Piece,
+        flags: ibv_send_flags,
+    ) -> Result<(), Rejected> {
+        let (opcode, target, sges) = (IBV_WR_SEND, Target::None, &[piece.into()]);
+        // SAFETY: this has the contract of the batch's `push`, and passes on the same buffers.
+        unsafe { self.send_one(&SendRequest { id, opcode, flags, immediate: 0, target, sges }, 0) }
+    }
 }
 
 impl<P: Provider> Qp for Bound<P, P::Qp> {
@@ -69,12 +86,23 @@ impl<P: Provider> Qp for Bound<P, P::Qp> {
     unsafe fn send_piece(
         &self,
         id: u64,
-        piece: ibv_sge,
+        piece: Piece,
         flags: ibv_send_flags,
-    ) -> Result<(), Rejected> {
-        let (opcode, target, sges) = (IBV_WR_SEND, Target::None, &[piece]);
+        why: &mut Why,
+    ) -> bool {
         // SAFETY: this has the contract of the batch's `push`, and passes on the same buffers.
-        unsafe { self.send_one(&SendRequest { id, opcode, flags, immediate: 0, target, sges }, 0) }
+        why.note(unsafe { self.send_plain(id, piece, flags - IBV_SEND_INLINE) })
+    }
+
+    unsafe fn send_inline(
+        &self,
+        id: u64,
+        piece: Piece,
+        flags: ibv_send_flags,
+        why: &mut Why,
+    ) -> bool {
+        // SAFETY: likewise.
+        why.note(unsafe { self.send_plain(id, piece, flags | IBV_SEND_INLINE) })
     }
 
     unsafe fn send_all(&self, fill: &mut dyn FnMut(Push<'_>)) -> Result<(), Rejected> {
@@ -106,7 +134,7 @@ impl<P: Provider> Qp for Bound<P, P::Qp> {
 }
 
 /// A QP or an SRQ.
-trait HasReceives: Send + Sync {
+trait HasReceives: Object {
     fn begin(&self) -> Result<impl RecvBatch, WorkError>;
 }
 
@@ -133,9 +161,15 @@ impl<Q: HasReceives> Receives for Q {
         batch.commit()
     }
 
-    unsafe fn receive_piece(&self, id: u64, piece: ibv_sge) -> Result<(), Rejected> {
+    unsafe fn receive_piece(&self, id: u64, piece: Piece, why: &mut Why) -> bool {
         // SAFETY: this has the contract of the batch's `push`, and passes on the same buffers.
-        unsafe { self.receive(id, &[piece]) }
+        why.note(unsafe { self.receive(id, &[piece.into()]) })
+    }
+}
+
+impl<P: Provider> Object for Shared<P> {
+    fn inner(&self) -> &dyn Any {
+        self.0.inner()
     }
 }
 

@@ -4,7 +4,10 @@ use std::fmt;
 
 use ibvrs_abi::verbs::*;
 
-use crate::{Buffer, Error, Failure, Result, in_flight::Entry};
+use crate::{
+    Buffer, Error, Failure, Result,
+    in_flight::{Entry, UNKNOWN},
+};
 
 /// What a request was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -82,77 +85,58 @@ fn failed(opcode: ibv_wc_opcode, status: ibv_wc_status) -> Error {
 /// The end of a request, with its buffer if it had one. It may have failed: see
 /// [`check`](Self::check).
 #[must_use = "the request may have failed"]
-// An error that shares a `Result` with this overlays only `wc`, so the rest can stay in registers.
+// An error that shares a `Result` with this overlays only the first two fields. So where a poll is inlined, the fields stay
+// in registers, and those that the caller does not read are never loaded.
 #[repr(C)]
 #[doc(alias = "ibv_wc")]
 pub struct Completion {
     /// As the device wrote it, which for an unsignalled request was of a later one.
     pub(crate) wc: ibv_wc,
+    /// 0 if the CQ notes none.
+    pub(super) stamp: u64,
     id: u64,
     buffer: Option<Buffer>,
     status: ibv_wc_status,
+    /// These two are as it was posted.
     opcode: ibv_wc_opcode,
     length: u32,
-    /// The mark of the scope that waits for it, or 0.
-    pub(super) scope_id: u32,
+    /// The mark of the scope or the future that waits for it, or 0.
+    pub(crate) waiter: u32,
 }
 
 impl Completion {
-    /// Of an unsignalled request before the one that `wc` reports.
+    /// Of a request that has succeeded, and whose buffer is as it is to be: the one that `wc` reports, or an
+    /// unsignalled one before it.
     #[inline(always)]
-    pub(super) fn implied(wc: &ibv_wc, entry: Entry) -> Self {
-        let Entry { id, buffer, opcode, length, scope_id } = entry;
-        Self { wc: *wc, id, buffer, status: IBV_WC_SUCCESS, opcode, length, scope_id }
+    pub(super) fn plain(wc: &ibv_wc, entry: Entry) -> Self {
+        let Entry { id, buffer, opcode, length, waiter } = entry;
+        Self { wc: *wc, stamp: 0, id, buffer, status: IBV_WC_SUCCESS, opcode, length, waiter }
     }
 
-    /// Of the request that `wc` reports.
+    /// Of any request that `wc` reports.
     #[inline(always)]
     pub(super) fn reported(wc: &ibv_wc, entry: Entry) -> Self {
-        let mut new = Self { status: wc.status, ..Self::implied(wc, entry) };
-        if new.opcode != IBV_WC_RECV {
-            return new;
-        }
-        let header = new.length;
-        if wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV && header == 0 {
-            new.length = wc.byte_len;
-            new.place(0, wc.byte_len);
-        } else if wc.status == IBV_WC_SUCCESS {
-            std::hint::cold_path();
-            (new.opcode, new.length) = (wc.opcode, wc.byte_len.saturating_sub(header));
-            new.place(header, if wc.opcode == IBV_WC_RECV { new.length } else { 0 });
-        } else {
-            // The device leaves the opcode and the length undefined.
-            std::hint::cold_path();
-            new.length = 0;
-            new.place(header, 0);
-            new.buffer.iter_mut().for_each(Buffer::mark_all_dirty);
+        let mut new = Self { status: wc.status, ..Self::plain(wc, entry) };
+        if new.opcode == IBV_WC_RECV {
+            let (header, has_failed) = (new.length, wc.status != IBV_WC_SUCCESS);
+            // The device leaves the length of a failure undefined.
+            new.wc.byte_len = if has_failed { 0 } else { wc.byte_len.saturating_sub(header) };
+            new.buffer.iter_mut().for_each(|buffer| buffer.fill_from(&new.wc, header));
+            new.buffer.iter_mut().filter(|_| has_failed).for_each(Buffer::mark_all_dirty);
         }
         new
     }
 
+    /// Whether only the device knows what it was, and how long.
     #[inline(always)]
-    fn place(&mut self, offset: u32, length: u32) {
-        if let Some(buffer) = &mut self.buffer {
-            buffer.place(offset, length);
-            buffer.mark_dirty();
-        }
-    }
-
-    /// Of a raw request.
-    #[inline(always)]
-    pub(super) fn raw(wc: &ibv_wc, id: u64) -> Self {
-        let ibv_wc { status, mut opcode, byte_len: length, .. } = *wc;
-        if status != IBV_WC_SUCCESS {
-            std::hint::cold_path();
-            opcode = ibv_wc_opcode(u32::MAX);
-        }
-        Self { wc: *wc, id, buffer: None, status, opcode, length, scope_id: 0 }
+    fn is_as_reported(&self) -> bool {
+        matches!(self.opcode, IBV_WC_RECV | UNKNOWN)
     }
 
     /// Whether it is a receive that has succeeded, with this flag.
     #[inline]
     fn arrived_with(&self, flag: ibv_wc_flags) -> bool {
-        let is_receive = matches!(self.opcode, IBV_WC_RECV | IBV_WC_RECV_RDMA_WITH_IMM);
+        let is_receive = matches!(self.operation(), Operation::Receive | Operation::WriteReceived);
         is_receive && self.status == IBV_WC_SUCCESS && self.wc.wc_flags.contains(flag)
     }
 
@@ -161,6 +145,13 @@ impl Completion {
     #[doc(alias = "wr_id")]
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    /// Replaces its id, for code that posts requests under ids of its own and then hands them back.
+    #[inline]
+    pub fn with_id(mut self, id: u64) -> Self {
+        self.id = id;
+        self
     }
 
     /// The number of its QP.
@@ -174,7 +165,8 @@ impl Completion {
     #[inline]
     #[doc(alias = "ibv_wc_read_opcode")]
     pub fn operation(&self) -> Operation {
-        Operation::of(self.opcode)
+        let is_reported = self.is_as_reported() && self.status == IBV_WC_SUCCESS;
+        Operation::of(if is_reported { self.wc.opcode } else { self.opcode })
     }
 
     /// Why it failed, if it did.
@@ -203,7 +195,7 @@ impl Completion {
     #[inline]
     #[doc(alias = "ibv_wc_read_byte_len")]
     pub fn length(&self) -> usize {
-        self.length as usize
+        (if self.is_as_reported() { self.wc.byte_len } else { self.length }) as usize
     }
 
     /// The immediate data that a receive came with.
@@ -218,6 +210,14 @@ impl Completion {
     #[doc(alias = "ibv_wc_read_invalidated_rkey")]
     pub fn unbound_key(&self) -> Option<u32> {
         self.arrived_with(IBV_WC_WITH_INV).then_some(self.wc.imm_data)
+    }
+
+    /// When the device finished it, by [its clock](crate::Context::clock), if the CQ
+    /// [notes that](crate::CqOptions::timestamps). An unsignalled request has no time of its own.
+    #[inline]
+    #[doc(alias = "ibv_wc_read_completion_ts")]
+    pub fn timestamp(&self) -> Option<u64> {
+        (self.stamp != 0).then_some(self.stamp)
     }
 
     /// Its buffer, if it was posted with one.
@@ -236,10 +236,9 @@ impl Completion {
     #[inline(always)]
     pub fn into_buffer(self) -> Result<Buffer> {
         self.check()?;
-        let opcode = self.opcode;
         self.buffer.ok_or_else(|| {
             std::hint::cold_path();
-            Error::invalid(Operation::of(opcode).name(), "the completion has no buffer")
+            Error::invalid("take buffer", "the completion has no buffer")
         })
     }
 }

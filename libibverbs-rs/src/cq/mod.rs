@@ -10,7 +10,6 @@ mod scope;
 mod shared;
 
 use std::{
-    collections::VecDeque,
     fmt,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
@@ -27,12 +26,15 @@ pub use self::{
     failure::Failure,
     scope::Scope,
 };
-use crate::{Context, Error, QueueId, Result};
+use crate::{Buffer, Context, Error, QueueId, Result};
 
 /// How long a wait polls before it sleeps, which is about what sleeping and waking cost.
 const SPIN: Duration = Duration::from_micros(20);
 /// How long a wait sleeps at a time where it cannot have the channel's events.
 const NAP: Duration = Duration::from_micros(100);
+
+/// The mark of a request that a future waits for. Those of scopes are below it.
+pub(crate) const FUTURE: u32 = u32::MAX;
 
 /// How to make a CQ. A number of entries converts to this.
 #[derive(Clone, Debug)]
@@ -43,13 +45,14 @@ pub struct CqOptions {
     channel: Option<CompletionChannel>,
     vector: u32,
     overcommit: bool,
+    timestamps: bool,
 }
 
 impl CqOptions {
     /// A CQ for this many completions. One that overruns loses them, so a QP is refused unless there is
     /// room for the depths of all the queues that complete here. An SRQ counts once.
     pub fn new(entries: u32) -> Self {
-        Self { entries, channel: None, vector: 0, overcommit: false }
+        Self { entries, channel: None, vector: 0, overcommit: false, timestamps: false }
     }
 
     /// Takes queues of any depths, for a program that limits its requests itself. After an overrun,
@@ -57,6 +60,13 @@ impl CqOptions {
     /// never end.
     pub fn overcommit(self) -> Self {
         Self { overcommit: true, ..self }
+    }
+
+    /// Has the device note [the time](Completion::timestamp) of each completion, which makes a poll slower.
+    /// Not every device can.
+    #[doc(alias = "IBV_WC_EX_WITH_COMPLETION_TIMESTAMP")]
+    pub fn timestamps(self) -> Self {
+        Self { timestamps: true, ..self }
     }
 
     /// Sends its events to a shared channel, instead of to one of its own.
@@ -97,12 +107,6 @@ impl From<u32> for CqOptions {
 /// Dropping it drops the completions that it holds. Its QPs go on working.
 #[doc(alias("ibv_cq", "ibv_destroy_cq"))]
 pub struct CompletionQueue {
-    /// Whether the backlog or the fault needs attention.
-    is_diverted: bool,
-    /// What a scope has polled, and is not its own.
-    backlog: VecDeque<Completion>,
-    /// Why it is not to be polled again.
-    fault: Option<Error>,
     reader: Reader,
     capacity: u32,
     shares_channel: bool,
@@ -115,24 +119,17 @@ impl Context {
     /// Makes a completion queue, from a number of entries or from [`CqOptions`].
     #[doc(alias("ibv_create_cq", "ibv_create_cq_ex"))]
     pub fn create_cq(&self, options: impl Into<CqOptions>) -> Result<CompletionQueue> {
-        let CqOptions { entries, channel, vector, overcommit } = options.into();
+        let CqOptions { entries, channel, vector, overcommit, timestamps } = options.into();
         let (shares_channel, id) = (channel.is_some(), QueueId::new());
         let channel = channel.map_or_else(|| self.create_channel(), Ok)?;
-        let (object, cookie) = (Some(channel.object()), id.0);
-        let spec = CqSpec { entries, channel: object, vector, options: Default::default(), cookie };
+        let options = ibvrs_core::CqOptions { timestamps, ..Default::default() };
+        let spec =
+            CqSpec { entries, channel: Some(channel.object()), vector, options, cookie: id.0 };
         let (object, capacity) = self.backend().create_cq(&spec).map_err(Error::of("create CQ"))?;
         let limit = (!overcommit).then_some(entries);
-        let reader = Reader::new(Shared::new(self, object, id, channel, limit).into());
-        let (is_diverted, backlog, fault) = Default::default();
-        Ok(CompletionQueue {
-            is_diverted,
-            backlog,
-            fault,
-            reader,
-            capacity,
-            shares_channel,
-            scope_id: 1,
-        })
+        let reader =
+            Reader::new(Shared::new(self, (object, id), channel, limit, timestamps).into());
+        Ok(CompletionQueue { reader, capacity, shares_channel, scope_id: 1 })
     }
 }
 
@@ -159,25 +156,40 @@ impl CompletionQueue {
     #[inline(always)]
     #[doc(alias("ibv_poll_cq", "ibv_start_poll", "ibv_next_poll"))]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        if self.is_diverted {
-            std::hint::cold_path();
-            if let Some(completion) = self.backlog.pop_front() {
-                return Ok(Some(completion));
-            }
-            self.check_fault()?;
-            self.is_diverted = false;
-        }
-        self.poll_device()
+        self.reader.next(None)
     }
 
-    #[inline(never)]
-    fn check_fault(&self) -> Result<()> {
-        self.fault.clone().map_or(Ok(()), Err)
-    }
-
+    /// As [`poll`](Self::poll), but the [unsignalled](crate::Request::unsignalled) requests before a
+    /// completion have none of their own. They have succeeded, and their buffers are appended to `spare`
+    /// in one step, oldest first.
+    ///
+    /// One that its queue has had to signal, or that a scope has polled, still has its completion.
+    ///
+    /// ```
+    /// use libibverbs_rs::{Access, Rc, Request};
+    /// # let context = libibverbs_rs::shm::Fabric::private()?.open()?;
+    /// # let (pd, mut cq) = (context.create_pd()?, context.create_cq(64)?);
+    /// # let mut qp = pd.create_qp::<Rc>(&cq)?;
+    /// # qp.connect(&qp.endpoint())?;
+    /// # let theirs = pd.allocate(8)?.expose(Access::WRITE)?;
+    /// # let remote = theirs.remote();
+    ///
+    /// for _ in 0..3 {
+    ///     qp.post(Request::write(pd.buffer(8)?, remote).unsignalled())?;
+    /// }
+    /// qp.post(Request::write(pd.buffer(8)?, remote))?;
+    ///
+    /// let mut spare = Vec::new();
+    /// while spare.len() < 4 {
+    ///     if let Some(last) = cq.poll_reclaiming(&mut spare)? {
+    ///         spare.push(last.into_buffer()?);
+    ///     }
+    /// }
+    /// # Ok::<(), libibverbs_rs::Error>(())
+    /// ```
     #[inline(always)]
-    fn poll_device(&mut self) -> Result<Option<Completion>> {
-        self.reader.next().map_err(Error::of("poll CQ"))
+    pub fn poll_reclaiming(&mut self, spare: &mut Vec<Buffer>) -> Result<Option<Completion>> {
+        self.reader.next(Some(spare))
     }
 
     /// Waits for the next completion. It polls for a few microseconds, and then sleeps on its channel.

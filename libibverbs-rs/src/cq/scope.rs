@@ -12,7 +12,7 @@ use ibvrs_abi::verbs::*;
 use ibvrs_core::{Errno, WorkError};
 use smallvec::SmallVec;
 
-use super::{Completion, CompletionQueue, Shared};
+use super::{Completion, CompletionQueue, FUTURE, Shared};
 use crate::{
     Error, Failure, ProtectionDomain, QueuePair, Refused, Request, Result, Slice, SliceMut,
     data::{Lent, Sink},
@@ -124,13 +124,11 @@ impl<'env> Scope<'env> {
         pd: &ProtectionDomain,
         bytes: NonNull<[u8]>,
         access: ibv_access_flags,
-    ) -> Result<Span> {
+    ) -> Result<Span<'env>> {
         // SAFETY: the memory is borrowed for longer than the scope lives, mutably if it is writable.
         let made = unsafe { Registration::new(pd, bytes, access) };
-        Ok(Span::new(
-            bytes,
-            self.registrations.push_mut(made.map_err(Error::of("register memory"))?),
-        ))
+        let made = self.registrations.push_mut(made.map_err(Error::of("register memory"))?);
+        Ok(Span::new(bytes, made).in_one_domain())
     }
 
     /// Posts a request to a QP whose sends complete on this CQ. It is always signalled.
@@ -139,13 +137,30 @@ impl<'env> Scope<'env> {
         &mut self,
         qp: &mut QueuePair<T>,
         request: Request<T, D>,
-    ) -> Result<(), Refused<D>> {
+    ) -> Result<(), Refused<D::Returned>> {
         if let Err(error) = self.admit("post", qp.shared().send_cq()) {
-            return Err(Refused::new(error, request.into_data()));
+            return Err(Refused::new(error, request.into_data().returned()));
         }
         // SAFETY: the data outlives the scope, which does not end before the request has.
         unsafe { qp.sends().post(request, self.cq.scope_id) }
-            .map(|()| self.count_posted(qp.shared()))
+            .map(|()| self.count_posted(qp.shared(), 1))
+    }
+
+    /// Posts requests in order with one doorbell, and removes them from the vector. If one is refused, it
+    /// and those after it are still there: after [`WouldBlock`](std::io::ErrorKind::WouldBlock), they can be
+    /// posted once the scope has [waited](Self::wait).
+    #[doc(alias("ibv_post_send", "ibv_wr_start", "ibv_wr_complete"))]
+    pub fn post_all<T: Service, D: Lent<'env>>(
+        &mut self,
+        qp: &mut QueuePair<T>,
+        requests: &mut Vec<Request<T, D>>,
+    ) -> Result<()> {
+        self.admit("post", qp.shared().send_cq())?;
+        let (shared, scope_id) = (qp.shared().clone(), self.cq.scope_id);
+        // SAFETY: the data outlives the scope, which does not end before the requests that it counts.
+        unsafe {
+            qp.sends().post_all(requests, scope_id, |count| self.count_posted(&shared, count))
+        }
     }
 
     /// Posts a receive to a QP whose receives complete on this CQ. A datagram comes after a
@@ -156,31 +171,33 @@ impl<'env> Scope<'env> {
         qp: &mut QueuePair<T>,
         id: u64,
         into: D,
-    ) -> Result<(), Refused<D>> {
+    ) -> Result<(), Refused<D::Returned>> {
         let admitted = self.admit("post receive", qp.shared().receive_cq());
         let queue = match admitted.and_then(|()| qp.receives()) {
             Ok(queue) => queue,
-            Err(error) => return Err(Refused::new(error, into)),
+            Err(error) => return Err(Refused::new(error, into.returned())),
         };
         // SAFETY: the memory is borrowed for longer than the scope, which waits for the receive.
-        unsafe { queue.lend(id, into, self.cq.scope_id) }.map(|()| self.count_posted(qp.shared()))
+        unsafe { queue.post(id, into, self.cq.scope_id) }
+            .map(|()| self.count_posted(qp.shared(), 1))
     }
 
     fn admit(&self, call: &'static str, cq: Option<&Arc<Shared>>) -> Result<()> {
-        self.cq.check_fault()?;
+        self.cq.reader.check_fault()?;
         let elsewhere = WorkError::Invalid(&"the request would not complete on the scope's CQ");
         let is_ours = cq.is_some_and(|cq| Arc::ptr_eq(cq, self.cq.shared()));
         if is_ours { Ok(()) } else { Err(Error::new(call, elsewhere)) }
     }
 
-    fn count_posted(&mut self, qp: &Arc<SharedQp>) {
+    fn count_posted(&mut self, qp: &Arc<SharedQp>, requests: usize) {
         match self.pending_qps.iter_mut().rev().find(|pending| pending.number == qp.number) {
+            _ if requests == 0 => {}
             Some(pending) => {
-                (pending.requests, pending.is_reminded) = (pending.requests + 1, false)
+                (pending.requests, pending.is_reminded) = (pending.requests + requests, false)
             }
             None => {
                 let (qp, number) = (qp.clone(), qp.number);
-                self.pending_qps.push(PendingQp { qp, number, requests: 1, is_reminded: false });
+                self.pending_qps.push(PendingQp { qp, number, requests, is_reminded: false });
             }
         }
     }
@@ -194,31 +211,48 @@ impl<'env> Scope<'env> {
         }
     }
 
+    /// How many of its requests and receives have yet to come back.
+    pub fn outstanding(&self) -> usize {
+        self.pending_qps.iter().map(|pending| pending.requests).sum()
+    }
+
+    /// Takes the next of the scope's completions, if there is one now.
+    pub fn poll(&mut self) -> Result<Option<Completion>> {
+        self.wait_until(Instant::now())
+    }
+
     /// Waits for the next of the scope's completions, or returns `None` if none is outstanding. The
     /// memory stays borrowed.
     pub fn wait(&mut self) -> Result<Option<Completion>> {
+        self.wait_timeout(Duration::MAX)
+    }
+
+    /// As [`wait`](Self::wait), but fails with [`TimedOut`](std::io::ErrorKind::TimedOut) once the time is
+    /// up. The requests go on, unless the body passes the error on and so cancels them.
+    pub fn wait_timeout(&mut self, time: Duration) -> Result<Option<Completion>> {
+        let start = Instant::now();
         while !self.pending_qps.is_empty() {
-            if let Some(completion) = self.wait_timeout(CHECK_INTERVAL)? {
+            let left = time.saturating_sub(start.elapsed());
+            if let Some(completion) = self.wait_until(Instant::now() + left.min(CHECK_INTERVAL))? {
                 return Ok(Some(completion));
+            } else if left <= CHECK_INTERVAL {
+                let cause =
+                    format!("{} requests are outstanding after {time:?}", self.outstanding());
+                return Err(Error::custom("wait in scope", Errno::ETIMEDOUT as i32, cause));
             }
             self.pending_qps.iter_mut().try_for_each(PendingQp::check)?;
         }
         Ok(None)
     }
 
-    /// As [`wait`](Self::wait), but also returns `None` once the time is up.
-    pub fn wait_timeout(&mut self, time: Duration) -> Result<Option<Completion>> {
-        let deadline = Instant::now().checked_add(time);
+    fn wait_until(&mut self, deadline: Instant) -> Result<Option<Completion>> {
         while !self.pending_qps.is_empty() {
-            match self.cq.wait_until(deadline, CompletionQueue::poll_device)? {
-                Some(completion) if completion.scope_id == self.cq.scope_id => {
+            match self.cq.wait_until(Some(deadline), |cq| cq.reader.next_of_device())? {
+                Some(completion) if completion.waiter == self.cq.scope_id => {
                     self.count_completed(completion.qp_number());
                     return Ok(Some(completion));
                 }
-                Some(other) => {
-                    self.cq.is_diverted = true;
-                    self.cq.backlog.push_back(other);
-                }
+                Some(other) => self.cq.reader.put_off(other),
                 None => break,
             }
         }
@@ -251,12 +285,11 @@ impl<'env> Scope<'env> {
         if self.pending_qps.is_empty() {
             return;
         }
-        self.cq.scope_id = self.cq.scope_id.checked_add(1).unwrap_or(1);
+        self.cq.scope_id = self.cq.scope_id % (FUTURE - 1) + 1;
         for pending in &self.pending_qps {
             // What a removed adapter has left in the CQ may hold data, which a poll would copy out.
             if let Err(removed) = pending.qp.halt() {
-                (self.cq.fault, self.cq.is_diverted) = (Some(removed), true);
-                self.cq.reader.may_poll = false;
+                self.cq.reader.fail(removed);
             }
         }
         self.pending_qps.clear();
@@ -286,7 +319,6 @@ impl Drop for Scope<'_> {
 
 impl fmt::Debug for Scope<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outstanding: usize = self.pending_qps.iter().map(|pending| pending.requests).sum();
-        f.debug_struct("Scope").field("outstanding", &outstanding).finish_non_exhaustive()
+        f.debug_struct("Scope").field("outstanding", &self.outstanding()).finish_non_exhaustive()
     }
 }

@@ -19,9 +19,10 @@ use crate::{
 };
 
 pub struct Shared {
-    pub object: Box<dyn backend::Cq>,
+    pub object: Arc<dyn backend::Cq>,
     pub id: QueueId,
     pub channel: CompletionChannel,
+    pub(super) has_timestamps: bool,
     room: Mutex<Room>,
     retained: Mutex<Retained>,
     /// Whether anything is retained, here or with the reader.
@@ -60,16 +61,17 @@ struct Room {
 impl Shared {
     pub(super) fn new(
         context: &Context,
-        object: Box<dyn backend::Cq>,
-        id: QueueId,
+        (object, id): (Arc<dyn backend::Cq>, QueueId),
         channel: CompletionChannel,
         entries: Option<u32>,
+        has_timestamps: bool,
     ) -> Self {
         let room = Mutex::new(Room { entries, taken: 0, users: HashMap::new() });
         Self {
             object,
             id,
             channel,
+            has_timestamps,
             room,
             retained: Mutex::default(),
             has_retained: false.into(),

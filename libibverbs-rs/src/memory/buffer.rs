@@ -8,7 +8,8 @@ use std::{
     sync::Arc,
 };
 
-use ibvrs_abi::verbs::ibv_sge;
+use ibvrs_abi::verbs::*;
+use ibvrs_core::WorkError;
 
 use super::{Region, Slice, SliceMut, pool::FreeList, slice::Span, within};
 use crate::{ProtectionDomain, Result, domain::DomainId};
@@ -60,7 +61,7 @@ impl ProtectionDomain {
 impl Buffer {
     /// The region has at most `u32::MAX` bytes.
     pub(super) fn new(region: Region) -> Self {
-        let Span { address: addr, length, key: lkey, domain } = region.span();
+        let Span { address: addr, length, key: lkey, domain, .. } = region.span();
         let message = ibv_sge { addr, length: length as u32, lkey };
         let piece = Piece { message, dirty: u32::MAX, domain, region, home: None };
         Self(Box::leak(Box::new(piece)).into())
@@ -155,13 +156,17 @@ impl Buffer {
         SliceMut::new(self.span().part(within(range, self.len())))
     }
 
-    fn span(&self) -> Span {
+    pub(crate) fn span(&self) -> Span<'_> {
         self.piece().region.span().part(self.offset()..self.offset() + self.len())
     }
 
-    #[inline]
-    pub(crate) fn domain(&self) -> DomainId {
-        self.piece().domain
+    #[inline(always)]
+    pub(crate) fn key_in(&self, domain: DomainId) -> Result<u32, WorkError> {
+        let piece = self.piece();
+        if piece.domain == domain {
+            return Ok(piece.message.lkey);
+        }
+        piece.region.registration.key_in(domain)
     }
 
     #[inline]
@@ -171,7 +176,7 @@ impl Buffer {
 
     /// All its bytes, for a receive.
     #[inline]
-    pub(crate) fn room(&self) -> ibv_sge {
+    pub(crate) fn whole(&self) -> ibv_sge {
         let Piece { message, region: Region { bytes, .. }, .. } = self.piece();
         ibv_sge { addr: bytes.addr().get() as u64, length: bytes.len() as u32, ..*message }
     }
@@ -179,11 +184,18 @@ impl Buffer {
     /// Makes the message `length` bytes from `offset` on, or as much of that as there is.
     #[inline]
     pub(crate) fn place(&mut self, offset: u32, length: u32) {
-        let room = self.room();
+        let room = self.whole();
         let offset = offset.min(room.length);
         let message = &mut self.piece_mut().message;
         (message.addr, message.length) =
             (room.addr + u64::from(offset), length.min(room.length - offset));
+    }
+
+    /// Makes it the message of a receive that has succeeded. A write with immediate data leaves none.
+    #[inline(always)]
+    pub(crate) fn fill_from(&mut self, wc: &ibv_wc, header: u32) {
+        self.place(header, if wc.opcode == IBV_WC_RECV { wc.byte_len } else { 0 });
+        self.mark_dirty();
     }
 
     /// Notes that the message may be written. Only a datagram does not start with the region, and its

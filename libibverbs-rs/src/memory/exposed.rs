@@ -12,13 +12,8 @@ use std::{
 
 use ibvrs_abi::verbs::*;
 
-use super::{
-    Access, Region, Remote, SliceMut,
-    registration::{Owner, Registration},
-    slice::Span,
-    within,
-};
-use crate::{Error, Refused, Result};
+use super::{Access, Region, Remote, SliceMut, registration::Registration, slice::Span, within};
+use crate::{Error, ProtectionDomain, Refused, Result};
 
 const WORD: usize = size_of::<u64>();
 
@@ -67,12 +62,17 @@ unsafe impl Sync for ExposedRegion {}
 /// # Safety
 ///
 /// While the result lives, nothing makes a reference to them but to atomics.
-unsafe fn register(region: &Arc<Region>, access: Access) -> ibvrs_core::Result<Arc<Registration>> {
-    let (pd, mut flags) = (&region.registration.pd, access.0 | IBV_ACCESS_LOCAL_WRITE);
-    flags.set(IBV_ACCESS_MW_BIND, access == Access::NONE && pd.context().attr().max_mw > 0);
-    let (owner, bytes) = Owner::new(region.clone(), |region| region.bytes);
-    // SAFETY: the registration keeps the region, and the caller lets peers have its bytes.
-    unsafe { Registration::new(pd, bytes, flags) }.map(|made| made.owning(owner))
+unsafe fn register(region: &Arc<Region>, access: Access) -> Result<Arc<Registration>> {
+    let Registration { pd, .. } = &*region.registration;
+    let manner = Access(region.registration.access()).manner();
+    let mut flags = (access | manner).0 | IBV_ACCESS_LOCAL_WRITE;
+    flags.set(IBV_ACCESS_MW_BIND, is_for_windows(access) && pd.context().attr().max_mw > 0);
+    // SAFETY: the region keeps its bytes, and the caller lets peers have them.
+    Ok(unsafe { Registration::owning(pd, region.clone(), |region| region.bytes, flags) }?.0)
+}
+
+fn is_for_windows(access: Access) -> bool {
+    access.rights() == Access::NONE
 }
 
 fn unshare(region: Arc<Region>) -> Region {
@@ -96,7 +96,7 @@ impl Region {
             Ok(registration) => {
                 Ok(ExposedRegion { bytes, access, registration, for_windows, region })
             }
-            Err(cause) => Err(Refused::new(Error::new(CALL, cause), unshare(region))),
+            Err(error) => Err(Refused::new(error.in_call(CALL), unshare(region))),
         }
     }
 }
@@ -111,6 +111,14 @@ impl ExposedRegion {
     /// What a peer needs to reach it.
     pub fn remote(&self) -> Remote {
         Remote::new(self.span().address, self.len() as u64, self.registration.keys.rkey)
+    }
+
+    /// Exposes it in another domain too, which may be of another device, and returns what a peer needs to
+    /// reach it there. Its slices can then be posted there. That key ends with its own.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn expose_in(&self, pd: &ProtectionDomain) -> Result<Remote> {
+        let keys = self.registration.extend(pd).map_err(Error::of("expose memory"))?;
+        Ok(Remote::new(self.span().address, self.len() as u64, keys.rkey))
     }
 
     /// Its whole 8-byte words, such as for flags and counters. Whether a peer's atomics exclude the
@@ -222,8 +230,8 @@ impl ExposedRegion {
     }
 
     /// The registration that a window is to be bound to, and to hold.
-    pub(crate) fn for_windows(&self) -> ibvrs_core::Result<&Arc<Registration>> {
-        if self.access == Access::NONE {
+    pub(crate) fn for_windows(&self) -> Result<&Arc<Registration>> {
+        if is_for_windows(self.access) {
             return Ok(&self.registration);
         } else if let Some(registration) = self.for_windows.get() {
             return Ok(registration);
@@ -233,7 +241,11 @@ impl ExposedRegion {
         Ok(self.for_windows.get_or_init(|| made))
     }
 
-    pub(crate) fn span(&self) -> Span {
+    pub(crate) fn registration(&self) -> &Registration {
+        &self.registration
+    }
+
+    pub(crate) fn span(&self) -> Span<'_> {
         Span::new(self.bytes, &self.registration)
     }
 }

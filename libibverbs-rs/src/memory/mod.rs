@@ -1,11 +1,12 @@
 //! Registered memory.
 //!
 //! A [`Registration`] owns the memory and frees it only once the device has let go. The public types
-//! each have a range of one to themselves, and so can hand out references to it while they are not
-//! in a queue.
+//! each have a range of one to themselves, or share one that nothing writes, and so can hand out
+//! references to it while they are not in a queue.
 
 #[allow(unsafe_code)]
 mod buffer;
+mod dmabuf;
 #[allow(unsafe_code)]
 mod exposed;
 mod pool;
@@ -14,16 +15,20 @@ mod region;
 #[allow(unsafe_code)]
 pub(crate) mod registration;
 mod remote;
+#[allow(unsafe_code)]
+mod shared;
 pub(crate) mod slice;
 
 use std::ops::{Bound, Range, RangeBounds};
 
 pub use self::{
     buffer::Buffer,
+    dmabuf::DmaBufRegion,
     exposed::ExposedRegion,
     pool::Pool,
     region::Region,
     remote::{Access, Remote},
+    shared::SharedRegion,
     slice::{Slice, SliceMut},
 };
 

@@ -9,12 +9,12 @@ use std::{
     sync::Arc,
 };
 
-use ibvrs_abi::verbs::IBV_ACCESS_LOCAL_WRITE;
+use ibvrs_abi::verbs::*;
 use ibvrs_core::Doing;
 use memmap2::MmapMut;
 
 use super::{
-    Buffer, Slice, SliceMut,
+    Access, Buffer, Slice, SliceMut,
     registration::{Owner, Registration},
     slice::Span,
     within,
@@ -24,7 +24,7 @@ use crate::{Error, ProtectionDomain, Refused, Result};
 /// Registered memory that no peer can reach. It dereferences to its bytes.
 ///
 /// To post it, [lend](Self::slice) parts of it to a [`Scope`](crate::Scope), or turn it into
-/// [`Buffer`]s. To let peers in, [expose](Self::expose) it.
+/// [`Buffer`]s, or [freeze](Self::freeze) it. To let peers in, [expose](Self::expose) it.
 ///
 /// ```
 /// # let pd = libibverbs_rs::shm::Fabric::private()?.open()?.create_pd()?;
@@ -53,17 +53,25 @@ impl ProtectionDomain {
     /// such memory without a system call.
     #[doc(alias = "ibv_reg_mr")]
     pub fn allocate(&self, length: usize) -> Result<Region> {
+        self.allocate_with(length, Access::NONE)
+    }
+
+    /// As [`allocate`](Self::allocate), with [relaxed ordering](Access::RELAXED_ORDERING) or
+    /// [on-demand paging](Access::ON_DEMAND). It keeps those when it is exposed.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn allocate_with(&self, length: usize, manner: Access) -> Result<Region> {
         const CALL: &str = "allocate memory";
-        if !self.context().provider().wants_shareable_buffers() {
+        let is_pinned = !manner.0.contains(IBV_ACCESS_ON_DEMAND);
+        if !(is_pinned && self.context().provider().wants_shareable_buffers()) {
             let pages = MmapMut::map_anon(length).doing(format_args!("map {length} bytes"));
-            return Ok(self.register(pages.map_err(Error::of(CALL))?)?);
+            return Ok(self.register_with(pages.map_err(Error::of(CALL))?, manner)?);
         }
         let pages = ibvrs_shareable::Buffer::new(length).map_err(Error::of(CALL))?;
         // SAFETY: the buffer has that many zeroed bytes, which are its own.
         let bytes = |pages: &mut ibvrs_shareable::Buffer| unsafe {
             NonNull::from(std::slice::from_raw_parts_mut(pages.as_ptr(), length))
         };
-        Ok(self.adopt(pages, bytes)?)
+        Ok(self.adopt(pages, manner, bytes)?)
     }
 
     /// Registers memory that the program has already, such as a `Vec<u8>` or a mapping of huge pages.
@@ -73,25 +81,33 @@ impl ProtectionDomain {
     where
         M: AsMut<[u8]> + Send + 'static,
     {
-        self.adopt(memory, |memory| memory.as_mut().into())
+        self.register_with(memory, Access::NONE)
+    }
+
+    /// As [`register`](Self::register), with the flags of [`allocate_with`](Self::allocate_with).
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn register_with<M>(&self, memory: M, manner: Access) -> Result<Region, Refused<M>>
+    where
+        M: AsMut<[u8]> + Send + 'static,
+    {
+        self.adopt(memory, manner, |memory| memory.as_mut().into())
     }
 
     fn adopt<M: Any + Send>(
         &self,
         memory: M,
+        manner: Access,
         bytes: impl FnOnce(&mut M) -> NonNull<[u8]>,
     ) -> Result<Region, Refused<M>> {
-        let (owner, bytes) = Owner::new(memory, bytes);
-        // SAFETY: the registration keeps the owner. The device writes only what a request names.
-        match unsafe { Registration::new(self, bytes, IBV_ACCESS_LOCAL_WRITE) } {
-            Ok(made) => {
-                Ok(Region { bytes, registration: made.owning(owner), owner: TypeId::of::<M>() })
-            }
-            Err(cause) => {
-                let memory = owner.into_inner().expect("the type that it was made of");
-                Err(Refused::new(Error::new("register memory", cause), memory))
-            }
+        if manner.rights() != Access::NONE {
+            let cause =
+                format_args!("a region cannot have {:?}; `expose` lets peers in", manner.rights());
+            return Err(Refused::new(Error::invalid("register memory", cause), memory));
         }
+        // SAFETY: the bytes are the owner's alone. The device writes only what a request names.
+        let made =
+            unsafe { Registration::owning(self, memory, bytes, manner.0 | IBV_ACCESS_LOCAL_WRITE) };
+        made.map(|(registration, bytes)| Region { bytes, registration, owner: TypeId::of::<M>() })
     }
 }
 
@@ -140,6 +156,44 @@ impl Region {
         SliceMut::new(self.span().part(within(range, self.len())))
     }
 
+    /// Registers the same memory in another domain too, which may be of another device. All of its buffers,
+    /// slices and parts can then be posted there, also those that were split off before.
+    ///
+    /// ```
+    /// use libibverbs_rs::{Rc, Request};
+    /// # let context = libibverbs_rs::shm::Fabric::private()?.open()?;
+    /// # let (pd, other_pd, mut cq) = (context.create_pd()?, context.create_pd()?, context.create_cq(64)?);
+    /// # let mut qp = other_pd.create_qp::<Rc>(&cq)?;
+    ///
+    /// let region = pd.allocate(4096)?;
+    /// region.register_in(&other_pd)?;
+    /// for buffer in region.into_buffers(1024) {
+    ///     qp.receive(0, buffer)?;
+    /// }
+    /// # Ok::<(), libibverbs_rs::Error>(())
+    /// ```
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn register_in(&self, pd: &ProtectionDomain) -> Result<()> {
+        self.registration.extend(pd).map(drop).map_err(Error::of("register memory"))
+    }
+
+    /// Has the device fault in the pages of an [on-demand](Access::ON_DEMAND) region now, for writing, so
+    /// that no request waits for them.
+    #[doc(alias = "ibv_advise_mr")]
+    pub fn prefetch(&self) -> Result<()> {
+        const STEP: usize = 1 << 30;
+        let prefetch = |registration: &Registration| {
+            let lkey = registration.keys.lkey;
+            let piece = |it: &[u8]| ibv_sge {
+                addr: it.as_ptr().addr() as u64,
+                length: it.len() as u32,
+                lkey,
+            };
+            self.chunks(STEP).try_for_each(|bytes| registration.pd.object().prefetch(piece(bytes)))
+        };
+        self.registration.all().try_for_each(prefetch).map_err(Error::of("prefetch memory"))
+    }
+
     /// Deregisters it, and returns what was given to [`ProtectionDomain::register`].
     ///
     /// It fails if that was no `M`, or while parts that were split off exist.
@@ -156,7 +210,11 @@ impl Region {
         }
     }
 
-    pub(super) fn span(&self) -> Span {
+    pub(crate) fn registration(&self) -> &Registration {
+        &self.registration
+    }
+
+    pub(super) fn span(&self) -> Span<'_> {
         Span::new(self.bytes, &self.registration)
     }
 }
@@ -176,6 +234,12 @@ impl DerefMut for Region {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: the bytes are ours, and are not lent.
         unsafe { self.bytes.as_mut() }
+    }
+}
+
+impl AsRef<[u8]> for Region {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

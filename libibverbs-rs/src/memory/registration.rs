@@ -1,11 +1,21 @@
 //! Memory that the device knows of, and what owns it.
 
-use std::{any::Any, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
+use std::{
+    any::Any,
+    iter,
+    mem::ManuallyDrop,
+    os::fd::BorrowedFd,
+    ptr::NonNull,
+    sync::{Arc, OnceLock},
+};
 
-use ibvrs_abi::verbs::ibv_access_flags;
-use ibvrs_core::{Errno, Error, Keys, Result};
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{Errno, Error, Keys, Region, Result, WorkError};
 
-use crate::{ProtectionDomain, backend, error::note};
+use crate::{ProtectionDomain, Refused, backend, domain::DomainId, error::note};
+
+pub const FOREIGN: WorkError =
+    WorkError::Invalid(&"the memory belongs to another protection domain");
 
 /// What keeps some memory valid. It is not a `Box`, since moving one would claim sole access to the
 /// bytes that may be inside it.
@@ -18,7 +28,7 @@ unsafe impl Sync for Owner {}
 
 impl Owner {
     /// Takes `value`, and the memory that `bytes` finds in it, which is valid until this ends.
-    pub fn new<M: Any + Send>(
+    fn new<M: Any + Send>(
         value: M,
         bytes: impl FnOnce(&mut M) -> NonNull<[u8]>,
     ) -> (Self, NonNull<[u8]>) {
@@ -42,12 +52,16 @@ impl Drop for Owner {
     }
 }
 
-/// A registered range, which requests name by its own addresses.
+/// A registered range, which requests name by its own addresses, or by its offsets in a dma-buf.
 pub struct Registration {
     pub keys: Keys,
     pub pd: ProtectionDomain,
-    /// `None` once it has succeeded.
-    deregister: Option<backend::Destroy>,
+    region: Region,
+    takes_receives: bool,
+    /// `None` once it has been deregistered.
+    object: Option<Box<dyn backend::Mr>>,
+    /// That of the same memory in a further domain. It ends before this one.
+    next: OnceLock<Box<Registration>>,
     /// `None` for memory that is only borrowed.
     owner: Option<Owner>,
 }
@@ -64,19 +78,106 @@ impl Registration {
     ) -> Result<Self> {
         if memory.is_empty() {
             return Err(Error::invalid("the memory is empty"));
+        } else if access.contains(IBV_ACCESS_ON_DEMAND) && !pd.context().limits().on_demand_paging {
+            return Err(Error::unsupported("on-demand paging"));
         }
         let (start, length) = (memory.as_ptr().expose_provenance() as u64, memory.len() as u64);
-        let region = ibvrs_core::Region { start, length, iova: start, access };
+        let region = Region { start, length, iova: start, access };
         // SAFETY: `reg_mr` needs valid memory that the device may use as `access` allows, until it is
         // deregistered. The caller keeps it so until this is dropped, which deregisters.
-        let (deregister, keys) = unsafe { pd.object().reg_mr(&region) }?;
-        Ok(Self { keys, pd: pd.clone(), deregister: Some(deregister), owner: None })
+        unsafe { pd.object().reg_mr(&region) }.map(|made| Self::adopt(pd, region, made))
     }
 
-    /// Keeps `owner` until the memory has been deregistered, and for ever if that fails.
-    pub fn owning(mut self, owner: Owner) -> Arc<Self> {
-        self.owner = Some(owner);
-        Arc::new(self)
+    /// The kernel keeps the dma-buf.
+    pub fn of_dmabuf(
+        pd: &ProtectionDomain,
+        dmabuf: BorrowedFd<'_>,
+        region: Region,
+    ) -> Result<Self> {
+        let mut new = Self::adopt(pd, region, pd.object().reg_dmabuf_mr(dmabuf, &region)?);
+        new.takes_receives = !pd.context().is_mellanox();
+        Ok(new)
+    }
+
+    fn adopt(pd: &ProtectionDomain, region: Region, made: (Box<dyn backend::Mr>, Keys)) -> Self {
+        let (object, keys, (next, owner)) = (Some(made.0), made.1, Default::default());
+        Self { keys, pd: pd.clone(), region, takes_receives: true, object, next, owner }
+    }
+
+    pub fn access(&self) -> ibv_access_flags {
+        self.region.access
+    }
+
+    pub fn object(&self) -> Option<&dyn backend::Mr> {
+        self.object.as_deref()
+    }
+
+    /// mlx5 puts a short message into its completion, and the provider copies that to the receive's address.
+    /// In a dma-buf that is no address of this process.
+    pub fn check_receive(&self) -> Result<(), WorkError> {
+        const WHY: &str = "mlx5 delivers short messages with the processor, which cannot reach a \
+                           dma-buf; have the peer write there, with immediate data";
+        if self.takes_receives { Ok(()) } else { Err(WorkError::Invalid(&WHY)) }
+    }
+
+    /// This one and those in further domains.
+    #[inline(always)]
+    pub fn all(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |it| it.next.get().map(Box::as_ref))
+    }
+
+    #[inline(always)]
+    fn find(&self, domain: DomainId) -> Option<&Self> {
+        self.all().find(|it| it.pd.id() == domain)
+    }
+
+    #[inline(always)]
+    pub fn key_in(&self, domain: DomainId) -> Result<u32, WorkError> {
+        std::hint::cold_path();
+        self.find(domain).map(|it| it.keys.lkey).ok_or(FOREIGN)
+    }
+
+    /// Registers the same memory in `pd` too, unless it is there already, and returns its keys there. It is
+    /// not of a dma-buf.
+    pub fn extend(&self, pd: &ProtectionDomain) -> Result<Keys> {
+        if let Some(known) = self.find(pd.id()) {
+            return Ok(known.keys);
+        }
+        // SAFETY: the memory and the access are this one's, and it ends before this one does.
+        let made = unsafe { pd.object().reg_mr(&self.region) }?;
+        let mut new = Box::new(Self::adopt(pd, self.region, made));
+        let keys = new.keys;
+        while let Err(overtaken) = self.all().last().unwrap_or(self).next.set(new) {
+            new = overtaken;
+        }
+        Ok(keys)
+    }
+
+    /// Registers the memory that `bytes` finds in `owner`. It keeps that until the memory has been
+    /// deregistered, and for ever if that fails.
+    ///
+    /// # Safety
+    ///
+    /// The memory is valid while the owner is untouched, and the device and its peers may do to it what
+    /// `access` allows.
+    pub unsafe fn owning<M: Any + Send>(
+        pd: &ProtectionDomain,
+        owner: M,
+        bytes: impl FnOnce(&mut M) -> NonNull<[u8]>,
+        access: ibv_access_flags,
+    ) -> Result<(Arc<Self>, NonNull<[u8]>), Refused<M>> {
+        let (owner, bytes) = Owner::new(owner, bytes);
+        // SAFETY: the registration keeps the owner, and the caller answers for the rest.
+        match unsafe { Self::new(pd, bytes, access) } {
+            Ok(mut made) => {
+                made.owner = Some(owner);
+                Ok((Arc::new(made), bytes))
+            }
+            Err(cause) => {
+                let owner = owner.into_inner().expect("the type that it was made of");
+                Err(Refused::new(crate::Error::new("register memory", cause), owner))
+            }
+        }
     }
 
     /// Deregisters the memory and gives up its owner, unless anything else has a part of it.
@@ -86,8 +187,10 @@ impl Registration {
     }
 
     fn deregister(&mut self) -> Result<()> {
-        self.deregister.as_ref().map_or(Ok(()), |deregister| deregister())?;
-        self.deregister = None;
+        self.next.get_mut().map_or(Ok(()), |next| next.deregister())?;
+        self.next.take();
+        self.object.as_ref().map_or(Ok(()), |object| object.destroy())?;
+        self.object = None;
         Ok(())
     }
 }
@@ -96,6 +199,8 @@ impl Drop for Registration {
     fn drop(&mut self) {
         if note("deregister memory, which is leaked", self.deregister()).is_err() {
             std::mem::forget(self.owner.take());
+            // If it is a further domain that has failed, the key here can still end.
+            let _ = self.next.get().and(self.object.as_ref()).map(|object| object.destroy());
         }
     }
 }

@@ -14,7 +14,7 @@ use zerocopy::{
 
 use super::part;
 
-/// What peers may do to exposed memory. Rights are joined with `|`.
+/// What peers may do to memory, and how the device reaches it. Flags are joined with `|`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[doc(alias = "ibv_access_flags")]
 pub struct Access(pub(crate) ibv_access_flags);
@@ -31,6 +31,27 @@ impl Access {
     /// Fetch-and-add and compare-and-swap.
     #[doc(alias = "IBV_ACCESS_REMOTE_ATOMIC")]
     pub const ATOMIC: Self = Self(IBV_ACCESS_REMOTE_ATOMIC);
+
+    /// Lets the adapter's reads and writes of the memory pass each other on the bus, which some hosts need for
+    /// full bandwidth. A completion still comes after its data. But a flag that a peer writes after some
+    /// data may be seen before it. A device that lacks this ignores it.
+    #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
+    pub const RELAXED_ORDERING: Self = Self(IBV_ACCESS_RELAXED_ORDERING);
+    /// Pins nothing: the device faults pages in when it needs them. So the memory can be larger than the limit
+    /// on locked memory, or than the machine's. It needs a device that
+    /// [has this](crate::Limits::on_demand_paging).
+    #[doc(alias = "IBV_ACCESS_ON_DEMAND")]
+    pub const ON_DEMAND: Self = Self(IBV_ACCESS_ON_DEMAND);
+
+    /// What it lets peers do.
+    pub(crate) fn rights(self) -> Self {
+        Self(self.0 & (Self::READ | Self::WRITE | Self::ATOMIC).0)
+    }
+
+    /// How it has the device reach the memory.
+    pub(crate) fn manner(self) -> Self {
+        Self(self.0 & (Self::RELAXED_ORDERING | Self::ON_DEMAND).0)
+    }
 }
 
 impl BitOr for Access {

@@ -2,8 +2,8 @@
 
 use std::{marker::PhantomData, sync::Arc};
 
-use ibvrs_abi::{kernel::ioctl::RDMA_DRIVER_EFA, verbs::*};
-use ibvrs_core::{Errno, QpSpec};
+use ibvrs_abi::verbs::*;
+use ibvrs_core::{DriverOptions, Errno, QpSpec};
 
 use super::{
     PathOptions, QueuePair, ReceiveQueue, SharedReceiveQueue,
@@ -58,10 +58,16 @@ impl ProtectionDomain {
     /// Starts to describe a QP whose requests complete on `cq`.
     #[doc(alias = "ibv_create_qp_ex")]
     pub fn qp_builder<T: Service>(&self, cq: &CompletionQueue) -> QpBuilder<T> {
-        QpBuilder {
-            pd: self.clone(),
-            send_cq: cq.shared().clone(),
-            receive_cq: cq.shared().clone(),
+        QpBuilder::new(self, cq.shared())
+    }
+}
+
+impl<T: Service> QpBuilder<T> {
+    pub(crate) fn new(pd: &ProtectionDomain, cq: &Arc<cq::Shared>) -> Self {
+        Self {
+            pd: pd.clone(),
+            send_cq: cq.clone(),
+            receive_cq: cq.clone(),
             srq: None,
             send_depth: DEPTH,
             receive_depth: DEPTH,
@@ -71,9 +77,7 @@ impl ProtectionDomain {
             service: PhantomData,
         }
     }
-}
 
-impl<T: Service> QpBuilder<T> {
     /// How many requests can be outstanding, until their completions are polled. The default is 16,
     /// and 0 counts as 1.
     #[doc(alias = "max_send_wr")]
@@ -99,11 +103,17 @@ impl<T: Service> QpBuilder<T> {
         Self { path, ..self }
     }
 
-    /// Makes a QP. A UD one can send at once; any other takes receives, and sends once it is
+    /// Makes a QP. A UD or SRD one can send at once; any other takes receives, and sends once it is
     /// [connected](QueuePair::connect).
     #[doc(alias = "ibv_create_qp")]
     pub fn build(&self) -> Result<QueuePair<T>> {
         let (context, domain, id) = (self.pd.context(), self.pd.id(), QueueId::new());
+        if T::KIND == IBV_QPT_DRIVER && !context.is_efa() {
+            return Err(Error::new(
+                CALL,
+                ibvrs_core::Error::unsupported("SRD, which only EFA has"),
+            ));
+        }
         let path = self.path.resolve(CALL, context)?;
         let own_receives = self.srq.is_none() && T::KIND != IBV_QPT_XRC_SEND;
         let create = |max_inline_data| {
@@ -112,7 +122,7 @@ impl<T: Service> QpBuilder<T> {
             let (max_send_wr, max_send_sge) = (self.send_depth, self.pieces);
             context.backend().create_qp(&QpSpec {
                 kind: T::KIND,
-                driver: Default::default(),
+                driver: DriverOptions { service_level: path.attr.ah_attr.sl, ..Default::default() },
                 operations: None,
                 pd: self.pd.object(),
                 send_cq: &self.send_cq.object,
@@ -137,7 +147,7 @@ impl<T: Service> QpBuilder<T> {
         let (object, granted) = made.map_err(Error::of(CALL))?;
 
         let mut producer = Producer::new(self.send_depth);
-        if context.device().binding.node().is_some_and(|node| node.driver == RDMA_DRIVER_EFA) {
+        if context.is_efa() {
             producer.signal_all();
         }
         let receiver = own_receives.then(|| Producer::new(self.receive_depth));

@@ -96,7 +96,7 @@ impl QpControl {
     /// The traffic class, if its [`PathOptions`](crate::PathOptions) set one. On iWARP the manager
     /// applies it, since it is an option of the manager's socket.
     pub fn traffic_class(&self) -> Option<u8> {
-        self.0.path.options.chosen_traffic_class()
+        self.0.path.options.get_traffic_class()
     }
 
     /// Sets the attributes that `mask` names, as ibv_modify_qp(3) describes. A new QP is in the INIT

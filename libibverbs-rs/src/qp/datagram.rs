@@ -10,14 +10,14 @@ use zerocopy::FromBytes;
 use super::{Endpoint, QueuePair};
 use crate::{
     Completion, Error, Gid, Operation, ProtectionDomain, Result, Ud, backend, domain::DomainId,
-    error::note, in_flight::Dependency,
+    error::note, in_flight::Dependency, service::Datagram,
 };
 
 const CALL: &str = "create destination";
 /// The number by which all members of a group are reached.
 const GROUP_QP: u32 = 0xff_ffff;
 
-/// A UD QP or a multicast group, ready to be [sent to](crate::Request::send_to) by any UD QP of one
+/// A UD or SRD QP, or a multicast group, ready to be [sent to](crate::Request::send_to) by any such QP of one
 /// protection domain. Making one is a call to the kernel, and cloning one is cheap.
 #[derive(Clone)]
 #[doc(alias("ibv_ah", "ibv_destroy_ah"))]
@@ -62,17 +62,23 @@ impl Destination {
         self.number
     }
 
+    /// `within`, at this destination.
     #[inline(always)]
     pub(crate) fn target(
         &self,
         domain: DomainId,
+        within: Target<'_, Box<dyn backend::Address>>,
     ) -> Result<Target<'_, Box<dyn backend::Address>>, WorkError> {
         if self.handle.pd.id() != domain {
             return Err(WorkError::Invalid(
                 &"the destination belongs to another protection domain",
             ));
         }
-        Ok(Target::Datagram { ah: &self.handle.object, qpn: self.number, qkey: self.qkey })
+        let (ah, qpn, qkey) = (&self.handle.object, self.number, self.qkey);
+        Ok(match within {
+            Target::Memory { address, rkey } => Target::MemoryAt { ah, qpn, qkey, address, rkey },
+            _ => Target::Datagram { ah, qpn, qkey },
+        })
     }
 
     #[inline(always)]
@@ -81,17 +87,19 @@ impl Destination {
     }
 }
 
+impl<T: Datagram> QueuePair<T> {
+    /// The QP with this [endpoint](Self::endpoint), which is of the same service.
+    #[doc(alias = "ibv_create_ah")]
+    pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
+        let attr = self.shared.path.towards(T::KIND, peer).map_err(Error::of(CALL))?;
+        self.pd.create_destination(&attr.ah_attr, peer.number, peer.psn_or_qkey)
+    }
+}
+
 impl QueuePair<Ud> {
     /// The longest datagram that its port carries.
     pub fn mtu(&self) -> u32 {
         128 << self.shared.path.attr.path_mtu.0
-    }
-
-    /// The UD QP with this [endpoint](Self::endpoint).
-    #[doc(alias = "ibv_create_ah")]
-    pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
-        let attr = self.shared.path.towards(IBV_QPT_UD, peer).map_err(Error::of(CALL))?;
-        self.pd.create_destination(&attr.ah_attr, peer.number, peer.psn_or_qkey)
     }
 
     /// The sender of a datagram that this QP has received, which is taken to have the same Q_Key. The

@@ -7,12 +7,12 @@ use zerocopy::{
     transmute,
 };
 
-use crate::{Error, Gid, Result};
+use crate::{Error, Gid, Result, service::is_datagram};
 
 /// The first byte of an endpoint's bytes.
 const FORMAT: u8 = 1;
-const KINDS: [ibv_qp_type; 5] =
-    [IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV];
+const KINDS: [ibv_qp_type; 6] =
+    [IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_DRIVER, IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV];
 
 /// All that a peer needs to reach a QP. Two programs exchange these in any way they like, as
 /// [bytes](Self::to_bytes) or with the `serde` feature.
@@ -25,7 +25,7 @@ pub struct Endpoint {
     /// How many reads and atomics it serves at once.
     pub(super) reads: u8,
     pub(super) number: u32,
-    /// Its first packet sequence number or, for UD, its Q_Key.
+    /// Its first packet sequence number or, for UD and SRD, its Q_Key.
     pub(super) psn_or_qkey: u32,
     pub(super) lid: u16,
     pub(super) gid: Gid,
@@ -73,7 +73,7 @@ impl Endpoint {
     /// | 2 | 1 | `enum ibv_mtu` |
     /// | 3 | 1 | how many reads and atomics it serves at once |
     /// | 4 | 4 | the QP's number |
-    /// | 8 | 4 | its first PSN or, for UD, its Q_Key |
+    /// | 8 | 4 | its first PSN or, for UD and SRD, its Q_Key |
     /// | 12 | 2 | the LID |
     /// | 14 | 2 | zero |
     /// | 16 | 16 | the GID |
@@ -103,7 +103,7 @@ impl Endpoint {
             format!("{} is no type of QP", kind.0)
         } else if !(IBV_MTU_256.0..=IBV_MTU_4096.0).contains(&mtu.0) {
             format!("{} is no MTU", mtu.0)
-        } else if number >> 24 != 0 || (kind != IBV_QPT_UD && psn_or_qkey >> 24 != 0) {
+        } else if number >> 24 != 0 || (!is_datagram(kind) && psn_or_qkey >> 24 != 0) {
             "its QP number or PSN has more than 24 bits".to_owned()
         } else {
             return Ok(Self {

@@ -51,7 +51,7 @@ pub struct QueuePair<T> {
     sends: Sends,
     receives: Option<ReceiveQueue<T>>,
     max_inline: u32,
-    shared: Arc<SharedQp>,
+    pub(crate) shared: Arc<SharedQp>,
     _deferred_destroy: Option<DeferredDestroy>,
     pd: ProtectionDomain,
 }

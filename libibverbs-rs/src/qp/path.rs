@@ -9,7 +9,10 @@ use ibvrs_core::{
 };
 
 use super::Endpoint;
-use crate::{Context, Error, Gid, GidEntry, GidFilter, LinkLayer, PKey, Result, Transport};
+use crate::{
+    Context, Error, Gid, GidEntry, GidFilter, LinkLayer, PKey, Result, Transport,
+    service::is_datagram,
+};
 
 /// The Q_Key that the connection manager gives UD QPs, which makes its groups reachable by default.
 const MANAGER_QKEY: u32 = 0x0123_4567;
@@ -106,7 +109,8 @@ impl PathOptions {
     }
 
     /// The most bytes in a packet: 256, 512, 1024, 2048 or 4096. A connection has the least of its two ends' and
-    /// their ports'. The connection manager agrees the MTU itself, so one that is less than its choice is an error.
+    /// their ports'. With `cm-client` the end that connects decides it, by `Options::path`, and a QP that has a
+    /// smaller one is refused.
     #[doc(alias = "path_mtu")]
     pub fn mtu(self, bytes: u32) -> Self {
         Self { mtu: Some(bytes), ..self }
@@ -117,6 +121,16 @@ impl PathOptions {
     #[doc(alias("max_rd_atomic", "initiator_depth"))]
     pub fn read_depth(self, requests: u8) -> Self {
         Self { read_depth: Some(requests), ..self }
+    }
+
+    /// The [traffic class](Self::traffic_class), if one has been set.
+    pub fn get_traffic_class(&self) -> Option<u8> {
+        self.traffic_class
+    }
+
+    /// The [MTU](Self::mtu), if one has been set.
+    pub fn get_mtu(&self) -> Option<u32> {
+        self.mtu
     }
 
     /// `attr`, with the timers, the classes and the depth that have been set.
@@ -172,10 +186,6 @@ impl PathOptions {
             }
         }
         Ok(())
-    }
-
-    pub(crate) fn chosen_traffic_class(&self) -> Option<u8> {
-        self.traffic_class
     }
 
     pub(super) fn resolve(&self, call: &'static str, context: &Context) -> Result<Path> {
@@ -268,7 +278,7 @@ pub struct Path {
 impl Path {
     pub fn endpoint(&self, kind: ibv_qp_type, number: u32) -> Endpoint {
         let ibv_qp_attr { path_mtu: mtu, max_dest_rd_atomic: reads, qkey, sq_psn, .. } = self.attr;
-        let psn_or_qkey = if kind == IBV_QPT_UD { qkey } else { sq_psn };
+        let psn_or_qkey = if is_datagram(kind) { qkey } else { sq_psn };
         Endpoint { kind, mtu, reads, number, psn_or_qkey, lid: self.lid, gid: self.gid }
     }
 

@@ -7,8 +7,9 @@ use ibvrs_core::{Rejected, WorkError};
 
 use super::{QueuePair, SharedReceiveQueue};
 use crate::{
-    Buffer, Context, Error, ProtectionDomain, Refused, Result, backend,
-    data::Sink,
+    Context, Error, ProtectionDomain, Refused, Result,
+    backend::{self, Why},
+    data::{Owned, Sink},
     domain::DomainId,
     in_flight::{Entry, FreeSlot, KeepAlive, Producer},
     raw::Sge,
@@ -53,59 +54,60 @@ impl<T: Service> ReceiveQueue<T> {
         self.producer.depth()
     }
 
-    /// Offers the whole capacity of a buffer for the next message. It comes back in a completion with
-    /// this id, or here if it is refused.
+    /// Offers the whole capacity of a [`Buffer`](crate::Buffer) for the next message. It comes back in a completion with
+    /// this id, or here if it is refused. A [dma-buf](crate::DmaBufRegion) can take its place.
     #[inline(always)]
     #[doc(alias = "ibv_post_recv")]
-    pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        let mut buffer = ManuallyDrop::new(buffer);
-        if T::KIND != IBV_QPT_RC {
-            // Part of a message that is then lost may stay behind a shorter one.
-            buffer.mark_all_dirty();
-        }
-        let posted = match buffer.check_domain(self.domain) {
-            // SAFETY: the table keeps the buffer. Of its two copies, one is forgotten.
-            Ok(()) => unsafe { self.enter(id, &[buffer.room()], Some(&buffer), 0) },
-            foreign => foreign,
-        };
-        posted.map_err(|why| Refused::new(Error::new(CALL, why), ManuallyDrop::into_inner(buffer)))
-    }
-
-    /// # Safety
-    ///
-    /// The memory stays borrowed until the completion has been polled.
-    pub(crate) unsafe fn lend<D: Sink>(
+    pub fn receive<D: Owned + Sink>(
         &mut self,
         id: u64,
         into: D,
-        scope_id: u32,
-    ) -> Result<(), Refused<D>> {
-        let pieces = into.pieces(self.domain);
-        // SAFETY: the borrow lasts until the completion, so the memory is the device's until then.
-        let posted =
-            pieces.and_then(|pieces| unsafe { self.enter(id, pieces.as_ref(), None, scope_id) });
-        posted.map_err(|why| Refused::new(Error::new(CALL, why), into))
+    ) -> Result<(), Refused<D::Returned>> {
+        // SAFETY: such data is owned or shared.
+        unsafe { self.post(id, into, 0) }
     }
 
     /// # Safety
     ///
-    /// The memory is the device's until the completion. If this succeeds, `buffer` is forgotten.
+    /// Memory that is borrowed stays so until the completion has been polled.
     #[inline(always)]
-    unsafe fn enter(
+    pub(crate) unsafe fn post<D: Sink>(
         &mut self,
         id: u64,
-        sges: &[ibv_sge],
-        buffer: Option<&Buffer>,
-        scope_id: u32,
-    ) -> Result<(), WorkError> {
+        into: D,
+        waiter: u32,
+    ) -> Result<(), Refused<D::Returned>> {
+        let mut into = ManuallyDrop::new(into);
+        if T::KIND != IBV_QPT_RC {
+            // Part of a message that is then lost may stay behind a shorter one.
+            into.mark_all_dirty();
+        }
+        // SAFETY: the table keeps what is owned or shared, and the caller anything else.
+        let posted = unsafe { self.enter(id, &*into, waiter) };
+        let into = ManuallyDrop::into_inner(into);
+        match posted {
+            Ok(()) => {
+                into.dispose();
+                Ok(())
+            }
+            Err(why) => Err(Refused::new(Error::new(CALL, why), into.returned())),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The memory is the device's until the completion. If this succeeds, `into` is only disposed of.
+    #[inline(always)]
+    unsafe fn enter(&mut self, id: u64, into: &impl Sink, waiter: u32) -> Result<(), WorkError> {
+        let room = into.room(self.domain)?;
         let free_slot = self.free_slot()?;
-        // SAFETY: the caller forgets its copy of the buffer, or else `post` forgets this one. The memory
-        // is the device's until the completion, and the wr_id is the one just inserted.
+        // SAFETY: the caller forgets its copy of the buffer, or else `hand_over` forgets this one. The
+        // memory is the device's until the completion, and the wr_id is the one just inserted.
         unsafe {
-            let (buffer, opcode) = (buffer.map(|buffer| ptr::read(buffer)), IBV_WC_RECV);
-            let entry = Entry { id, buffer, opcode, length: T::HEADER, scope_id };
-            let wr_id = free_slot.insert_receive(entry);
-            self.post(wr_id, sges)
+            let (buffer, opcode) = (into.as_buffer().map(|buffer| ptr::read(buffer)), IBV_WC_RECV);
+            let entry = Entry { id, buffer, opcode, length: T::HEADER, waiter };
+            let wr_id = free_slot.insert_receive(entry, into.holds());
+            self.hand_over(wr_id, room.as_ref())
         }
     }
 
@@ -120,11 +122,11 @@ impl<T: Service> ReceiveQueue<T> {
     ///
     /// As for [`backend::Receives::receive`]. The wr_id is the producer's last.
     #[inline(always)]
-    unsafe fn post(&mut self, wr_id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
+    unsafe fn hand_over(&mut self, wr_id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
         // SAFETY: this function has the contract of `Receives::receive`, which `receive_piece` shares.
         let posted = unsafe {
             match *sges {
-                [piece] => self.object.receive_piece(wr_id, piece),
+                [piece] => Why::ask(|why| self.object.receive_piece(wr_id, piece.into(), why)),
                 _ => self.object.receive(wr_id, sges),
             }
         };
@@ -150,19 +152,23 @@ impl<T: Service> ReceiveQueue<T> {
     pub unsafe fn receive_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
         let wr_id = self.free_slot().map_err(Error::of(CALL))?.insert_raw_receive(id);
         // SAFETY: the caller keeps the memory, and the wr_id was just inserted.
-        unsafe { self.post(wr_id, Sge::all(into)) }.map_err(Error::of(CALL))
+        unsafe { self.hand_over(wr_id, Sge::all(into)) }.map_err(Error::of(CALL))
     }
 }
 
 impl<T: Receives> QueuePair<T> {
-    /// Offers the whole capacity of a buffer for the next message. It comes back in a completion with
-    /// this id, or here if it is refused.
+    /// Offers the whole capacity of a [`Buffer`](crate::Buffer) for the next message. It comes back in a
+    /// completion with this id, or here if it is refused. A [dma-buf](crate::DmaBufRegion) can take its place.
     #[inline(always)]
     #[doc(alias = "ibv_post_recv")]
-    pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused<Buffer>> {
+    pub fn receive<D: Owned + Sink>(
+        &mut self,
+        id: u64,
+        into: D,
+    ) -> Result<(), Refused<D::Returned>> {
         match self.receives() {
-            Ok(queue) => queue.receive(id, buffer),
-            Err(error) => Err(Refused::new(error, buffer)),
+            Ok(queue) => queue.receive(id, into),
+            Err(error) => Err(Refused::new(error, into.returned())),
         }
     }
 

@@ -12,7 +12,7 @@ use ibvrs_core::{Rejected, Target, WorkError, log};
 use super::QueuePair;
 use crate::{
     Buffer, Error, Refused, Request, Result,
-    backend::{self, Job},
+    backend::{self, Job, Why},
     data::{Owned, Source},
     domain::DomainId,
     error::Cause,
@@ -51,7 +51,7 @@ fn prepare<T: Service, D: Source, R>(
         return invalid(&"an XRC request must name an SRQ, with `via`");
     }
     let target = match &request.destination {
-        Some(to) if T::KIND == IBV_QPT_UD => to.target(domain)?,
+        Some(to) if T::IS_DATAGRAM => to.target(domain, work.target)?,
         _ => work.target,
     };
     let flags = if D::IS_INLINE { work.flags | IBV_SEND_INLINE } else { work.flags };
@@ -83,12 +83,13 @@ fn completion_kind(opcode: ibv_wr_opcode) -> (ibv_wc_opcode, bool) {
 ///
 /// # Safety
 ///
-/// Once this succeeds, the request's data is neither used nor dropped, unless its entry is rolled back.
+/// Once this succeeds, the request's data is only disposed of, unless its entry is rolled
+/// back.
 #[inline(always)]
 unsafe fn enter<T: Service, D: Source>(
     (producer, domain): (&mut Producer, DomainId),
     request: &Request<T, D>,
-    (dependency, scope_id): (Option<Arc<dyn Dependency>>, u32),
+    (dependency, waiter): (Option<Arc<dyn Dependency>>, u32),
     push: impl FnOnce(&Job<'_>, u32) -> Result<(), WorkError>,
 ) -> Result<(), Cause> {
     prepare(
@@ -99,7 +100,7 @@ unsafe fn enter<T: Service, D: Source>(
             let (free_slot, (opcode, can_wait)) =
                 (producer.next_in_turn()?, completion_kind(job.opcode));
             let is_signalled = job.flags.contains(IBV_SEND_SIGNALED)
-                || scope_id != 0
+                || waiter != 0
                 || !(can_wait && free_slot.may_be_unsignalled());
             job.flags.set(IBV_SEND_SIGNALED, is_signalled);
             // SAFETY: of the two copies, one is forgotten.
@@ -107,10 +108,15 @@ unsafe fn enter<T: Service, D: Source>(
             if !can_wait {
                 buffer.iter_mut().for_each(Buffer::mark_dirty);
             }
-            let destination = request.destination.as_ref();
-            let dependency = dependency.or_else(|| destination.map(|to| to.as_dependency()));
-            let entry = Entry { id: job.id, buffer, opcode, length, scope_id };
-            job.id = free_slot.insert_send(entry, dependency, is_signalled);
+            let mut holds = request.data.holds();
+            let destination = request.destination.as_ref().filter(|_| T::IS_DATAGRAM);
+            if let Some(dependency) =
+                dependency.or_else(|| destination.map(|to| to.as_dependency()))
+            {
+                holds.add(dependency);
+            }
+            let entry = Entry { id: job.id, buffer, opcode, length, waiter };
+            job.id = free_slot.insert_send(entry, holds, is_signalled);
             // SAFETY: a request that is refused has not reached the device.
             Ok(push(&job, srq).inspect_err(|_| unsafe { producer.roll_back() })?)
         },
@@ -155,11 +161,17 @@ fn lost_doorbell(object: &dyn backend::Qp, error: WorkError) {
 /// As for [`backend::Qp::send`].
 #[inline(always)]
 unsafe fn send(object: &dyn backend::Qp, job: &Job<'_>, srq: u32) -> Result<(), WorkError> {
-    // SAFETY: this function has the contract of `Qp::send`, and `send_piece` has no other.
+    // SAFETY: this function has the contract of `Qp::send`, and the other two have no other.
     let sent = unsafe {
         match (job.opcode, job.target, job.sges, srq) {
-            (IBV_WR_SEND, Target::None, &[piece], 0) => object.send_piece(job.id, piece, job.flags),
-            // A copy, so that the first arm needs no job in memory.
+            (IBV_WR_SEND, Target::None, &[piece], 0) => {
+                Why::ask(|why| match job.flags.contains(IBV_SEND_INLINE) {
+                    true => object.send_inline(job.id, piece.into(), job.flags, why),
+                    false => object.send_piece(job.id, piece.into(), job.flags, why),
+                })
+            }
+            // Copies, so that the first arm needs neither the job nor its piece in memory.
+            (_, _, &[], _) => object.send(&Job { sges: &[], ..*job }, srq),
             _ => object.send(&Job { ..*job }, srq),
         }
     };
@@ -179,15 +191,15 @@ impl Sends {
     pub unsafe fn post<T: Service, D: Source>(
         &mut self,
         request: Request<T, D>,
-        scope_id: u32,
-    ) -> Result<(), Refused<D>> {
+        waiter: u32,
+    ) -> Result<(), Refused<D::Returned>> {
         let (request, object) = (ManuallyDrop::new(request), &*self.object);
-        // SAFETY: the table keeps a buffer and a destination, and the caller anything else.
+        // SAFETY: the table keeps what is owned or shared and a destination, and the caller anything else.
         let entered = unsafe {
             enter(
                 (&mut self.producer, self.domain),
                 &request,
-                (None, scope_id),
+                (None, waiter),
                 #[inline(always)]
                 |job, srq| send(object, job, srq),
             )
@@ -195,11 +207,46 @@ impl Sends {
         let data = ManuallyDrop::into_inner(request).data;
         match entered {
             Ok(()) => {
-                mem::forget(data);
+                data.dispose();
                 Ok(())
             }
-            Err(cause) => Err(Refused::new(Error::new(CALL, cause), data)),
+            Err(cause) => Err(Refused::new(Error::new(CALL, cause), data.returned())),
         }
+    }
+
+    #[cfg(feature = "tokio")]
+    pub fn post_for_future<T: Service, D: Owned>(
+        &mut self,
+        request: Request<T, D>,
+    ) -> Result<(), Refused<D::Returned>> {
+        // SAFETY: such data is owned, shared or inline.
+        unsafe { self.post(request, crate::cq::FUTURE) }
+    }
+
+    /// Posts requests with one doorbell, tells `count` how many the device took, and removes those.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post), of each.
+    pub unsafe fn post_all<T: Service, D: Source>(
+        &mut self,
+        requests: &mut Vec<Request<T, D>>,
+        waiter: u32,
+        count: impl FnOnce(usize),
+    ) -> Result<()> {
+        // Until it is known which requests the table has, a panic must drop none of them.
+        let mut all = ManuallyDrop::new(mem::take(requests));
+        // SAFETY: the caller keeps what is borrowed, and the data that was taken is disposed of.
+        let (accepted, outcome) = unsafe {
+            self.batch(&all, |queue, request, push| enter(queue, request, (None, waiter), push))
+        };
+        count(accepted);
+        // Disposing of data can run the program's code, and a drain that unwinds would drop the rest.
+        let mut taken = ManuallyDrop::new(all.drain(..accepted));
+        taken.by_ref().for_each(|request| request.data.dispose());
+        drop(ManuallyDrop::into_inner(taken));
+        *requests = ManuallyDrop::into_inner(all);
+        outcome.map_err(Error::of(CALL))
     }
 
     /// Posts a request without data, which holds `dependency` until it completes.
@@ -252,8 +299,8 @@ impl<T: Service> QueuePair<T> {
     /// refused. Connect the QP first: not every adapter refuses a request before that.
     #[inline(always)]
     #[doc(alias = "ibv_post_send")]
-    pub fn post<D: Owned>(&mut self, request: Request<T, D>) -> Result<(), Refused<D>> {
-        // SAFETY: such data is owned or inline.
+    pub fn post<D: Owned>(&mut self, request: Request<T, D>) -> Result<(), Refused<D::Returned>> {
+        // SAFETY: such data is owned, shared or inline.
         unsafe { self.sends.post(request, 0) }
     }
 
@@ -261,15 +308,8 @@ impl<T: Service> QueuePair<T> {
     /// refused, it and those after it are still there.
     #[doc(alias("ibv_post_send", "ibv_wr_start", "ibv_wr_complete"))]
     pub fn post_all<D: Owned>(&mut self, requests: &mut Vec<Request<T, D>>) -> Result<()> {
-        // Until it is known which requests the table has, a panic must drop none of them.
-        let mut all = ManuallyDrop::new(mem::take(requests));
-        // SAFETY: the data is owned or inline, and that of the requests that were taken is forgotten.
-        let (accepted, outcome) = unsafe {
-            self.sends.batch(&all, |queue, request, push| enter(queue, request, (None, 0), push))
-        };
-        all.drain(..accepted).for_each(|request| mem::forget(request.data));
-        *requests = ManuallyDrop::into_inner(all);
-        outcome.map_err(Error::of(CALL))
+        // SAFETY: such data is owned, shared or inline.
+        unsafe { self.sends.post_all(requests, 0, drop) }
     }
 
     /// Posts a [raw](crate::raw) request.

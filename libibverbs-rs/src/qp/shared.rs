@@ -15,6 +15,7 @@ use crate::{
     cq::{self, CqReservation},
     error::note,
     in_flight::KeepAlive,
+    service::is_datagram,
 };
 
 /// A QP, as all that needs it alive shares it. The last destroys it.
@@ -57,7 +58,7 @@ impl SharedQp {
         self.context.device().transport() == Transport::Iwarp
     }
 
-    /// Readies a new QP: a UD one to send, and any other to take receives.
+    /// Readies a new QP: a datagram one to send, and any other to take receives.
     pub fn start(&self) -> ibvrs_core::Result<()> {
         // Keys decide what a peer may do, so the QP allows all that its service has.
         let mut attr = ibv_qp_attr { qp_access_flags: IBV_ACCESS_REMOTE_WRITE, ..self.path.attr };
@@ -66,11 +67,18 @@ impl SharedQp {
             attr.qp_access_flags.set(IBV_ACCESS_REMOTE_ATOMIC, self.context.limits().atomics);
         }
         let place = if self.is_iwarp() { IBV_QP_PORT } else { IBV_QP_PORT | IBV_QP_PKEY_INDEX };
-        if self.kind != IBV_QPT_UD {
+        if !is_datagram(self.kind) {
             return self.enter(IBV_QPS_INIT, attr, place | IBV_QP_ACCESS_FLAGS);
         }
         self.enter(IBV_QPS_INIT, attr, place | IBV_QP_QKEY)?;
         self.enter(IBV_QPS_RTR, attr, ibv_qp_attr_mask::empty())?;
+        if self.kind == IBV_QPT_DRIVER {
+            match self.enter(IBV_QPS_RTS, attr, IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY) {
+                // The first EFAs cannot be told, and repeat a send for ever, which is what 7 asks for.
+                Err(error) if error.errno() == Errno::EOPNOTSUPP && attr.rnr_retry == 7 => {}
+                entered => return entered,
+            }
+        }
         self.enter(IBV_QPS_RTS, attr, IBV_QP_SQ_PSN)
     }
 

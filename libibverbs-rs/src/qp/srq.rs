@@ -6,8 +6,9 @@ use ibvrs_abi::verbs::ibv_srq_attr;
 
 use super::{ReceiveQueue, XrcDomain};
 use crate::{
-    Buffer, CompletionQueue, Error, ProtectionDomain, QueueId, Refused, Result, Xrc, backend,
+    CompletionQueue, Error, ProtectionDomain, QueueId, Refused, Result, Xrc, backend,
     cq::CqReservation,
+    data::{Owned, Sink},
     error::note,
     in_flight::{InFlightTable, Producer},
     service::{Receives, Service},
@@ -95,6 +96,10 @@ impl<T: Service> SharedReceiveQueue<T> {
         Ok(Self { queue: ReceiveQueue::new(object, producer, pd, shared.clone()), shared })
     }
 
+    pub(crate) fn object(&self) -> &dyn backend::Srq {
+        &*self.shared.object
+    }
+
     /// Its name in events.
     pub fn id(&self) -> QueueId {
         self.shared.id
@@ -104,10 +109,14 @@ impl<T: Service> SharedReceiveQueue<T> {
     /// that QP's CQ with this id, or here if it is refused.
     #[inline(always)]
     #[doc(alias = "ibv_post_srq_recv")]
-    pub fn receive(&mut self, id: u64, mut buffer: Buffer) -> Result<(), Refused<Buffer>> {
+    pub fn receive<D: Owned + Sink>(
+        &mut self,
+        id: u64,
+        mut into: D,
+    ) -> Result<(), Refused<D::Returned>> {
         // On shm0, a sender that stops half way leaves the receive to the next.
-        buffer.mark_all_dirty();
-        self.queue.receive(id, buffer)
+        into.mark_all_dirty();
+        self.queue.receive(id, into)
     }
 
     /// Asks for one [`SrqLimitReached`](crate::Event::SrqLimitReached), when it has fewer receives than

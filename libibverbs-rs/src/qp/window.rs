@@ -116,8 +116,8 @@ impl QueuePair<Rc> {
         } else if span.length == 0 {
             return Err(Error::invalid(CALL, "the range is empty"));
         }
-        let registration = region.for_windows().map_err(Error::of(CALL))?;
-        let (lkey, access) = (registration.keys.lkey, access.0.0);
+        let registration = region.for_windows().map_err(|error| error.in_call(CALL))?;
+        let (lkey, access) = (registration.keys.lkey, access.rights().0.0);
         let (rkey, address, length) = (window.keys.rkey, span.address, span.length as u64);
         let new_rkey = rkey & !0xff | rkey.wrapping_add(1) & 0xff;
         let target =

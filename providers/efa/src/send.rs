@@ -57,6 +57,13 @@ struct Wqe {
     buffers: [Descriptor; 2],
 }
 
+impl Wqe {
+    #[inline(always)]
+    fn aim(&mut self, ah: &Ah, qpn: u32, qkey: u32) {
+        (self.qp, self.ah, self.qkey) = (qpn as u16, ah.number, qkey);
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Descriptor {
@@ -218,9 +225,7 @@ impl<'a> Sends<'a> {
             (wqe.id, wqe.control, wqe.flags, wqe.immediate) =
                 (id, META | control, flags, immediate);
             match request.target {
-                Target::Datagram { ah, qpn, qkey } => {
-                    (wqe.qp, wqe.ah, wqe.qkey) = (qpn as u16, ah.number, qkey)
-                }
+                Target::Datagram { ah, qpn, qkey } => wqe.aim(ah, qpn, qkey),
                 Target::Memory { address, rkey } => {
                     (wqe.buffers[0].key, wqe.buffers[0].address) = (rkey, address)
                 }
@@ -319,23 +324,53 @@ impl SendBatch<Ah> for Sends<'_> {
     #[inline(always)]
     unsafe fn push(&mut self, request: &SendRequest<'_, Ah>) -> Result<(), WorkError> {
         self.check(request)?;
-        if !matches!(request.target, Target::Datagram { .. }) {
-            return Err(WorkError::Invalid(&"a request on EFA needs an address handle"));
-        }
         // SAFETY: it has been checked, and a datagram is a send. The caller answers for inline data.
         unsafe {
-            let wqe = self.stage(request)?;
+            match (request.target, request.opcode) {
+                (Target::Datagram { .. }, _) => self.push_checked(request, SEND, Target::None),
+                (
+                    Target::MemoryAt { ah, qpn, qkey, address, rkey },
+                    IBV_WR_RDMA_READ | IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM,
+                ) => {
+                    let request =
+                        SendRequest { target: Target::Memory { address, rkey }, ..*request };
+                    self.push_checked(&request, WRITE, Target::Datagram { ah, qpn, qkey })
+                }
+                _ => Err(WorkError::Invalid(&"a request on EFA needs an address handle")),
+            }
+        }
+    }
+}
+
+impl Sends<'_> {
+    /// # Safety
+    ///
+    /// The request has been [checked](Self::check), is a send just if `operation` is, and its inline data is
+    /// readable.
+    #[inline(always)]
+    unsafe fn push_checked(
+        &mut self,
+        request: &SendRequest<'_, Ah>,
+        operation: u8,
+        peer: Target<'_, Ah>,
+    ) -> Result<(), WorkError> {
+        // SAFETY: by this function's contract.
+        unsafe {
+            let mut wqe = self.stage(request)?;
+            if let Target::Datagram { ah, qpn, qkey } = peer {
+                wqe.as_mut().aim(ah, qpn, qkey);
+            }
             match request.is_inline() {
                 true => {
                     let length = request.checked_length(&self.queue.shape.cap)?;
                     self.write_inline(
                         wqe,
-                        SEND,
+                        operation,
                         request.sges.iter().map(|it| (it.addr as *const u8, it.length as usize)),
                         length,
                     )?;
                 }
-                false => self.write_sges(wqe, SEND, request.sges)?,
+                false => self.write_sges(wqe, operation, request.sges)?,
             }
         }
         self.add();
@@ -386,8 +421,7 @@ impl SendBuilder<Ah> for Sends<'_> {
     #[inline(always)]
     unsafe fn set_destination(&mut self, ah: &Ah, qpn: u32, qkey: u32) {
         // SAFETY: it points to one of the staged entries.
-        let wqe = unsafe { self.queue.open.as_mut() };
-        (wqe.qp, wqe.ah, wqe.qkey) = (qpn as u16, ah.number, qkey);
+        unsafe { self.queue.open.as_mut() }.aim(ah, qpn, qkey);
     }
 }
 

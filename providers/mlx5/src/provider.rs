@@ -50,6 +50,8 @@ impl Provider for Mlx5 {
     type Sends<'a> = Sends<'a>;
     type Recvs<'a> = Recvs<'a>;
 
+    const STAMPS: bool = true;
+
     fn device(&self) -> &impl Device {
         &self.context
     }
@@ -146,6 +148,15 @@ impl Provider for Mlx5 {
     #[inline(always)]
     fn poll_cq(&self, cq: &Cq, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
         cq.inner.poll(out)
+    }
+
+    fn poll_stamped(
+        &self,
+        cq: &Cq,
+        out: &mut [MaybeUninit<ibv_wc>],
+        stamps: &mut [u64],
+    ) -> Result<usize, WorkError> {
+        ibvrs_core::poll_stamped(self, cq, out, stamps)
     }
 
     fn destroy_cq(&self, cq: &Cq) -> Result<EventCounts> {
@@ -245,7 +256,6 @@ impl Extended for Mlx5 {
     type Builder<'a> = Sends<'a>;
     type Cqe = Cqe;
 
-    const STAMPS: bool = true;
     const POSTS_ALONE: bool = true;
 
     #[inline(always)]

@@ -35,6 +35,11 @@ impl Completions {
         self.ring.lock().consume(out, correct)
     }
 
+    #[inline(always)]
+    pub(crate) fn poll_many(&self, out: &mut [MaybeUninit<ibv_wc>]) -> usize {
+        self.ring.lock().consume_many(out, correct)
+    }
+
     /// Keeps the lock, unless the ring is empty.
     #[inline(always)]
     pub(crate) fn start_poll(&self) -> Option<Cqe> {

@@ -114,6 +114,11 @@ impl Provider for Rxe {
         Ok(cq.inner.poll(out))
     }
 
+    #[inline(always)]
+    fn poll_many(&self, cq: &Cq, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
+        Ok(cq.inner.poll_many(out))
+    }
+
     fn destroy_cq(&self, cq: &Cq) -> Result<EventCounts> {
         self.context.uverbs.destroy_cq(cq.handle).map_err(refused)
     }

@@ -97,6 +97,39 @@ impl Ring<ibv_wc> {
         count
     }
 
+    /// The same, but it reads and writes each index only once.
+    #[inline(always)]
+    pub fn consume_many(
+        &mut self,
+        out: &mut [MaybeUninit<ibv_wc>],
+        edit: impl Fn(&mut ibv_wc),
+    ) -> usize {
+        let (consumer, mask, stride) = (self.consumer(), self.mask, self.stride);
+        let start = consumer.load(Relaxed) & mask;
+        let mut entry = self.entry(start);
+        let waiting = (self.producer().load(Acquire).wrapping_sub(start) & mask) as usize;
+        if waiting == 0 {
+            return 0;
+        }
+        let count = waiting.min(out.len());
+        let next = start + count as u32;
+        // SAFETY: as in `consume`, for each entry before `next`. They are taken only as far as the ring's end.
+        let mut take = |to: &mut MaybeUninit<ibv_wc>| unsafe {
+            edit(to.write(entry.read()));
+            entry = entry.wrapping_byte_add(stride);
+        };
+        if count == 1 {
+            take(&mut out[0]);
+        } else if next <= mask {
+            out[..count].iter_mut().for_each(take);
+        } else {
+            std::hint::cold_path();
+            return self.consume(out, edit);
+        }
+        consumer.store(next & mask, Release);
+        count
+    }
+
     /// The oldest completion, or the one after it if `skip` is 1 and there is an oldest.
     #[inline(always)]
     pub fn peek(&self, skip: u32) -> Option<NonNull<ibv_wc>> {

@@ -172,7 +172,8 @@ fn write_target(entry: &mut rxe_send_wqe, target: Target<'_, Ah>) {
     }
 
     match target {
-        Target::None => {}
+        // There is no SRD QP here to post the second.
+        Target::None | Target::MemoryAt { .. } => {}
         Target::Datagram { ah, qpn, qkey } => {
             let ud: &mut rxe_send_ud = member(&mut entry.wr);
             (ud.ah_num, ud.remote_qpn, ud.remote_qkey) = (ah.number, qpn, qkey);

@@ -50,6 +50,8 @@ impl Provider for Shm {
     type Sends<'a> = Sends<'a>;
     type Recvs<'a> = Recvs<'a>;
 
+    const STAMPS: bool = true;
+
     fn device(&self) -> &impl Device {
         self
     }
@@ -145,6 +147,15 @@ impl Provider for Shm {
     #[inline(always)]
     fn poll_cq(&self, cq: &Arc<Cq>, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize, WorkError> {
         cq.poll(self.context()?, out, drop)
+    }
+
+    fn poll_stamped(
+        &self,
+        cq: &Arc<Cq>,
+        out: &mut [MaybeUninit<ibv_wc>],
+        stamps: &mut [u64],
+    ) -> Result<usize, WorkError> {
+        ibvrs_core::poll_stamped(self, cq, out, stamps)
     }
 
     fn destroy_cq(&self, cq: &Arc<Cq>) -> Result<EventCounts> {
@@ -283,8 +294,6 @@ impl Provider for Shm {
 impl Extended for Shm {
     type Builder<'a> = Sends<'a>;
     type Cqe = Cqe;
-
-    const STAMPS: bool = true;
 
     #[inline(always)]
     fn start_sends<'a>(&'a self, handle: &'a QpHandle) -> Sends<'a> {

@@ -10,7 +10,7 @@ use ibvrs_core::{AsyncEvent, Device, Errno, Queries, Result, errno_of};
 use crate::{
     System,
     explain::Explained,
-    status::{filled, offered, refused},
+    status::{done, filled, offered, refused},
 };
 
 const GID_SIZE: usize = size_of::<ibv_gid_entry>();
@@ -86,5 +86,15 @@ impl Device for System {
 
     fn completion_vectors(&self) -> u32 {
         self.slots.context.num_comp_vectors.cast_unsigned()
+    }
+
+    fn clock(&self) -> Result<u64> {
+        let query = offered(self.slots.query_rt_values, "reading its clock")?;
+        let mut values =
+            ibv_values_ex { comp_mask: IBV_VALUES_MASK_RAW_CLOCK, ..Default::default() };
+        // SAFETY: the context is live.
+        done(|| unsafe { query(self.context.as_ptr(), &raw mut values) })?;
+        // Adapters put the whole count into the second field.
+        Ok((values.seconds.cast_unsigned() * 1_000_000_000).wrapping_add_signed(values.nanoseconds))
     }
 }

@@ -21,16 +21,20 @@ mod context;
 mod device;
 mod events;
 mod explain;
+mod handles;
 mod library;
 mod memory;
 mod object;
 mod provider;
 mod recv;
 mod send;
+mod srd;
+mod stamps;
 mod status;
 mod xrc;
 
 pub use self::{
     context::System,
+    handles::c_object,
     library::{Driven, Library},
 };

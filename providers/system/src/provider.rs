@@ -7,7 +7,7 @@ use std::{mem::MaybeUninit, os::fd::BorrowedFd, ptr, sync::Arc};
 use ibvrs_abi::verbs::*;
 use ibvrs_core::{
     Cookie, CqOptions, CqSpec, Created, Device, Errno, Error, EventCounts, Keys, Provider, QpGrant,
-    QpSpec, Region, Result, SpinLock, WorkError, errno_of_status, lock, rules,
+    QpSpec, Queries, Region, Result, SpinLock, WorkError, errno_of_status, lock, rules,
 };
 
 use crate::{
@@ -19,6 +19,7 @@ use crate::{
     object::{Owned, Raw},
     recv::{Owner, RecvQueue, Recvs},
     send::{self, Sends},
+    stamps,
     status::{done, filled, offered},
     xrc::Xrcd,
 };
@@ -49,7 +50,7 @@ pub struct Qp {
 /// A shared receive queue.
 #[derive(Debug)]
 pub struct Srq {
-    raw: Raw<ibv_srq>,
+    pub(crate) raw: Raw<ibv_srq>,
     recvs: RecvQueue,
 }
 
@@ -111,6 +112,8 @@ impl Provider for System {
     type Ah = Ah;
     type Sends<'a> = Sends<'a>;
     type Recvs<'a> = Recvs<'a>;
+
+    const STAMPS: bool = true;
 
     fn device(&self) -> &impl Device {
         self
@@ -177,13 +180,17 @@ impl Provider for System {
     }
 
     fn create_cq(&self, spec: &CqSpec<'_, Channel>) -> Result<Created<Cq, u32>> {
-        let CqSpec { entries, channel, vector, options: CqOptions { ignore_overrun, .. }, cookie } =
-            *spec;
+        let CqSpec { entries, channel, vector, options, cookie } = *spec;
+        let CqOptions { ignore_overrun, timestamps, .. } = options;
         // C takes both as an `int`, so they are checked first.
         rules::check_cq(&self.limits, entries)?;
         rules::check_vector(vector, self.completion_vectors())?;
-        let extended =
-            ignore_overrun.then(|| offered(self.slots.create_cq_ex, "ignoring overruns"));
+        // Some providers take the flag, and have no function to read the time.
+        if timestamps && self.query_device()?.completion_timestamp_mask == 0 {
+            return Err(Error::unsupported("completion timestamps"));
+        }
+        let extended = (ignore_overrun || timestamps)
+            .then(|| offered(self.slots.create_cq_ex, "extended CQs"));
         let (extended, context) = (extended.transpose()?, self.context.as_ptr());
         let (subscriber, user) =
             Subscriber::new(cookie, channel.cloned().map_or(Parent::None, Parent::Channel));
@@ -193,10 +200,11 @@ impl Provider for System {
             cq_context: user,
             channel,
             comp_vector: vector,
-            comp_mask: IBV_CQ_INIT_ATTR_MASK_FLAGS,
-            flags: IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
             ..Default::default()
         };
+        attr.comp_mask.set(IBV_CQ_INIT_ATTR_MASK_FLAGS, ignore_overrun);
+        attr.flags.set(IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, ignore_overrun);
+        attr.wc_flags.set(stamps::FIELDS, timestamps);
         // SAFETY: the context and the channel outlive the CQ. An extended CQ is a plain one too.
         unsafe {
             let create = || match extended {
@@ -260,6 +268,16 @@ impl Provider for System {
         Ok(total)
     }
 
+    fn poll_stamped(
+        &self,
+        cq: &Cq,
+        out: &mut [MaybeUninit<ibv_wc>],
+        stamps: &mut [u64],
+    ) -> Result<usize, WorkError> {
+        // SAFETY: the CQ is this device's and live, and one that notes times has those fields.
+        unsafe { stamps::poll(cq.0.as_ptr().cast(), out, stamps) }
+    }
+
     fn destroy_cq(&self, cq: &Cq) -> Result<EventCounts> {
         Ok(self.objects.cqs.destroy(&cq.0)?.counts())
     }
@@ -286,6 +304,14 @@ impl Provider for System {
             qp_type: kind,
             sq_sig_all: signal_all.into(),
         };
+        if kind == IBV_QPT_DRIVER {
+            let more = (spec.driver.service_level, subscriber);
+            // SAFETY: those objects are live.
+            let (qp, operations) = unsafe { self.create_srd(pd.as_ptr(), &mut init, more) }?;
+            let mut made = self.adopt_qp(qp, &init);
+            made.object.operations = operations;
+            return Ok(made);
+        }
         let only_sends = kind == IBV_QPT_XRC_SEND;
         if only_sends {
             (init.recv_cq, init.srq) = (ptr::null_mut(), ptr::null_mut());

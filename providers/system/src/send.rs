@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use ibvrs_abi::verbs::*;
+use ibvrs_abi::{efadv::EFA_VENDOR, verbs::*};
 use ibvrs_core::{
     Batch, Rejected, SendBatch, SendRequest, SpinGuard, Target, WorkError, operation_bit,
 };
@@ -12,6 +12,7 @@ use crate::{
     chain::Chain,
     memory::window_key,
     provider::{Ah, Qp},
+    srd,
 };
 
 /// What stands for the region when a window is unbound. Some providers read its key all the same.
@@ -37,6 +38,7 @@ pub fn operations(system: &System, kind: ibv_qp_type) -> ibv_qp_create_send_ops_
         IBV_QPT_XRC_SEND if system.has_xrc() => reliable,
         IBV_QPT_UC if !system.is_iwarp => connected,
         IBV_QPT_UD if !system.is_iwarp => sends,
+        IBV_QPT_DRIVER if system.limits.vendor_id == EFA_VENDOR => sends,
         IBV_QPT_RAW_PACKET => IBV_QP_EX_WITH_SEND,
         _ => ibv_qp_create_send_ops_flags::empty(),
     };
@@ -51,6 +53,8 @@ pub fn operations(system: &System, kind: ibv_qp_type) -> ibv_qp_create_send_ops_
 
 /// A batch of sends.
 pub struct Sends<'a> {
+    /// What an SRD QP has in place of the chain, from its first request on.
+    builder: Option<srd::Builder>,
     chain: SpinGuard<'a, Chain<ibv_send_wr>>,
     system: &'a System,
     qp: &'a Qp,
@@ -61,7 +65,7 @@ pub struct Sends<'a> {
 impl<'a> Sends<'a> {
     #[inline(always)]
     pub(crate) fn begin(system: &'a System, qp: &'a Qp) -> Self {
-        Self { chain: Chain::begin(&qp.sends), system, qp, srq: 0 }
+        Self { builder: None, chain: Chain::begin(&qp.sends), system, qp, srq: 0 }
     }
 
     /// Writes the target into `wr`. The provider follows whatever pointers the opcode and the QP's
@@ -130,6 +134,15 @@ impl SendBatch<Ah> for Sends<'_> {
             return Err(WorkError::Opcode(opcode));
         }
         let length = request.checked_length(&self.qp.cap)?;
+        if self.qp.kind == IBV_QPT_DRIVER {
+            if request.is_inline() && request.sges.len() > 1 {
+                return Err(WorkError::TooManySges(1));
+            }
+            // SAFETY: that is SRD, the request has been checked, and this has the contract of `push`.
+            return unsafe {
+                self.builder.get_or_insert_with(|| srd::Builder::start(self.qp)).push(request)
+            };
+        }
         self.chain.check_room()?;
         let mut wr = ibv_send_wr { wr_id, opcode, send_flags, imm_data, ..Default::default() };
         wr.remote_srqn = self.srq;
@@ -155,6 +168,9 @@ impl SendBatch<Ah> for Sends<'_> {
 impl Batch for Sends<'_> {
     #[inline(always)]
     fn commit(mut self) -> Result<(), Rejected> {
+        if let Some(builder) = self.builder.take() {
+            return builder.commit();
+        }
         // SAFETY: the QP is this device's and live, and `push` was promised what requests name.
         unsafe { self.chain.post(self.system.data_path.post_send, self.qp.raw.as_ptr()) }
     }

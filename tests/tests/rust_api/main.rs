@@ -9,19 +9,24 @@ mod allocations;
 mod cluster;
 mod datagrams;
 mod endpoints;
+mod errors;
 mod events;
+mod futures;
 #[cfg(feature = "lab")]
 mod lab;
 mod lifetimes;
+mod manner;
 mod memory;
 #[cfg(feature = "lab")]
 mod outside;
 mod owned;
 mod pools;
+mod random;
 #[allow(unsafe_code)]
 mod raw;
 mod rig;
 mod scopes;
 mod shared_queues;
+mod sharing;
 mod waiting;
 mod windows;

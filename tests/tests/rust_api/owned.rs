@@ -248,6 +248,21 @@ fn a_request_allocates_nothing() {
     without_allocating(|| (0..3 * DEPTH).for_each(|_| round()));
 }
 
+#[test]
+fn a_run_of_buffers_comes_back_in_one_step() {
+    let (mut a, b) = pair();
+    let (target, mut spare) = (b.expose(8, Access::WRITE), Vec::new());
+    let write = |byte: u8| Request::write(a.holding(&[byte]), target.remote()).id(byte.into());
+    let [first, second, third, last] = [1, 2, 3, 4].map(write);
+    a.qp.post(first.unsignalled()).and_then(|()| a.qp.post(second.unsignalled())).unwrap();
+    a.qp.post(Request::write(b"inline", target.remote()).unsignalled()).unwrap();
+    a.qp.post(third.unsignalled()).and_then(|()| a.qp.post(last)).unwrap();
+    let last =
+        ibvrs_tests::eventually("it completes", || a.cq.poll_reclaiming(&mut spare).unwrap());
+    assert_eq!((last.id(), Vec::from_iter(spare.iter().map(|it| it[0]))), (4, vec![1, 2, 3]));
+    assert!(a.cq.poll().unwrap().is_none());
+}
+
 mod shm {
     use std::num::NonZeroU32;
 

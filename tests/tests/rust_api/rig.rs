@@ -46,6 +46,16 @@ impl AsMut<[u8]> for Watched {
     }
 }
 
+impl AsRef<[u8]> for Watched {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+pub fn watched_source(pd: &ProtectionDomain, bytes: &[u8], sign: &Arc<()>) -> SharedRegion {
+    pd.register_shared(Watched(bytes.into(), sign.clone()), Access::READ).unwrap()
+}
+
 pub fn watched(pd: &ProtectionDomain, sign: &Arc<()>) -> Region {
     pd.register(Watched(vec![0; 64], sign.clone())).unwrap()
 }

@@ -122,7 +122,7 @@ fn a_body_that_gives_up_takes_its_memory_back(#[values(false, true)] panics: boo
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
         a.cq.scope(|scope| {
             scope.receive(&mut a.qp, 0, inbox.slice_mut(..))?;
-            assert!(scope.wait_timeout(Duration::from_millis(1))?.is_none());
+            assert_says(scope.wait_timeout(Duration::from_millis(1)), "outstanding after");
             assert!(!panics, "with a receive posted");
             a.pd.allocate(0).map(drop)
         })
@@ -201,7 +201,7 @@ fn a_panic_while_a_scope_is_cancelled_does_not_end_a_later_one_early() {
 
     let lend = a.cq.scope(|scope| {
         scope.receive(&mut a.qp, 0, inbox.slice_mut(..))?;
-        assert!(scope.wait_timeout(Duration::from_millis(20))?.is_none());
+        assert_says(scope.wait_timeout(Duration::from_millis(20)), "outstanding after");
         b.execute(Request::send(b"ours")).check()
     });
     assert!(lend.is_ok() && inbox[..] == *b"ours");
@@ -226,12 +226,36 @@ fn a_request_that_would_complete_elsewhere_is_refused() {
     let mut memory = b.pd.allocate(8).unwrap();
     let lend = a.cq.scope(|scope| {
         let (front, back) = memory.slice_mut(..).split_at(4);
+        let (front, middle) = front.split_at(2);
         assert_says(scope.post(&mut b.qp, Request::send(front)), "not complete on the scope's CQ");
-        let back = assert_says(scope.receive(&mut b.qp, 0, back), "scope's CQ").into_inner();
+        assert_says(scope.receive(&mut b.qp, 0, middle), "scope's CQ");
         assert_says(scope.receive(&mut a.qp, 0, back), "another protection domain");
         Ok(())
     });
     assert!(lend.is_ok() && a.qp.state().unwrap() == QpState::ReadyToSend);
+}
+
+#[test]
+fn a_batch_that_does_not_fit_is_posted_as_there_is_room() {
+    let (mut a, b) = pair();
+    let theirs = b.pd.register_shared(Vec::from_iter(0..200u8), Access::READ).unwrap();
+    let mut ours = a.pd.allocate(200).unwrap();
+    let lend = a.cq.scope(|scope| {
+        let (mut rest, mut reads) = (ours.slice_mut(..), Vec::new());
+        for at in (0..200).step_by(4) {
+            let piece;
+            (piece, rest) = rest.split_at(4);
+            reads.push(Request::read(piece, theirs.part(at..).remote().unwrap()));
+        }
+        while let Err(error) = scope.post_all(&mut a.qp, &mut reads) {
+            assert_eq!(error.kind(), std::io::ErrorKind::WouldBlock);
+            assert_eq!(scope.outstanding(), DEPTH as usize);
+            scope.wait()?.unwrap().check()?;
+        }
+        Ok(())
+    });
+    lend.unwrap();
+    assert_eq!(ours[..], theirs[..]);
 }
 
 mod shm {

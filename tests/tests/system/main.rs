@@ -73,6 +73,8 @@ fn shm0_through_our_library_is_as_it_is_natively() {
     let library = Library::load(Some(&file)).unwrap();
     compare(&library, "shm0", &[]);
     an_opened_target_cannot_be_reset(&library.open("shm0").unwrap());
+    let clock = || ibvrs_core::Device::clock(&library.open("shm0").unwrap()).unwrap();
+    assert!((1..10_000_000_000).contains(&clock().abs_diff(clock())));
     assert_eq!(errno(library.open("absent0")), Some(Errno::ENODEV));
     assert_explained(Library::load(Some(&their_library(Release::DEBIAN))), "has another");
 }

@@ -1,8 +1,8 @@
 //! The two ways to post that `tests/bench/rust-api` compares, each with the memory that it needs.
 
 use libibverbs_rs::{
-    Buffer, Completion, ProtectionDomain, QueuePair, Rc, Region, Remote, Request, Result,
-    data::Source, raw::Sge,
+    Buffer, Completion, CompletionQueue, ProtectionDomain, QueuePair, Rc, Region, Remote, Request,
+    Result, data::Source, raw::Sge,
 };
 
 /// The length of each message.
@@ -29,6 +29,8 @@ pub trait Path: Sized {
         to: Option<Remote>,
         is_signalled: bool,
     );
+    /// Polls for a completion, and frees the places of the unsignalled requests before it.
+    fn poll(&mut self, cq: &mut CompletionQueue) -> Result<Option<Completion>>;
     /// Checks a completion, frees its place, and returns its id.
     fn finish(&mut self, completion: Completion) -> u64;
     /// Checks a receive, posts it again, and returns the number that it held.
@@ -75,6 +77,11 @@ impl Path for Owned {
         let mut buffer = self.0.pop().unwrap();
         buffer.copy_from_slice(&id.to_ne_bytes());
         qp.post(request(buffer, id, to, is_signalled)).unwrap();
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, cq: &mut CompletionQueue) -> Result<Option<Completion>> {
+        cq.poll_reclaiming(&mut self.0)
     }
 
     #[inline(always)]
@@ -137,6 +144,11 @@ impl Path for Raw {
         bytes[..BYTES].copy_from_slice(&id.to_ne_bytes());
         // SAFETY: as for a receive.
         unsafe { qp.post_raw(&request(&[*piece][..], id, to, is_signalled)) }.unwrap();
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, cq: &mut CompletionQueue) -> Result<Option<Completion>> {
+        cq.poll()
     }
 
     #[inline(always)]

@@ -312,3 +312,48 @@ fn a_group_is_joined_sent_to_and_left() {
         assert_eq!((member.context().device().name(), is_member()), ("rxe0", true));
     });
 }
+
+/// The kernel's manager takes the path that it is given, and tells the other end.
+#[test]
+fn the_end_that_connects_narrows_the_mtu() {
+    at(RXE_ADDRESS, |host| {
+        let options = Options::new().path(PathOptions::new().mtu(256).traffic_class(104));
+        // Its QP would refuse any larger MTU.
+        let listener = Listener::bind_with((host, 0), &options).unwrap();
+        let address = listener.local_addr();
+        let client = thread::spawn(move || Connection::connect_with(address, &[], &options));
+        let (server, client) =
+            (patient(listener.accept().unwrap().0), patient(client.join().unwrap().unwrap()));
+        client.send(&[7; 3000]).unwrap();
+        assert_eq!(next(&server), Some(vec![7; 3000]));
+    });
+}
+
+fn descriptors_of_twenty_ends(host: IpAddr, options: &Options) -> usize {
+    let count = || fs::read_dir("/proc/self/fd").unwrap().count();
+    tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
+        let listener = AsyncListener::bind_with((host, 0), options).await.unwrap();
+        let (mut pairs, mut before) = (Vec::new(), 0);
+        // The first connection opens what all share.
+        for round in 0..=10 {
+            let connecting = AsyncConnection::connect_with(listener.local_addr(), &[], options);
+            pairs.push(tokio::try_join!(connecting, listener.accept()).unwrap());
+            before = if round == 0 { count() } else { before };
+        }
+        count() - before
+    })
+}
+
+#[test]
+fn a_connection_has_two_descriptors_on_rxe() {
+    at(RXE_ADDRESS, |host| assert_eq!(descriptors_of_twenty_ends(host, &Options::new()), 40));
+}
+
+#[test]
+fn a_connection_has_two_descriptors_on_shm0() {
+    let context = libibverbs_rs::shm::Fabric::private().unwrap().open().unwrap();
+    assert_eq!(
+        descriptors_of_twenty_ends([127, 0, 0, 1].into(), &Options::new().context(&context)),
+        40
+    );
+}

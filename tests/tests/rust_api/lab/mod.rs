@@ -1,6 +1,10 @@
 //! What needs a real kernel, and the examples. The tests of the other modules run on rxe from here.
 
+#[allow(unsafe_code)]
+mod adapters;
 mod cm;
+mod from_c;
+mod kv_cache;
 mod port_views;
 
 use std::env;

@@ -59,7 +59,7 @@ impl<P: Path> End<P> {
                 self.path.post_number(&mut self.qp, place, id, to, is_signalled);
                 posted += 1;
             }
-            while let Some(completion) = self.cq.poll()? {
+            while let Some(completion) = self.path.poll(&mut self.cq)? {
                 done = self.path.finish(completion) + 1;
             }
         }

@@ -1,4 +1,4 @@
-//! Waiting on a tokio runtime.
+//! Completions and events, one after the other.
 
 use ibvrs_core::readiness::Watch;
 use tokio::task::coop::consume_budget;
@@ -10,8 +10,8 @@ const WAIT: &str = "wait with tokio";
 
 /// The completions of a CQ, on tokio. It needs the feature `tokio`.
 ///
-/// Its futures hold nothing while they wait, so dropping one loses nothing. Posting never waits, and
-/// needs no counterpart.
+/// Its futures hold nothing while they wait, so dropping one loses nothing. For a future for each request,
+/// see [`Dispatcher`](crate::Dispatcher).
 ///
 /// ```
 /// use libibverbs_rs::{AsyncCompletions, Rc, Request};
@@ -45,7 +45,7 @@ impl AsyncCompletions {
     pub fn new(cq: CompletionQueue) -> Result<Self, Refused<CompletionQueue>> {
         let watch = match cq.shares_channel() {
             true => Err(Error::invalid(REGISTER, "the CQ shares its channel")),
-            false => Watch::new(&cq).map_err(Error::of(REGISTER)),
+            false => Watch::new(cq.shared().channel.clone()).map_err(Error::of(REGISTER)),
         };
         match watch {
             Ok(watch) => Ok(Self { watch, cq }),
@@ -101,7 +101,7 @@ impl AsyncEvents {
     /// Outside a runtime that has I/O enabled.
     pub fn new(context: &Context) -> Result<Self> {
         Ok(Self {
-            watch: Watch::new(context).map_err(Error::of(REGISTER))?,
+            watch: Watch::of_duplicate(context).map_err(Error::of(REGISTER))?,
             context: context.clone(),
         })
     }
