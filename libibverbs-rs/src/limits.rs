@@ -74,7 +74,7 @@ impl Limits {
             multicast_groups: count(attr.max_mcast_grp),
             atomics: attr.atomic_cap != IBV_ATOMIC_NONE,
             xrc: attr.device_cap_flags.contains(IBV_DEVICE_XRC),
-            on_demand_paging: extended.odp_caps.general_caps & u64::from(IBV_ODP_SUPPORT.0) != 0,
+            on_demand_paging: extended.odp_caps.general_caps & IBV_ODP_SUPPORT.0 != 0,
             clock_khz: extended.hca_core_clock,
         }
     }

@@ -66,6 +66,9 @@ pub struct Registration {
     owner: Option<Owner>,
 }
 
+/// A registration that owns its memory, and those bytes.
+type Registered = (Arc<Registration>, NonNull<[u8]>);
+
 impl Registration {
     /// # Safety
     ///
@@ -165,7 +168,7 @@ impl Registration {
         owner: M,
         bytes: impl FnOnce(&mut M) -> NonNull<[u8]>,
         access: ibv_access_flags,
-    ) -> Result<(Arc<Self>, NonNull<[u8]>), Refused<M>> {
+    ) -> Result<Registered, Refused<M>> {
         let (owner, bytes) = Owner::new(owner, bytes);
         // SAFETY: the registration keeps the owner, and the caller answers for the rest.
         match unsafe { Self::new(pd, bytes, access) } {

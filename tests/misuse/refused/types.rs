@@ -32,6 +32,12 @@ pub fn a_loan_needs_a_scope(qp: &mut QueuePair<Rc>, region: &Region, remote: Rem
     let _ = Request::<Rc, _>::read(b"constant", remote);
 }
 
+pub fn shared_memory_is_never_written(qp: &mut QueuePair<Rc>, mut shared: SharedRegion, remote: Remote) {
+    let _ = Request::<Rc, _>::read(shared.clone(), remote);
+    let _ = qp.receive(0, &shared);
+    shared[0] = 1;
+}
+
 pub fn a_raw_post_is_unsafe(qp: &mut QueuePair<Rc>, pieces: &[raw::Sge]) {
     let _ = qp.post_raw(&Request::send(pieces));
 }

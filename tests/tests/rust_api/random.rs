@@ -40,6 +40,7 @@ impl Drop for Mortal {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "there are few")]
 enum Queues {
     Polled(QueuePair<Rc>, Option<CompletionQueue>),
     Dispatched(AsyncQueuePair<Rc>, Dispatcher),

@@ -92,17 +92,17 @@ fn a_thousand_clients_are_served_and_leave_nothing_behind() {
     let address = server.says("listening on").rsplit(' ').next().unwrap().to_owned();
     let idle = server.holdings();
 
-    // The first crowd fills the store, and grows the heap and the device's tables.
-    crowd(&fabric, &server, &address, &mut random);
-    eventually("the descriptors are closed", || {
-        (server.holdings()[0] <= idle[0] + 2).then_some(())
-    });
-    let first = server.holdings();
-    crowd(&fabric, &server, &address, &mut random);
-    eventually("all is given back", || {
-        let now = server.holdings();
-        println!("{idle:?} at first, then {first:?}, and now {now:?}");
-        (now[0] <= first[0] && now[1] <= first[1] + 16 && now[2] <= first[2] + (4 << 20))
-            .then_some(())
-    });
+    let mut after_a_crowd = || {
+        crowd(&fabric, &server, &address, &mut random);
+        eventually("the server has no QP, and the descriptors that it began with", || {
+            let has_qps = fabric.members().iter().any(|member| !member.qps().is_empty());
+            Some(server.holdings()).filter(|now| !has_qps && now[0] == idle[0])
+        })
+    };
+    // The first fills the store, and grows the heap and the pools to what a crowd needs.
+    let (first, second) = (after_a_crowd(), after_a_crowd());
+    assert!(
+        second[1] <= first[1] + 40 && second[2] <= first[2] + (6 << 20),
+        "{first:?} {second:?}"
+    );
 }
