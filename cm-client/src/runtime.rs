@@ -43,8 +43,8 @@ pub(crate) trait Runtime {
     /// other is about to sleep for.
     type Turn: Default;
 
-    /// Wakes those that wait for something that another caller does.
-    type Bell: Default;
+    /// Lets several callers wait for the same descriptors, though only one of them can read each event.
+    type Crowd: Default;
 
     /// How long to poll a CQ before waiting for its event.
     const SPIN: Duration;
@@ -62,10 +62,14 @@ pub(crate) trait Runtime {
     /// Waits for the turn, which lasts until the result is dropped.
     async fn take(turn: &Self::Turn, deadline: Deadline) -> Result<impl Sized>;
 
-    /// Waits until `is_due`. Whoever makes that true [rings](Self::ring) afterwards.
-    async fn park(bell: &Self::Bell, is_due: impl Fn() -> bool, deadline: Deadline) -> Result<()>;
-
-    fn ring(bell: &Self::Bell);
+    /// Waits until `is_due`, which only the end of some caller's `listen` makes true. It runs its own, or
+    /// leaves that to another, and returns the outcome of its own.
+    async fn wait_among<T>(
+        crowd: &Self::Crowd,
+        is_due: impl Fn() -> bool,
+        listen: impl Future<Output = Result<T>>,
+        deadline: Deadline,
+    ) -> Result<Option<T>>;
 }
 
 /// Waits by putting the thread to sleep. Its futures are run with [`ibvrs_core::block_on`].
@@ -74,7 +78,8 @@ pub(crate) struct Blocking;
 impl Runtime for Blocking {
     type Watch = ();
     type Turn = Mutex<()>;
-    type Bell = (Mutex<()>, Condvar);
+    /// Whether a thread listens. A second could sleep through an event that the first has read.
+    type Crowd = (Mutex<bool>, Condvar);
 
     /// About what it costs to sleep and be woken.
     const SPIN: Duration = Duration::from_micros(20);
@@ -102,20 +107,27 @@ impl Runtime for Blocking {
         }
     }
 
-    async fn park(bell: &Self::Bell, is_due: impl Fn() -> bool, deadline: Deadline) -> Result<()> {
-        let (mut guard, is_early) = (bell.0.lock(), |(): &mut ()| !is_due());
-        match deadline.0 {
-            Some((end, _)) if bell.1.wait_while_until(&mut guard, is_early, end).timed_out() => {
+    async fn wait_among<T>(
+        (has_listener, changed): &Self::Crowd,
+        is_due: impl Fn() -> bool,
+        listen: impl Future<Output = Result<T>>,
+        deadline: Deadline,
+    ) -> Result<Option<T>> {
+        {
+            let (mut is_taken, must_wait) = (has_listener.lock(), |it: &mut bool| *it && !is_due());
+            match deadline.0 {
+                Some((end, _)) => _ = changed.wait_while_until(&mut is_taken, must_wait, end),
+                None => changed.wait_while(&mut is_taken, must_wait),
+            }
+            if is_due() {
+                return Ok(None);
+            } else if std::mem::replace(&mut *is_taken, true) {
                 return Err(deadline.missed());
             }
-            Some(_) => {}
-            None => bell.1.wait_while(&mut guard, is_early),
         }
-        Ok(())
-    }
-
-    fn ring(bell: &Self::Bell) {
-        drop(bell.0.lock());
-        bell.1.notify_all();
+        let heard = listen.await;
+        *has_listener.lock() = false;
+        changed.notify_all();
+        heard.map(Some)
     }
 }

@@ -119,7 +119,8 @@ impl AsyncConnection {
     /// [Posts a request and waits for its own completion](crate::Connection::execute), so that any number of
     /// tasks can each have requests in flight.
     ///
-    /// If it is cancelled, a request that has been posted goes on, and its buffer is then dropped.
+    /// If it is cancelled, a request that has been posted goes on. Once it has finished, the next call that
+    /// sends, executes or flushes drops its buffer.
     #[doc(alias("rdma_post_read", "rdma_post_write"))]
     pub async fn execute<D: Owned>(&self, request: Request<Rc, D>) -> Result<Completion> {
         self.0.execute(request, Deadline::NEVER).await

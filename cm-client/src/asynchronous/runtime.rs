@@ -15,7 +15,7 @@ pub(crate) struct Tokio;
 impl Runtime for Tokio {
     type Watch = Watch;
     type Turn = Mutex<()>;
-    type Bell = Notify;
+    type Crowd = Notify;
 
     const SPIN: Duration = Duration::ZERO;
 
@@ -42,18 +42,22 @@ impl Runtime for Tokio {
         until(deadline, turn.lock()).await
     }
 
-    async fn park(bell: &Self::Bell, is_due: impl Fn() -> bool, deadline: Deadline) -> Result<()> {
-        loop {
-            let rung = bell.notified();
-            if is_due() {
-                return Ok(());
-            }
-            until(deadline, rung).await?;
+    /// Every caller listens, since the program may keep any one's future without polling it.
+    async fn wait_among<T>(
+        crowd: &Self::Crowd,
+        is_due: impl Fn() -> bool,
+        listen: impl Future<Output = Result<T>>,
+        _: Deadline,
+    ) -> Result<Option<T>> {
+        let told = crowd.notified();
+        if is_due() {
+            return Ok(None);
         }
-    }
-
-    fn ring(bell: &Self::Bell) {
-        bell.notify_waiters();
+        tokio::select! {
+            biased;
+            () = told => Ok(None),
+            heard = listen => heard.map(Some).inspect(|_| crowd.notify_waiters()),
+        }
     }
 }
 

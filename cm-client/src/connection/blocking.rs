@@ -157,8 +157,9 @@ impl Connection {
     /// Waits for room, posts a request, and waits for its own completion, so that any number of threads can
     /// each have requests in flight. It fails if the request is refused or fails.
     ///
-    /// After an error the request's buffer is dropped, once the device is done with it. A request that has
-    /// been posted goes on after a timeout.
+    /// After an error the request's buffer is dropped. A request that has been posted goes on after a
+    /// timeout. Once it has finished, the next call that sends, executes or flushes drops its buffer. Until it
+    /// has, it takes room from [`post`](Self::post) too.
     #[doc(alias("rdma_post_read", "rdma_post_write"))]
     pub fn execute<D: Owned>(&self, request: Request<Rc, D>) -> Result<Completion> {
         block_on(self.engine.execute(request, Deadline::after(self.write_timeout)))

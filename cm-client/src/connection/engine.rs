@@ -139,7 +139,12 @@ impl<R: Runtime> Engine<R> {
     }
 
     pub fn post<D: Owned>(&self, request: Request<Rc, D>) -> Result<(), Refused<D::Returned>> {
-        lock(&self.sending.queue).post(request)
+        let mut sender = lock(&self.sending.queue);
+        // Requests that were cancelled may have finished since, with nobody waiting.
+        if !sender.has_room_to_post() {
+            self.reap(&mut sender);
+        }
+        sender.post(request)
     }
 
     /// Unlike the others, this future changes something before its last poll.

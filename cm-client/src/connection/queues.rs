@@ -109,6 +109,10 @@ impl Sender {
         self.requests.len() < self.depth
     }
 
+    pub fn has_room_to_post(&self) -> bool {
+        self.requests.len() + self.finished.len() < self.depth
+    }
+
     /// Whether any is to come to `finished`.
     pub fn has_requests(&self) -> bool {
         self.unclaimed > 0
@@ -143,7 +147,7 @@ impl Sender {
         if request.get_id() == MESSAGE {
             return refuse(Errno::EINVAL, "the id u64::MAX is that of messages", request);
         }
-        if self.requests.len() + self.finished.len() >= self.depth {
+        if !self.has_room_to_post() {
             let reason = format!("the completions of {} requests have yet to be taken", self.depth);
             return refuse(Errno::EAGAIN, &reason, request);
         }

@@ -236,3 +236,39 @@ async fn a_link_connects_and_ends_without_blocking() {
     assert_eq!(server.state().unwrap(), QpState::Error);
     assert_fails(theirs.next_event().await, NotConnected, "has ended");
 }
+
+#[tokio::test]
+async fn a_future_that_is_kept_but_not_polled_holds_up_no_other() {
+    let (client, server) = pair(&private().send_depth(1).receive_depth(1)).await;
+    let mut idle = std::pin::pin!(client.recv());
+    cancel(&mut idle).await;
+    let sending = async {
+        for n in 0..10 {
+            client.send(&nth(n)).await.unwrap();
+        }
+        client.flush().await.unwrap();
+    };
+    let receiving = async {
+        for n in 0..10 {
+            tokio::time::sleep(MOMENT / 10).await;
+            assert_eq!(next(&server).await, Some(nth(n)));
+        }
+    };
+    in_time(async { join!(sending, receiving) }).await;
+    server.send(b"at last").await.unwrap();
+    assert_eq!(in_time(idle).await.unwrap().as_deref(), Some(&b"at last"[..]));
+}
+
+#[tokio::test]
+async fn a_post_finds_the_room_that_a_cancelled_request_has_left() {
+    let (client, server) = pair(&private().send_depth(1).receive_depth(1)).await;
+    client.send(b"fills the one receive").await.unwrap();
+    cancel(client.execute(Request::send(b"waits"))).await;
+    assert!(next(&server).await.is_some() && next(&server).await.is_some());
+    in_time(async {
+        while client.post(Request::send(b"next")).is_err() {
+            tokio::time::sleep(MOMENT / 10).await;
+        }
+    })
+    .await;
+}

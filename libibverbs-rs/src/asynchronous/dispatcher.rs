@@ -3,10 +3,9 @@
 use std::{
     collections::{HashMap, VecDeque},
     fmt,
-    future::poll_fn,
     pin::pin,
     sync::{Arc, Mutex, MutexGuard},
-    task::{Poll, Waker},
+    task::Waker,
 };
 
 use ibvrs_core::{Errno, lock};
@@ -65,8 +64,6 @@ struct Board {
     state: Mutex<State>,
     /// For [`Dispatcher::next`].
     arrived: Notify,
-    /// Has the task poll, though there has been no event.
-    poke: Notify,
 }
 
 #[derive(Default)]
@@ -139,29 +136,9 @@ impl Dispatcher {
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.0.board.state)
     }
-
-    /// A QP that has been dropped lets go of its buffers only when the CQ is polled.
-    pub(super) fn poke(&self) {
-        self.0.board.poke.notify_one();
-    }
 }
 
 impl Board {
-    async fn run(&self, mut completions: AsyncCompletions) {
-        loop {
-            let (mut next, mut poked) = (pin!(completions.next()), pin!(self.poke.notified()));
-            let either = poll_fn(|task| match next.as_mut().poll(task) {
-                Poll::Pending => poked.as_mut().poll(task).map(|()| None),
-                ready => ready.map(Some),
-            });
-            match either.await {
-                Some(Ok(completion)) => self.deliver(completion),
-                Some(Err(error)) => return self.fail(error),
-                None => {}
-            }
-        }
-    }
-
     fn deliver(&self, completion: Completion) {
         let mut state = lock(&self.state);
         let is_receive =
@@ -216,8 +193,13 @@ impl Awaited {
 struct Ending(Arc<Board>);
 
 impl Ending {
-    async fn run(self, completions: AsyncCompletions) {
-        self.0.run(completions).await;
+    async fn run(self, mut completions: AsyncCompletions) {
+        loop {
+            match completions.next().await {
+                Ok(completion) => self.0.deliver(completion),
+                Err(error) => return self.0.fail(error),
+            }
+        }
     }
 }
 

@@ -3,14 +3,16 @@
 use std::{
     fmt,
     future::poll_fn,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard, atomic::Ordering::Relaxed},
     task::{Context, Poll, Waker},
 };
 
 use ibvrs_core::lock;
 
 use super::{Dispatcher, dispatcher::Awaited};
-use crate::{Completion, QueuePair, Request, Result, data::Owned, service::Service};
+use crate::{
+    Completion, Error, Failure, QueuePair, Request, Result, data::Owned, service::Service,
+};
 
 /// A QP that tasks share, each awaiting its own requests. A [`Dispatcher`] makes one, and has an example.
 /// Clones share the QP, which is dropped with the last.
@@ -20,22 +22,12 @@ struct Shared<T> {
     qp: Mutex<QueuePair<T>>,
     /// Has requests take the queue's room in the order in which they came.
     turn: tokio::sync::Mutex<()>,
-    /// After the QP, so that it is dropped once that is gone.
-    dispatcher: PokeOnDrop,
-}
-
-struct PokeOnDrop(Dispatcher);
-
-impl Drop for PokeOnDrop {
-    fn drop(&mut self) {
-        self.0.poke();
-    }
+    dispatcher: Dispatcher,
 }
 
 impl<T: Service> AsyncQueuePair<T> {
     pub(super) fn new(qp: QueuePair<T>, dispatcher: Dispatcher) -> Self {
-        let (turn, dispatcher) = (Default::default(), PokeOnDrop(dispatcher));
-        Self(Arc::new(Shared { qp: qp.into(), turn, dispatcher }))
+        Self(Arc::new(Shared { qp: qp.into(), turn: Default::default(), dispatcher }))
     }
 
     /// Waits for room in the send queue, posts the request, and waits for its completion. It is always
@@ -43,6 +35,9 @@ impl<T: Service> AsyncQueuePair<T> {
     ///
     /// It fails if the request is refused or fails, and the request's buffer is then dropped. If it is
     /// cancelled, a request that has been posted goes on, and its buffer is dropped when it has finished.
+    ///
+    /// On siw, a request that is posted just as the peer leaves may never finish. So wait for the end of the
+    /// link beside it.
     #[doc(alias = "ibv_post_send")]
     pub async fn post<D: Owned>(&self, request: Request<T, D>) -> Result<Completion> {
         let id = request.get_id();
@@ -60,12 +55,15 @@ impl<T: Service> AsyncQueuePair<T> {
         request: &mut Option<Request<T, D>>,
         waker: &Waker,
     ) -> Poll<Result<Ticket<'_>>> {
-        let (mut qp, dispatcher) = (self.lock(), &self.0.dispatcher.0);
+        let (mut qp, dispatcher) = (self.lock(), &self.0.dispatcher);
         // Room is made before the state is locked for the completion, so it is either seen here or told.
         let mut state = dispatcher.state();
         if let Some(failure) = &state.failure {
             return Poll::Ready(Err(failure.clone()));
-        } else if !qp.sends().producer.has_room() {
+        } else if qp.shared.is_shut_down.load(Relaxed) {
+            // siw would never flush it.
+            return Poll::Ready(Err(Error::new("post", Failure::Flushed)));
+        } else if !qp.sends().has_room::<T>() {
             state.full.insert(qp.number(), waker.clone());
             return Poll::Pending;
         }
@@ -80,7 +78,8 @@ impl<T: Service> AsyncQueuePair<T> {
     }
 
     /// The QP itself, such as to post a receive or to shut it down. Other tasks' posts block their threads
-    /// meanwhile. What is posted here comes back from [`Dispatcher::next`].
+    /// meanwhile. What is posted here comes back from [`Dispatcher::next`]. Unsignalled raw requests do not, so a
+    /// future that waits for room does not hear of their end.
     pub fn lock(&self) -> MutexGuard<'_, QueuePair<T>> {
         lock(&self.0.qp)
     }
@@ -116,7 +115,7 @@ impl<T> Drop for Shared<T> {
     /// A request that was cancelled while it waited for room has left its waker.
     fn drop(&mut self) {
         let number = lock(&self.qp).shared.number;
-        let stale = self.dispatcher.0.state().full.remove(&number);
+        let stale = self.dispatcher.state().full.remove(&number);
         drop(stale);
     }
 }

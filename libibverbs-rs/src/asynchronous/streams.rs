@@ -1,5 +1,7 @@
 //! Completions and events, one after the other.
 
+use std::{future::poll_fn, pin::pin, task::Poll};
+
 use ibvrs_core::readiness::Watch;
 use tokio::task::coop::consume_budget;
 
@@ -65,7 +67,14 @@ impl AsyncCompletions {
             if let Some(completion) = self.cq.poll()? {
                 return Ok(completion);
             }
-            self.watch.changed().await.map_err(Error::of(WAIT))?;
+            // A QP that has been dropped lets go of its buffers only when the CQ is polled.
+            let mut dropped = pin!(self.cq.shared().retains_more.notified());
+            let mut changed = pin!(self.watch.changed());
+            let either = poll_fn(|task| match dropped.as_mut().poll(task) {
+                Poll::Ready(()) => Poll::Ready(Ok(())),
+                Poll::Pending => changed.as_mut().poll(task),
+            });
+            either.await.map_err(Error::of(WAIT))?;
         }
     }
 

@@ -196,7 +196,10 @@ impl Reader {
         if let Some(mut retained) = retained {
             match polled {
                 Ok(0) => retained.clear(),
-                Ok(1..BATCH) => self.last_needed.append(&mut retained),
+                // A poll for times also stops short at an error.
+                Ok(1..BATCH) if !self.shared.has_timestamps => {
+                    self.last_needed.append(&mut retained)
+                }
                 _ => {}
             }
             self.shared.return_retained(retained, !self.last_needed.is_empty());

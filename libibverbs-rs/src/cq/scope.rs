@@ -144,6 +144,7 @@ impl<'env> Scope<'env> {
         // SAFETY: the data outlives the scope, which does not end before the request has.
         unsafe { qp.sends().post(request, self.cq.scope_id) }
             .map(|()| self.count_posted(qp.shared(), 1))
+            .inspect_err(|_| self.make_room())
     }
 
     /// Posts requests in order with one doorbell, and removes them from the vector. If one is refused, it
@@ -161,6 +162,7 @@ impl<'env> Scope<'env> {
         unsafe {
             qp.sends().post_all(requests, scope_id, |count| self.count_posted(&shared, count))
         }
+        .inspect_err(|_| self.make_room())
     }
 
     /// Posts a receive to a QP whose receives complete on this CQ. A datagram comes after a
@@ -180,6 +182,7 @@ impl<'env> Scope<'env> {
         // SAFETY: the memory is borrowed for longer than the scope, which waits for the receive.
         unsafe { queue.post(id, into, self.cq.scope_id) }
             .map(|()| self.count_posted(qp.shared(), 1))
+            .inspect_err(|_| self.make_room())
     }
 
     fn admit(&self, call: &'static str, cq: Option<&Arc<Shared>>) -> Result<()> {
@@ -187,6 +190,16 @@ impl<'env> Scope<'env> {
         let elsewhere = WorkError::Invalid(&"the request would not complete on the scope's CQ");
         let is_ours = cq.is_some_and(|cq| Arc::ptr_eq(cq, self.cq.shared()));
         if is_ours { Ok(()) } else { Err(Error::new(call, elsewhere)) }
+    }
+
+    /// A queue may be full of requests from before the scope, and a wait polls only while it has its own.
+    #[cold]
+    fn make_room(&mut self) {
+        while self.pending_qps.is_empty()
+            && let Ok(Some(other)) = self.cq.reader.next_of_device()
+        {
+            self.cq.reader.put_off(other);
+        }
     }
 
     fn count_posted(&mut self, qp: &Arc<SharedQp>, requests: usize) {

@@ -27,6 +27,9 @@ pub struct Shared {
     retained: Mutex<Retained>,
     /// Whether anything is retained, here or with the reader.
     pub(super) has_retained: AtomicBool,
+    /// Has a task that sleeps poll again, since no event tells of that.
+    #[cfg(feature = "tokio")]
+    pub retains_more: tokio::sync::Notify,
     /// That of the process that made it.
     pub(super) generation: u32,
     context: Context,
@@ -75,6 +78,8 @@ impl Shared {
             room,
             retained: Mutex::default(),
             has_retained: false.into(),
+            #[cfg(feature = "tokio")]
+            retains_more: Default::default(),
             generation: ibvrs_core::generation(),
             context: context.clone(),
         }
@@ -99,6 +104,8 @@ impl Shared {
             self.has_retained.store(true, Relaxed);
         }
         drop(retained);
+        #[cfg(feature = "tokio")]
+        self.retains_more.notify_one();
         self.sweep();
     }
 

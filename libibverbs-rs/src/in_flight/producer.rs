@@ -75,6 +75,16 @@ impl Producer {
         Ok(FreeSlot { producer: self, wr_id })
     }
 
+    /// Makes any free slot the [next in turn](Self::next_in_turn), for a send queue that signals every request
+    /// and finishes them in any order.
+    #[inline(always)]
+    pub fn skip_busy(&mut self) {
+        if !self.is_free(self.next) {
+            self.seek(|| false);
+            self.run = self.next;
+        }
+    }
+
     /// Any slot. The receives of an SRQ or a UD QP may complete in any order. If there is none,
     /// `reclaim` is called, and says whether it may have emptied some.
     #[inline(always)]

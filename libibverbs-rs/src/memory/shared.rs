@@ -51,6 +51,9 @@ impl ProtectionDomain {
     /// Registers memory that is only read, such as an `Arc<[u8]>`, a `Bytes`, a `&'static [u8]` or a mapped
     /// file. With [`Access::READ`], peers can read it too.
     ///
+    /// The memory is dropped by whatever lets go of it last, which may be a poll within some other call. So its
+    /// `Drop` must not use the connection or the QP that it was sent on.
+    ///
     /// For several devices, register a clone of the memory, or of the result, in a domain of each.
     #[doc(alias = "ibv_reg_mr")]
     pub fn register_shared<M>(&self, memory: M, access: Access) -> Result<SharedRegion, Refused<M>>

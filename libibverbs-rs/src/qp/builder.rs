@@ -162,6 +162,7 @@ impl<T: Service> QpBuilder<T> {
             sends: None,
             receives: None,
             groups: Default::default(),
+            is_shut_down: false.into(),
             srq: self.srq.clone().map(|srq| srq as KeepAlive),
             _domain: Arc::new(self.pd.clone()),
             context: context.clone(),

@@ -116,7 +116,7 @@ impl QpControl {
         let options = &self.0.path.options;
         options.admit(&self.0.context, attr, mask).map_err(Error::of(CALL))?;
         let attr = merge_attributes(Default::default(), &options.over(*attr), mask);
-        self.0.object.modify(&attr, mask).map_err(Error::of(CALL))
+        self.0.modify(&attr, mask).map_err(Error::of(CALL))
     }
 
     /// As [`QueuePair::attach`].

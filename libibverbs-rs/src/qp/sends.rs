@@ -184,6 +184,19 @@ unsafe fn send(object: &dyn backend::Qp, job: &Job<'_>, srq: u32) -> Result<(), 
 }
 
 impl Sends {
+    /// SRD finishes requests in any order, and one that is slow must not hold up the queue. Returns whether
+    /// this is such a queue.
+    #[inline(always)]
+    fn skip_busy<T: Service>(&mut self) -> bool {
+        (T::KIND == IBV_QPT_DRIVER).then(|| self.producer.skip_busy()).is_some()
+    }
+
+    #[cfg(feature = "tokio")]
+    pub fn has_room<T: Service>(&mut self) -> bool {
+        self.skip_busy::<T>();
+        self.producer.has_room()
+    }
+
     /// # Safety
     ///
     /// Data that is borrowed and not inline stays so until the request's completion has been polled.
@@ -193,6 +206,7 @@ impl Sends {
         request: Request<T, D>,
         waiter: u32,
     ) -> Result<(), Refused<D::Returned>> {
+        self.skip_busy::<T>();
         let (request, object) = (ManuallyDrop::new(request), &*self.object);
         // SAFETY: the table keeps what is owned or shared and a destination, and the caller anything else.
         let entered = unsafe {
@@ -238,7 +252,7 @@ impl Sends {
         let mut all = ManuallyDrop::new(mem::take(requests));
         // SAFETY: the caller keeps what is borrowed, and the data that was taken is disposed of.
         let (accepted, outcome) = unsafe {
-            self.batch(&all, |queue, request, push| enter(queue, request, (None, waiter), push))
+            self.batches(&all, |queue, request, push| enter(queue, request, (None, waiter), push))
         };
         count(accepted);
         // Disposing of data can run the program's code, and a drain that unwinds would drop the rest.
@@ -261,6 +275,35 @@ impl Sends {
         unsafe {
             let push = |job: &Job<'_>, srq| send(object, job, srq);
             enter((&mut self.producer, self.domain), request, (Some(dependency), 0), push)
+        }
+    }
+
+    /// One [batch](Self::batch), or more if that has met the slot of a request which later ones have overtaken.
+    ///
+    /// # Safety
+    ///
+    /// As for a batch.
+    unsafe fn batches<T: Service, D>(
+        &mut self,
+        requests: &[Request<T, D>],
+        mut step: impl FnMut(
+            (&mut Producer, DomainId),
+            &Request<T, D>,
+            backend::Push<'_>,
+        ) -> Result<(), Cause>,
+    ) -> (usize, Result<(), Cause>) {
+        let mut accepted = 0;
+        loop {
+            let is_unordered = self.skip_busy::<T>();
+            // SAFETY: by this function's contract.
+            let (more, outcome) = unsafe { self.batch(&requests[accepted..], &mut step) };
+            accepted += more;
+            if !(is_unordered
+                && more > 0
+                && matches!(outcome, Err(Cause::Work(WorkError::QueueFull(_)))))
+            {
+                return (accepted, outcome);
+            }
         }
     }
 
@@ -322,6 +365,7 @@ impl<T: Service> QueuePair<T> {
     #[inline(always)]
     #[doc(alias = "ibv_post_send")]
     pub unsafe fn post_raw(&mut self, request: &Request<T, &[Sge]>) -> Result<()> {
+        self.sends.skip_busy::<T>();
         let Sends { object, producer, domain } = &mut self.sends;
         let posted = enter_raw(
             (producer, *domain),
@@ -345,7 +389,7 @@ impl<T: Service> QueuePair<T> {
     ) -> Result<(), Refused<usize>> {
         // SAFETY: the caller keeps what the requests name.
         let (accepted, outcome) = unsafe {
-            self.sends.batch(requests, |queue, request, push| enter_raw(queue, request, push))
+            self.sends.batches(requests, |queue, request, push| enter_raw(queue, request, push))
         };
         outcome.map_err(|cause| Refused::new(Error::new(CALL, cause), accepted))
     }

@@ -2,7 +2,10 @@
 
 use std::{
     os::unix::fs::MetadataExt,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -29,6 +32,8 @@ pub struct SharedQp {
     pub receives: Option<CqReservation>,
     /// The multicast groups that it is attached to.
     pub groups: Mutex<Vec<(ibv_gid, u16)>>,
+    /// Whether it has been told to enter the error state.
+    pub is_shut_down: AtomicBool,
     pub srq: Option<KeepAlive>,
     /// Its protection domain or XRC domain.
     pub _domain: KeepAlive,
@@ -51,7 +56,13 @@ impl SharedQp {
         mask: ibv_qp_attr_mask,
     ) -> ibvrs_core::Result<()> {
         let attr = ibvrs_core::rules::merge_attributes(Default::default(), &attr, mask);
-        self.object.modify(&ibv_qp_attr { qp_state, ..attr }, mask | IBV_QP_STATE)
+        self.modify(&ibv_qp_attr { qp_state, ..attr }, mask | IBV_QP_STATE)
+    }
+
+    pub fn modify(&self, attr: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> ibvrs_core::Result<()> {
+        let is_shutdown = mask.contains(IBV_QP_STATE) && attr.qp_state == IBV_QPS_ERR;
+        self.is_shut_down.fetch_or(is_shutdown, Relaxed);
+        self.object.modify(attr, mask)
     }
 
     fn is_iwarp(&self) -> bool {

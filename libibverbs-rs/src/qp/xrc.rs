@@ -100,6 +100,7 @@ impl XrcDomain {
             sends: None,
             receives: None,
             groups: Default::default(),
+            is_shut_down: false.into(),
             srq: None,
             _domain: self.0.clone(),
             context: context.clone(),

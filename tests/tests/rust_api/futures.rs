@@ -120,6 +120,24 @@ async fn a_dropped_qp_gives_its_buffers_back_without_any_event() {
     until_full(&a.pool).await;
 }
 
+/// As after a connection that has failed. Such a QP is destroyed only once its CQ has been polled.
+#[tokio::test]
+async fn a_qp_of_an_srq_that_is_dropped_unadopted_gives_its_room_back() {
+    let [context] = contexts();
+    let (pd, dispatcher) =
+        (context.create_pd().unwrap(), Dispatcher::spawn(context.create_cq(8).unwrap()).unwrap());
+    let builder = dispatcher.qp_builder::<Rc>(&pd).send_depth(4).srq(&pd.create_srq(4).unwrap());
+    let build_and_drop = async {
+        for _ in 0..5 {
+            sleep(Duration::from_millis(2)).await;
+            while builder.build().is_err() {
+                sleep(Duration::from_millis(1)).await;
+            }
+        }
+    };
+    timeout(PATIENCE, build_and_drop).await.unwrap();
+}
+
 #[test]
 fn nothing_waits_for_a_runtime_that_has_gone() {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

@@ -36,7 +36,7 @@ impl AsMut<[u8]> for Mortal {
 impl Drop for Mortal {
     fn drop(&mut self) {
         self.0.fill(OURS);
-        self.1.lock().unwrap().push(mem::take(&mut self.0));
+        ibvrs_core::lock(&self.1).push(mem::take(&mut self.0));
     }
 }
 

@@ -258,6 +258,21 @@ fn a_batch_that_does_not_fit_is_posted_as_there_is_room() {
     assert_eq!(ours[..], theirs[..]);
 }
 
+#[test]
+fn a_queue_that_was_full_before_the_scope_gets_room() {
+    let (mut a, b) = pair();
+    let target = b.expose(8, Access::WRITE);
+    let write = || Request::write(b"written", target.remote());
+    (0..DEPTH).for_each(|_| a.qp.post(write()).unwrap());
+    let lend = a.cq.scope(|scope| {
+        let mut batch = vec![write()];
+        ibvrs_tests::eventually("there is room", || scope.post_all(&mut a.qp, &mut batch).ok());
+        Ok(())
+    });
+    lend.unwrap();
+    (0..DEPTH).for_each(|_| a.next().check().unwrap());
+}
+
 mod shm {
     use super::*;
 

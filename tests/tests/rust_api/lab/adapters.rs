@@ -121,6 +121,22 @@ fn srd_sends_reads_and_writes(#[values(Native, C(65))] driver: Driver) {
     });
 }
 
+#[rstest]
+fn a_send_that_waits_holds_up_nothing_on_srd(#[values(Native, C(65))] driver: Driver) {
+    on_adapter("efa", driver, || {
+        let [(mut a, to_b), (mut b, _to_a)] = srd_pair();
+        let source = b.pd.register_shared(b"read".to_vec(), Access::READ).unwrap();
+        a.qp.post(Request::send_to(b"finds no receive", &to_b).id(1)).unwrap();
+        for batch in [1, 7, 7, DEPTH - 1, 3, DEPTH - 1] {
+            let read = |_| Request::read_from(a.holding(b"...."), &to_b, source.remote().unwrap());
+            a.qp.post_all(&mut Vec::from_iter((0..batch).map(read))).unwrap();
+            (0..batch).for_each(|_| assert_eq!(&a.next().into_buffer().unwrap()[..], b"read"));
+        }
+        b.qp.receive(0, b.take()).unwrap();
+        assert_eq!(a.next().id(), 1);
+    });
+}
+
 /// EFA has no connections and no SRQ, so this is what is left of the example `kv_cache`: tasks that share a
 /// QP ask by send, and read large values from shared sources. SRD completes them in any order.
 #[rstest]
