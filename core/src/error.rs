@@ -117,8 +117,6 @@ impl<T> Doing<T> for io::Result<T> {
 /// Why a post or a poll failed. Making one allocates nothing.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
-// With a narrower tag, the compiler packs it with a payload, and a success then costs a mask and a test.
-#[repr(u64)]
 pub enum WorkError {
     #[error("the queue is full: all its {0} entries are outstanding")]
     QueueFull(u32),

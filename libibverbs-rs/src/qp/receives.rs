@@ -11,6 +11,7 @@ use crate::{
     backend::{self, Why},
     data::{Owned, Sink},
     domain::DomainId,
+    error::Cause,
     in_flight::{Entry, FreeSlot, KeepAlive, Producer},
     raw::Sge,
     service::{Receives, Service},
@@ -98,7 +99,7 @@ impl<T: Service> ReceiveQueue<T> {
     ///
     /// The memory is the device's until the completion. If this succeeds, `into` is only disposed of.
     #[inline(always)]
-    unsafe fn enter(&mut self, id: u64, into: &impl Sink, waiter: u32) -> Result<(), WorkError> {
+    unsafe fn enter(&mut self, id: u64, into: &impl Sink, waiter: u32) -> Result<(), Cause> {
         let room = into.room(self.domain)?;
         let free_slot = self.free_slot()?;
         // SAFETY: the caller forgets its copy of the buffer, or else `hand_over` forgets this one. The
@@ -122,7 +123,7 @@ impl<T: Service> ReceiveQueue<T> {
     ///
     /// As for [`backend::Receives::receive`]. The wr_id is the producer's last.
     #[inline(always)]
-    unsafe fn hand_over(&mut self, wr_id: u64, sges: &[ibv_sge]) -> Result<(), WorkError> {
+    unsafe fn hand_over(&mut self, wr_id: u64, sges: &[ibv_sge]) -> Result<(), Cause> {
         // SAFETY: this function has the contract of `Receives::receive`, which `receive_piece` shares.
         let posted = unsafe {
             match *sges {
@@ -138,7 +139,7 @@ impl<T: Service> ReceiveQueue<T> {
         }
         // SAFETY: a receive that is refused has not reached the device.
         unsafe { self.producer.roll_back() };
-        Err(error)
+        Err(error.into())
     }
 
     /// Posts a [raw](crate::raw) receive.
