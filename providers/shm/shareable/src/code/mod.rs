@@ -6,6 +6,7 @@
 
 #[cfg(any(test, target_arch = "aarch64"))]
 mod aarch64;
+mod segments;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
@@ -91,7 +92,8 @@ pub fn has_inline_calls(maps: &Maps, harmless: &mut RangeMap<[u64; 2]>) -> os::R
             continue;
         }
         *(if is_fixed { &mut in_files } else { &mut generated }) += vma.range.len();
-        if in_files > MOST_CODE || generated > MOST_GENERATED_CODE || search(&vma.range)? {
+        let code = if is_fixed { segments::code_in(&vma, maps) } else { vma.range.clone() };
+        if in_files > MOST_CODE || generated > MOST_GENERATED_CODE || search(&code)? {
             return Ok(true);
         }
         if is_fixed {
