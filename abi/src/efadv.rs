@@ -138,6 +138,3 @@ macro_rules! with_efadv {
         }
     };
 }
-
-/// An EFA's `vendor_id`, which is Amazon's number among PCI vendors.
-pub const EFA_VENDOR: u32 = 0x1d0f;

@@ -7,12 +7,10 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use ibvrs_abi::{
-    efadv::EFA_VENDOR,
-    verbs::{ibv_device_attr, ibv_device_attr_ex},
-};
+use ibvrs_abi::verbs::{ibv_device_attr, ibv_device_attr_ex};
 use ibvrs_core::readiness;
 use ibvrs_devices::Tables;
+use ibvrs_system::EFA_VENDOR;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::{

@@ -37,4 +37,5 @@ pub use self::{
     context::System,
     handles::c_object,
     library::{Driven, Library},
+    srd::EFA_VENDOR,
 };

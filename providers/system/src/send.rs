@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use ibvrs_abi::{efadv::EFA_VENDOR, verbs::*};
+use ibvrs_abi::verbs::*;
 use ibvrs_core::{
     Batch, Rejected, SendBatch, SendRequest, SpinGuard, Target, WorkError, operation_bit,
 };
@@ -38,7 +38,7 @@ pub fn operations(system: &System, kind: ibv_qp_type) -> ibv_qp_create_send_ops_
         IBV_QPT_XRC_SEND if system.has_xrc() => reliable,
         IBV_QPT_UC if !system.is_iwarp => connected,
         IBV_QPT_UD if !system.is_iwarp => sends,
-        IBV_QPT_DRIVER if system.limits.vendor_id == EFA_VENDOR => sends,
+        IBV_QPT_DRIVER if system.limits.vendor_id == srd::EFA_VENDOR => sends,
         IBV_QPT_RAW_PACKET => IBV_QP_EX_WITH_SEND,
         _ => ibv_qp_create_send_ops_flags::empty(),
     };

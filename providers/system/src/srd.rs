@@ -16,6 +16,9 @@ use crate::{
     status::filled,
 };
 
+/// An EFA's `vendor_id`, which is Amazon's number among PCI vendors.
+pub const EFA_VENDOR: u32 = 0x1d0f;
+
 impl System {
     /// Makes a QP with all the operations that the adapter has, and notes in `init` what it was granted.
     ///

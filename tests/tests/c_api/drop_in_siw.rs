@@ -16,13 +16,15 @@ fn on_siw(body: impl FnOnce()) {
 }
 
 /// siw fails a connection if data arrives together with the reply. ucmatose's server sends at once, and so do
-/// rdma-core's rsockets. Such a run is repeated.
+/// rdma-core's rsockets. It also fails the last send of perftest's server if the client has closed by then. Such a
+/// run is repeated.
 fn between(server: Library, client: Library, tool: impl Fn(&Ends)) {
-    let spoke_too_soon = |report: &str| {
-        report.contains("RDMA_CM_EVENT_CONNECT_ERROR, error: -22")
+    let is_race = |report: &str| {
+        report.contains("Failed to close connection between server and client")
+            || report.contains("RDMA_CM_EVENT_CONNECT_ERROR, error: -22")
             || server == Library::RdmaCore && report.contains("rconnect: Invalid argument")
     };
-    on_siw(|| despite_race(spoke_too_soon, || tool(&Ends::between(server, client, SIW_ADDRESS))));
+    on_siw(|| despite_race(is_race, || tool(&Ends::between(server, client, SIW_ADDRESS))));
 }
 
 fn at_both_ends(tool: impl Fn(&Ends)) {
